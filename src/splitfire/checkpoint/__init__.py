@@ -1,0 +1,1 @@
+"""Finds a model's files and reads what they say, short of the weights themselves."""

@@ -1,0 +1,70 @@
+"""Reads a model folder's files, however an editor saved them, or says what is wrong with them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from splitfire.errors import SplitfireError
+
+T = TypeVar("T")
+INDEX = "model.safetensors.index.json"
+
+
+def read_text(path: Path) -> str:
+    """The file's text, without a byte-order mark and with plain line ends."""
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except FileNotFoundError:
+        raise SplitfireError(f"{path.parent} has no {path.name}") from None
+    except OSError as error:
+        raise SplitfireError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SplitfireError(f"{path} is not UTF-8 text") from None
+    return re.sub(r"\r\n?", "\n", text) if "\r" in text else text
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise SplitfireError(f"{path} is not valid JSON: {error.msg} (line {error.lineno})") from None
+    if not isinstance(value, dict):
+        raise SplitfireError(f"{path} should hold a JSON object")
+    return value
+
+
+def typed(values: dict[str, Any], shape: type[T], path: Path) -> T:
+    """Check a file's values against `shape`. A null means that the value is not set."""
+    try:
+        return msgspec.convert({key: value for key, value in values.items() if value is not None}, shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise SplitfireError(f"{path}: {error}") from None
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def indexed_shards(folder: Path) -> list[str]:
+    """The shard names that the folder's index lists; none without an index."""
+    if not (folder / INDEX).exists():
+        return []
+    return sorted(set(typed(read_json(folder / INDEX), _Index, folder / INDEX).weight_map.values()))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    paths = [folder / name for name in indexed_shards(folder)] or sorted(folder.glob("*.safetensors"))
+    if not paths:
+        raise SplitfireError(f"{folder} has no .safetensors weights, and other formats are not read")
+    for path in paths:
+        if not path.is_file():
+            raise SplitfireError(f"the weight shard {path.name} is missing from {folder}")
+    return paths

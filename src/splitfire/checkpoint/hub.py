@@ -1,0 +1,69 @@
+"""Turns MODEL into a folder, downloading it from the Hugging Face hub if it is a name there."""
+
+import logging
+import re
+from pathlib import Path
+
+from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.files import indexed_shards, weight_files
+from splitfire.errors import SplitfireError, first_line
+
+log = logging.getLogger(__name__)
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "model.safetensors.index.json",
+]
+
+
+def locate(model: str) -> Path:
+    folder = Path(model).expanduser()
+    if model and folder.is_dir():
+        return folder.absolute()
+    if folder.is_file():
+        raise SplitfireError(f"{model} is a file: give the folder that holds config.json and the weights")
+    if not _HUB_NAME.fullmatch(model):
+        raise SplitfireError(f"there is no folder {model!r}, and that is not a hub name such as OWNER/MODEL")
+    return _cached(model) or _download(model)
+
+
+def _cached(name: str) -> Path | None:
+    """A complete earlier download. Using it without asking the hub keeps start-up quick, and works offline."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+        weight_files(folder)
+    except (SplitfireError, ValueError):
+        return None
+    return folder if all((folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json")) else None
+
+
+def _download(name: str) -> Path:
+    log.info("Downloading %s", name)
+    folder = _fetch(name, _SMALL_FILES)
+    read_model_config(folder)  # refuse an unsupported model before fetching its weights
+    return _fetch(name, indexed_shards(folder) or ["model.safetensors"])
+
+
+def _fetch(name: str, files: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except errors.GatedRepoError:
+        raise SplitfireError(f"{name} is gated: accept its terms on the hub, then set HF_TOKEN") from None
+    except errors.RepositoryNotFoundError:
+        raise SplitfireError(f"{name} is neither a folder nor a public hub model (set HF_TOKEN if private)") from None
+    except Exception as error:  # the hub's client passes on those of whichever HTTP library it uses
+        raise SplitfireError(f"{name} is not a folder, and downloading it failed: {first_line(error)}") from None

@@ -1,0 +1,43 @@
+"""Identifies a model by content. Names and headers cannot tell two fine-tunes apart."""
+
+import contextlib
+import hashlib
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.files import weight_files
+
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+
+
+def fingerprint(folder: Path) -> str:
+    """A digest of the config and the weights. It reads every byte the first time that it meets a local folder."""
+    digests = sorted(_file_digest(path.resolve()) for path in weight_files(folder))
+    return hashlib.sha256(msgspec.json.encode([read_model_config(folder), digests])).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):  # the hub's cache names a file by its SHA-256
+        return path.name
+    note = _note_path(path)
+    with contextlib.suppress(OSError, UnicodeDecodeError):
+        if _SHA256.fullmatch(digest := note.read_text()):  # a torn note does not match
+            return digest
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with contextlib.suppress(OSError):  # with nowhere to write, hash again next time
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(digest)
+    return digest
+
+
+def _note_path(path: Path) -> Path:
+    """Where this version of the file has its digest remembered. Any write changes ctime, even one that resets mtime."""
+    stat = path.stat()
+    version = os.fsencode(f"{path}\0{stat.st_ino}\0{stat.st_size}\0{stat.st_mtime_ns}\0{stat.st_ctime_ns}")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "splitfire" / "digests-v1" / hashlib.sha256(version).hexdigest()

@@ -1,0 +1,23 @@
+"""The identity of a KV page: a SHA-256 chain over a namespace, a salt and every token up to the page's end."""
+
+import hashlib
+import struct
+from collections.abc import Sequence
+
+import msgspec
+
+KEY_FORMAT = 1
+
+
+def namespace(*, weights: str, kv_layout: str, draft: str = "") -> bytes:
+    """Digest all that decides a page's bytes, other than the request."""
+    return hashlib.sha256(msgspec.json.encode([KEY_FORMAT, weights, draft, kv_layout])).digest()
+
+
+def root_key(space: bytes, salt: str) -> bytes:
+    """The parent of a request's first page. The leading byte keeps a salt from posing as tokens."""
+    return hashlib.sha256(b"\x00" + space + salt.encode()).digest()
+
+
+def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    return hashlib.sha256(b"\x01" + parent + struct.pack(f"<{len(tokens)}I", *tokens)).digest()

@@ -1,0 +1,57 @@
+"""A request as a resumable value made of tokens, and the events that answer it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+# "refused" is the request's fault, "error" is the engine's, and "lost" means that its worker is gone.
+FinishReason = Literal["stop", "length", "refused", "error", "lost"]
+
+
+class Sampling(Struct, frozen=True):
+    """How to choose each token. Every value is resolved and checked; the defaults change nothing."""
+
+    seed: int = 0
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+
+class Request(Struct, frozen=True):
+    """All that a worker needs to start a generation, or to carry on where another one left it."""
+
+    id: str
+    prompt: list[int]
+    max_tokens: int  # counts `generated` too
+    sampling: Sampling = Sampling()
+    generated: list[int] = []
+    stop_ids: frozenset[int] = frozenset()
+    grammar: str | None = None  # in llguidance's format
+    salt: str = ""
+    logprobs: int | None = None  # how many alternatives to report beside each token's own
+    score_prompt: bool = False  # report logprobs for the prompt too
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    """The model's own log-probability of a token, before bias, penalties and temperature."""
+
+    value: float
+    top: list[tuple[int, float]]
+
+
+class Event(Struct, omit_defaults=True):
+    """What one step did for one request."""
+
+    id: str
+    tokens: list[int] = []
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []  # for the next prompt tokens; the prompt's first has none
+    cached_tokens: int | None = None  # this and `queued_s` come with the first token
+    queued_s: float | None = None
+    finish: FinishReason | None = None
+    error: str | None = None

@@ -1,0 +1,266 @@
+"""One rule for prefill, decode, cache hits and drafts: move each request's computed tokens toward its known ones."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from splitfire.protocol.messages import Load
+from splitfire.protocol.request import Event, Request
+from splitfire.scheduler.pages import PagePool
+from splitfire.scheduler.sequence import Sequence
+from splitfire.scheduler.step import Admission, Outcome, Row, Step
+
+# Guesses the tokens that will follow the one that a decoding sequence feeds in next.
+Drafter = Callable[[Sequence], list[int]]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    page_size: int
+    slots: int  # requests at once
+    step_tokens: int
+    context: int
+    drafts: int = 0  # per request and step
+
+
+class Scheduler:
+    """Call `plan` for each step, and `commit` for each in the same order; any number may be in flight between.
+
+    A sequence that stops running keeps its slot and pages until its last step in flight is committed. That is the
+    steps' lease on them, and it costs nothing per page.
+    """
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        space: bytes,
+        drafter: Drafter | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.capacity = capacity
+        self.space = space  # the page-key namespace of requests added from now on
+        self.pool = PagePool(capacity.pages)
+        self._drafter = drafter
+        self._clock = clock
+        self._open: dict[str, Sequence] = {}
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[Sequence, None] = {}  # oldest first
+        self._slots: dict[int, Sequence] = {}  # the running, and those that only steps in flight still hold
+        self._free_slots = list(reversed(range(capacity.slots)))
+        self._promised: dict[bytes, Sequence] = {}  # prompt pages that a running sequence has yet to commit
+        self._prefilled_tokens = 0
+        self._preemptions = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._open and not self._slots
+
+    def load(self) -> Load:
+        return Load(
+            running=len(self._running),
+            waiting=len(self._waiting),
+            pages_leased=self.pool.leased,
+            pages_cached=self.pool.cached,
+            prefilled_tokens=self._prefilled_tokens,
+            preemptions=self._preemptions,
+        )
+
+    def add(self, request: Request) -> None:
+        """Queue a request. Raises ValueError for one that could never run."""
+        capacity = self.capacity
+        if request.id in self._open:
+            raise ValueError("a request with this id is already open")
+        if not request.prompt or len(request.generated) >= request.max_tokens:
+            raise ValueError("the request has no prompt, or no tokens left to generate")
+        if len(request.prompt) + request.max_tokens > min(capacity.context, capacity.pages * capacity.page_size):
+            raise ValueError("the request is longer than the context or the KV memory")
+        sequence = Sequence(request, self.space, capacity.page_size, self._clock())
+        self._open[request.id] = sequence
+        self._waiting.append(sequence)
+
+    def abort(self, request_id: str) -> None:
+        if sequence := self._open.get(request_id):
+            self._finish(sequence)
+
+    def preempt(self, request_id: str) -> None:
+        """Take a running request's pages and queue it again, ahead of those that have not started."""
+        sequence = self._open.get(request_id)
+        if sequence in self._running:
+            self._preemptions += 1
+            self._waiting.appendleft(sequence)
+            self._stop_running(sequence)
+
+    def plan(self) -> Step | None:
+        """The next step, or None when nothing can run until a commit or an arrival."""
+        step, budget = Step(), self.capacity.step_tokens
+        prefilling, starved = [], False
+        for sequence in list(self._running):  # decodes go first, so that no prompt crowds them out
+            if len(sequence.tokens) - sequence.planned > 1:
+                prefilling.append(sequence)
+            elif budget and sequence.planned + 1 < sequence.limit and sequence in self._running:
+                if self._make_room(sequence):
+                    budget -= self._add_row(step, sequence, budget)
+                else:
+                    starved = True
+        for sequence in prefilling:
+            if budget and sequence in self._running:
+                budget -= self._add_row(step, sequence, budget)
+        if not starved:
+            self._admit_waiting(step, budget)
+        return step if step.rows else None
+
+    def commit(self, step: Step, outcomes: list[Outcome]) -> list[Event]:
+        events = []
+        for row, outcome in zip(step.rows, outcomes, strict=True):
+            sequence = self._slots[row.slot]
+            sequence.ahead -= row.width
+            if not sequence.done and (event := self._accept(sequence, row, outcome)):
+                events.append(event)
+                if event.finish:
+                    self._finish(sequence)
+            if sequence not in self._running:
+                self._release_when_unused(sequence)
+        return events
+
+    def check(self) -> None:
+        """Raise if a page, a slot or a promise has leaked."""
+        self.pool.check(page for sequence in self._slots.values() for page in sequence.pages)
+        if sorted([*self._slots, *self._free_slots]) != list(range(self.capacity.slots)):
+            raise AssertionError("a slot is lost, or in two states")
+        if any(sequence not in self._running for sequence in self._promised.values()):
+            raise AssertionError("a page is promised by a sequence that is not running")
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """See that a page is there for one more token, pre-empting the newest sequences if need be."""
+        while sequence.planned >= len(sequence.pages) * self.capacity.page_size and not self.pool.available:
+            if len(self._slots) > len(self._running):  # pages will come back with a commit
+                return False
+            victim = next(reversed(self._running))
+            self.preempt(victim.request.id)
+            if victim is sequence:
+                return False
+        return True
+
+    def _add_row(self, step: Step, sequence: Sequence, budget: int) -> int:
+        """Plan as much of the sequence as the budget allows, and return the tokens used."""
+        assert sequence.slot is not None
+        request, start, size = sequence.request, sequence.planned, self.capacity.page_size
+        pending = max(1, len(sequence.tokens) - start)  # if the host knows of none, one is being sampled
+        count = min(pending, budget)
+        drafts = []
+        if self._drafter and pending == 1:
+            room = (len(sequence.pages) + self.pool.available) * size
+            most = min(self.capacity.drafts, budget - 1, sequence.limit - start - 2, room - start - 1)
+            drafts = self._drafter(sequence)[:most] if most > 0 else []
+        scored_to = min(start + count, len(request.prompt) - 1) if request.score_prompt else 0
+        scores = range(max(start, sequence.scored), scored_to)
+        row = Row(request, sequence.slot, start, count, drafts, count == pending, scores)
+        if (missing := -(-(start + row.width) // size) - len(sequence.pages)) > 0:
+            sequence.pages += self.pool.allocate(missing)
+        for place in range(sequence.pages_sent, len(sequence.pages)):
+            step.new_pages.append((sequence.slot, place, sequence.pages[place]))
+        sequence.pages_sent = len(sequence.pages)
+        sequence.ahead += row.width
+        step.rows.append(row)
+        return row.width
+
+    def _admit_waiting(self, step: Step, budget: int) -> None:
+        """Admit in order of arrival. Only a request whose prefix is on its way lets later ones pass."""
+        deferred = []
+        while self._waiting and budget and self._free_slots and self._waiting[0].slot is None:
+            sequence = self._waiting[0]
+            hits = self._find_prefix(sequence)
+            if hits is None:
+                deferred.append(self._waiting.popleft())
+            elif self._admit(step, sequence, hits):
+                self._waiting.popleft()
+                budget -= self._add_row(step, sequence, budget)
+            else:
+                break
+        self._waiting.extendleft(reversed(deferred))
+
+    def _find_prefix(self, sequence: Sequence) -> list[int] | None:
+        """The sequence's cached pages, or None if it should wait for another sequence to compute the next one."""
+        if sequence.awaits in self._promised:
+            return None
+        sequence.hash_full_pages()
+        keys = sequence.keys[: sequence.reusable_pages]
+        hits = self.pool.find(keys)
+        sequence.awaits = keys[len(hits)] if len(hits) < len(keys) else None
+        return None if sequence.awaits in self._promised else hits
+
+    def _admit(self, step: Step, sequence: Sequence, hits: list[int]) -> bool:
+        size = self.capacity.page_size
+        needed = -(-len(sequence.tokens) // size) - len(hits)
+        # Leave a page for each running sequence to grow into, or the newcomer would soon be pre-empted.
+        if needed + len(self._running) > self.pool.available - self.pool.count_idle(hits):
+            return False
+        self.pool.lease(hits)
+        sequence.pages = hits + self.pool.allocate(needed)
+        sequence.pages_sent, sequence.published, sequence.computed = 0, len(hits), len(hits) * size
+        sequence.slot = self._free_slots.pop()
+        self._slots[sequence.slot] = sequence
+        self._running[sequence] = None
+        for key in sequence.keys[len(hits) :]:
+            self._promised.setdefault(key, sequence)
+        if sequence.queued_s is None:  # finding its own pages again after pre-emption is no cache hit
+            sequence.queued_s = self._clock() - sequence.arrived_s
+            sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
+        step.admissions.append(Admission(sequence.slot, sequence.request, sequence.tokens.copy(), sequence.computed))
+        return True
+
+    def _accept(self, sequence: Sequence, row: Row, outcome: Outcome) -> Event | None:
+        request = sequence.request
+        if outcome.error:
+            return Event(request.id, finish="error", error=outcome.error)
+        event = Event(request.id, prompt_logprobs=outcome.prompt_logprobs)
+        if outcome.tokens and len(sequence.tokens) == len(request.prompt) + len(request.generated):
+            event.cached_tokens, event.queued_s = sequence.cached_tokens, sequence.queued_s
+        for token in outcome.tokens:
+            sequence.tokens.append(token)
+            event.tokens.append(token)
+            if token in request.stop_ids or (outcome.complete and len(event.tokens) == len(outcome.tokens)):
+                event.finish = "stop"
+            elif len(sequence.tokens) == sequence.limit:
+                event.finish = "length"
+            if event.finish:
+                break
+        event.logprobs = outcome.logprobs[: len(event.tokens)]
+        if row.count > 1 or row.start < len(request.prompt):
+            self._prefilled_tokens += row.count
+        sequence.scored += len(outcome.prompt_logprobs)
+        sequence.computed += row.count + max(0, len(event.tokens) - 1)
+        self._publish(sequence)
+        return event if event.tokens or event.prompt_logprobs else None
+
+    def _publish(self, sequence: Sequence) -> None:
+        while sequence.published < sequence.computed // self.capacity.page_size:
+            sequence.hash_full_pages()
+            key = sequence.keys[sequence.published]
+            self.pool.publish(sequence.pages[sequence.published], key)
+            self._promised.pop(key, None)
+            sequence.published += 1
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.done = True
+        del self._open[sequence.request.id]
+        if sequence in self._running:
+            self._stop_running(sequence)
+        else:
+            self._waiting.remove(sequence)
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        del self._running[sequence]
+        for key in sequence.keys[sequence.published :]:
+            if self._promised.get(key) is sequence:
+                del self._promised[key]
+        self._release_when_unused(sequence)
+
+    def _release_when_unused(self, sequence: Sequence) -> None:
+        if sequence.slot is not None and not sequence.ahead:
+            self.pool.release(sequence.pages)
+            self._free_slots.append(sequence.slot)
+            del self._slots[sequence.slot]
+            sequence.slot, sequence.pages = None, []

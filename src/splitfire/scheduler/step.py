@@ -1,0 +1,50 @@
+"""The plain data that passes between the scheduler and whatever runs its steps."""
+
+from dataclasses import dataclass, field
+
+from splitfire.protocol.request import Logprob, Request
+
+
+@dataclass(slots=True)
+class Admission:
+    """A request takes over a slot. Its first `computed` tokens are already in its pages."""
+
+    slot: int
+    request: Request
+    tokens: list[int]
+    computed: int
+
+
+@dataclass(slots=True)
+class Row:
+    """One request's share of a step: its next `count` tokens, then `drafts` to verify."""
+
+    request: Request
+    slot: int
+    start: int  # an upper bound on the first position; exact unless earlier drafts are in flight
+    count: int
+    drafts: list[int]
+    samples: bool  # false for a prompt chunk that is not the last
+    scores: range  # the positions whose logits give prompt logprobs
+
+    @property
+    def width(self) -> int:
+        return self.count + len(self.drafts)
+
+
+@dataclass(slots=True)
+class Step:
+    rows: list[Row] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
+    new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place in its page table, page
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What a row produced: from no tokens to one more than it had drafts."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    complete: bool = False  # the grammar ends with the last token
+    error: str | None = None
