@@ -1,0 +1,1 @@
+"""Each operation three ways: a plain torch reference, a CPU fast path and a GPU fast path."""

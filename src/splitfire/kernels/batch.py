@@ -1,0 +1,60 @@
+"""What the kernels are told about a step: its tokens, laid end to end, and where their KV lives."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """All int32, on the device. A tile is a run of one request's tokens that attend together."""
+
+    ids: Tensor  # [tokens]
+    slots: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    short_tiles: Tensor  # [tiles, 2]: first token and count, for requests with few tokens; a count of 0 is padding
+    long_tiles: Tensor  # [tiles, 2]: the same, for prompt chunks
+    page_table: Tensor  # [slots, pages per request]
+
+
+@dataclass(frozen=True, slots=True)
+class LayerCache:
+    """One layer's pages. The strides are the kernels' own business."""
+
+    keys: Tensor  # [pages, kv_heads, page_size, head_size]
+    values: Tensor  # the same
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorm:
+    """An RMS norm over each query head and each key head, applied before rope."""
+
+    query: Tensor  # [head_size]
+    key: Tensor
+    eps: float
+
+
+def cut_tiles(widths: Ints, short: int, long: int) -> tuple[Ints, Ints]:
+    """Cut each request's tokens into tiles of `short` tokens or, if it has more than `long`, of `long`."""
+    starts = np.cumsum(widths, dtype=np.int32) - widths
+
+    def cut(chosen: NDArray[np.bool_], size: int) -> Ints:
+        pieces = -(-widths[chosen] // size)
+        offsets = ramps(pieces) * size
+        counts = np.minimum(np.repeat(widths[chosen], pieces) - offsets, size)
+        return np.stack([np.repeat(starts[chosen], pieces) + offsets, counts], axis=1).astype(np.int32)
+
+    if widths.max() <= short:
+        return np.stack([starts, widths], axis=1), np.empty((0, 2), np.int32)
+    # A prompt's last tiles see the most keys. Starting them first leaves small ones to even out the end.
+    return cut(widths <= long, short), cut(widths > long, long)[::-1].copy()
+
+
+def ramps(lengths: Ints) -> Ints:
+    """0, 1, ... n-1 for each length n, end to end."""
+    starts = np.cumsum(lengths, dtype=np.int32) - lengths
+    return np.arange(lengths.sum(), dtype=np.int32) - np.repeat(starts, lengths)

@@ -1,0 +1,52 @@
+"""Picks the device, the dtype and the fastest kernels that can run a model there."""
+
+import importlib.util
+import logging
+import re
+
+import torch
+
+from splitfire.checkpoint.config import ModelConfig
+from splitfire.errors import SplitfireError
+from splitfire.kernels.cpu.kernels import CpuKernels
+from splitfire.kernels.cpu.library import usable_builds
+from splitfire.kernels.reference import Kernels
+
+log = logging.getLogger(__name__)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise SplitfireError(f"--device {name}: torch {torch.__version__} finds no CUDA GPU; try --device cpu")
+    index = int(re.sub(r"\D", "", name) or 0)
+    if index >= torch.cuda.device_count():
+        raise SplitfireError(f"--device {name}: the last GPU is cuda:{torch.cuda.device_count() - 1}")
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise SplitfireError("the GPU is older than Ampere, which the kernels need: try --device cpu")
+    return torch.device("cuda", index)
+
+
+def choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
+    """By default the checkpoint's own, except that a GPU runs wider ones in BF16."""
+    if name == "auto":
+        kept = ("bfloat16", "float16") if device.type == "cuda" else ("bfloat16", "float16", "float32", "float64")
+        name = config.dtype if config.dtype and config.dtype in kept else "bfloat16"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype, config: ModelConfig, threads: int) -> Kernels:
+    group = config.num_attention_heads // config.kv_heads
+    if device.type == "cuda" and dtype != torch.float64:
+        if not importlib.util.find_spec("triton"):
+            raise SplitfireError("the GPU kernels need Triton: pip install triton")
+        from splitfire.kernels.gpu.kernels import GpuKernels
+
+        return GpuKernels(device, dtype, config.head_size, group)
+    if device.type == "cpu" and CpuKernels.supports(dtype, config.head_size, group):
+        if builds := usable_builds():
+            return CpuKernels(dtype, builds[-1], threads)
+        log.warning("The CPU kernels were not built, so this will be slow: install a C compiler, then splitfire again")
+    return Kernels(device, dtype)

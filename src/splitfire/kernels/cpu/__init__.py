@@ -1,0 +1,1 @@
+"""The CPU fast path: a small C library and its binding."""

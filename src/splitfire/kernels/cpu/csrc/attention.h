@@ -1,0 +1,143 @@
+/* Paged attention, and the rope that fills its pages.
+ *
+ * A page holds PANEL tokens. Keys lie as [head_size, PANEL] and values as [PANEL, head_size], so both are panels. */
+#pragma once
+#include "rowwise.h"
+#include "tile.h"
+
+#define MAX_HEAD 256
+#define MAX_QUERIES 48 /* (token, head) pairs in a task */
+#define BLOCK_KEYS (8 * PANEL)
+
+typedef struct {
+    char *keys, *values;
+    const int32_t *slots, *positions, *page_table;
+    i64 type, table_stride, heads, kv_heads, head_size;
+} Cache;
+
+/* The offset, in elements, of one head's part of the page that holds `position` for the request of `token`. */
+INLINE i64 page_offset(const Cache *c, i64 token, i64 position, i64 kv_head) {
+    const i64 page = c->page_table[c->slots[token] * c->table_stride + position / PANEL];
+    return (page * c->kv_heads + kv_head) * PANEL * c->head_size;
+}
+
+typedef struct {
+    Cache cache;
+    float *qkv;
+    const float *cos_sin, *query_norm, *key_norm; /* the norms may be NULL */
+    i64 tokens, stride;
+    double eps;
+} Rope;
+
+static i64 rope_tasks(const Rope *op, i64 threads) { return CEIL_DIV(op->tokens, TASK_TOKENS); }
+
+INLINE void write_head(const Cache *c, char *pool, i64 offset, i64 stride, const float *head) {
+    if (c->type == F16)
+        for (i64 i = 0; i < c->head_size; i++) ((uint16_t *)pool)[offset + i * stride] = to_f16(head[i]);
+    else
+        for (i64 i = 0; i < c->head_size; i++) ((float *)pool)[offset + i * stride] = head[i];
+}
+
+static void rope_run(const Rope *op, i64 task, i64 tasks) {
+    const Cache *c = &op->cache;
+    const i64 size = c->head_size, half = size / 2;
+    EACH_TOKEN(op, task) {
+        const i64 position = c->positions[token], place = position % PANEL;
+        const float *cos = op->cos_sin + position * size, *sin = cos + half;
+        for (i64 h = 0; h < c->heads + c->kv_heads; h++) {
+            float *head = op->qkv + token * op->stride + h * size;
+            if (op->query_norm) normalise(head, h < c->heads ? op->query_norm : op->key_norm, head, size, op->eps);
+            for (i64 i = 0; i < half; i++) {
+                const float first = head[i], second = head[half + i];
+                head[i] = first * cos[i] - second * sin[i], head[half + i] = second * cos[i] + first * sin[i];
+            }
+            if (h < c->heads) continue;
+            const i64 offset = page_offset(c, token, position, h - c->heads);
+            write_head(c, c->keys, offset + place, PANEL, head);
+            write_head(c, c->values, offset + place * size, 1, head + c->kv_heads * size);
+        }
+    }
+}
+
+typedef struct {
+    Cache cache;
+    const float *q;
+    float *out;
+    const int32_t *tiles;
+    i64 tile_count, q_stride;
+    double scale;
+} Attention;
+
+/* One query's softmax so far: its highest score, and the weights and weighted values relative to that. */
+typedef struct {
+    float mixed[MAX_HEAD];
+    float top, total;
+    float padding[14]; /* to whole cache lines */
+} Softmax;
+
+/* Turns a block's scores into weights. Only the first `visible` count; the rest become zero. */
+INLINE void fold_scores(Softmax *s, float *scores, i64 keys, i64 visible, i64 head_size) {
+    const i64 padded = CEIL_DIV(keys, LANES) * LANES;
+    for (i64 i = MAX(visible, 0); i < padded; i++) scores[i] = -INFINITY;
+    Floats tops = splat(s->top), totals = {0};
+    for (i64 i = 0; i < padded; i += LANES) tops = larger(tops, load(scores + i));
+    const float top = lane_max(tops);
+    for (i64 i = 0; i < padded; i += LANES) {
+        Floats weights = exponential(load(scores + i) - top);
+        store(scores + i, weights);
+        totals += weights;
+    }
+    const float shrink = exponential(splat(s->top - top))[0];
+    for (i64 i = 0; i < head_size; i += LANES) store(s->mixed + i, load(s->mixed + i) * shrink);
+    s->top = top, s->total = s->total * shrink + lane_sum(totals);
+}
+
+static i64 attention_tasks(const Attention *op, i64 threads) { return op->tile_count * op->cache.kv_heads; }
+
+static void attention_run(const Attention *op, i64 task, i64 tasks) {
+    const Cache *c = &op->cache;
+    const i64 size = c->head_size, bytes = element_size(c->type), group = c->heads / c->kv_heads;
+    const i64 kv_head = task % c->kv_heads, first = op->tiles[task / c->kv_heads * 2];
+    const i64 queries = op->tiles[task / c->kv_heads * 2 + 1] * group;
+    if (!queries) return;
+    const i64 start = c->positions[first], length = start + queries / group, height = tile_height(queries);
+    _Alignas(64) float q[MAX_QUERIES * MAX_HEAD], scores[TILE_ROWS][BLOCK_KEYS];
+    _Alignas(64) Softmax softmax[MAX_QUERIES];
+    for (i64 r = 0; r < queries; r++) {
+        const float *query = op->q + (first + r / group) * op->q_stride + (kv_head * group + r % group) * size;
+        for (i64 i = 0; i < size; i++) q[r * size + i] = query[i] * (float)op->scale;
+        memset(softmax[r].mixed, 0, CEIL_DIV(size, PANEL) * PANEL * sizeof(float));
+        softmax[r].top = -INFINITY, softmax[r].total = 0;
+    }
+    for (i64 block = 0; block < length; block += BLOCK_KEYS) {
+        i64 pages[BLOCK_KEYS / PANEL + 1]; /* in bytes; one more than the block has, to prefetch */
+        for (i64 p = 0; p <= BLOCK_KEYS / PANEL; p++)
+            pages[p] = page_offset(c, first, MIN(block + p * PANEL, length - 1), kv_head) * bytes;
+        for (i64 top = 0; top < queries; top += height) {
+            const i64 rows = MIN(height, queries - top);
+            const i64 keys = MIN(BLOCK_KEYS, start + (top + rows - 1) / group + 1 - block);
+            if (keys <= 0) continue;
+            Tile t = {q + top * size, size, .panel_stride = PANEL * bytes, .depth = size, .out_stride = BLOCK_KEYS};
+            for (i64 p = 0; p * PANEL < keys; p++) {
+                t.panel = c->keys + pages[p], t.prefetch = pages[p + 1] - pages[p], t.out = scores[0] + p * PANEL;
+                multiply(c->type, rows, &t);
+            }
+            for (i64 r = 0; r < rows; r++)
+                fold_scores(&softmax[top + r], scores[r], keys, start + (top + r) / group + 1 - block, size);
+            t = (Tile){.x_stride = BLOCK_KEYS, .panel_stride = size * bytes};
+            t.start_stride = t.out_stride = sizeof(Softmax) / sizeof(float);
+            for (i64 p = 0; p * PANEL < keys; p++) {
+                t.x = scores[0] + p * PANEL, t.depth = MIN(PANEL, keys - p * PANEL);
+                t.prefetch = pages[p + 1] - pages[p];
+                for (i64 i = 0; i < size; i += PANEL) { /* columns past the head's end are computed and ignored */
+                    t.panel = c->values + pages[p] + i * bytes, t.start = t.out = softmax[top].mixed + i;
+                    multiply(c->type, rows, &t);
+                }
+            }
+        }
+    }
+    for (i64 r = 0; r < queries; r++) {
+        float *out = op->out + ((first + r / group) * c->heads + kv_head * group + r % group) * size;
+        for (i64 i = 0; i < size; i++) out[i] = softmax[r].mixed[i] / softmax[r].total;
+    }
+}

@@ -1,0 +1,91 @@
+/* Weights packed as [panels, inputs, PANEL], and the two ways to read them: multiplying and looking up. */
+#pragma once
+#include "tile.h"
+
+#define BLOCK_ROWS 96    /* this many rows ... */
+#define BLOCK_DEPTH 1536 /* ... of this depth stay in the L2 cache while panels pass over them */
+#define TASK_BYTES (512 << 10)
+#define PREFETCH_BYTES 4096
+
+typedef struct {
+    const char *weight; /* [outputs, inputs] */
+    char *packed;
+    i64 type, first_output, outputs, inputs;
+} Pack;
+
+static i64 pack_tasks(const Pack *op, i64 threads) {
+    return CEIL_DIV(op->first_output + op->outputs, PANEL) - op->first_output / PANEL;
+}
+
+static void pack_run(const Pack *op, i64 task, i64 tasks) {
+    const i64 panel = op->first_output / PANEL + task, inputs = op->inputs;
+    const i64 begin = MAX(panel * PANEL, op->first_output);
+    const i64 end = MIN((panel + 1) * PANEL, op->first_output + op->outputs);
+    for (i64 first = 0; first < inputs; first += 128) {
+        const i64 last = MIN(first + 128, inputs);
+        for (i64 output = begin; output < end; output++) {
+            const i64 from = (output - op->first_output) * inputs;
+            const i64 to = panel * inputs * PANEL + panel_place(op->type, output % PANEL);
+            if (op->type == F32)
+                for (i64 k = first; k < last; k++) memcpy(op->packed + (to + k * PANEL) * 4, op->weight + (from + k) * 4, 4);
+            else
+                for (i64 k = first; k < last; k++) memcpy(op->packed + (to + k * PANEL) * 2, op->weight + (from + k) * 2, 2);
+        }
+    }
+}
+
+typedef struct {
+    const int32_t *ids;
+    const char *packed;
+    float *out;
+    i64 type, tokens, inputs;
+} Embed;
+
+static i64 embed_tasks(const Embed *op, i64 threads) { return op->tokens; }
+
+static void embed_run(const Embed *op, i64 token, i64 tasks) {
+    const i64 id = op->ids[token], row_bytes = PANEL * element_size(op->type), column = id % PANEL;
+    for (i64 k = 0; k < op->inputs; k++) {
+        Floats low, high;
+        load_pair(op->type, op->packed + (id / PANEL * op->inputs + k) * row_bytes, column % 16 / LANES, &low, &high);
+        op->out[token * op->inputs + k] = (column < 16 ? low : high)[column % LANES];
+    }
+}
+
+typedef struct {
+    const float *x;
+    const char *packed;
+    const float *bias; /* [outputs], or NULL */
+    float *out;        /* [rows, outputs rounded up to whole panels] */
+    i64 type, rows, x_stride, inputs, outputs;
+} Linear;
+
+/* A task is one block of rows times one run of panels. */
+static i64 linear_tasks(const Linear *op, i64 threads) {
+    const i64 bytes = op->outputs * op->inputs * element_size(op->type);
+    const i64 runs = CEIL_DIV(bytes, TASK_BYTES * threads) * threads;
+    return CEIL_DIV(op->rows, BLOCK_ROWS) * MIN(runs, CEIL_DIV(op->outputs, PANEL));
+}
+
+static void linear_run(const Linear *op, i64 task, i64 tasks) {
+    const i64 panels = CEIL_DIV(op->outputs, PANEL), blocks = CEIL_DIV(op->rows, BLOCK_ROWS), runs = tasks / blocks;
+    const i64 run = task % runs, top = task / runs * BLOCK_ROWS, bottom = MIN(top + BLOCK_ROWS, op->rows);
+    const i64 height = tile_height(bottom - top), depth = op->rows <= TILE_ROWS ? op->inputs : BLOCK_DEPTH;
+    Tile t = {.x_stride = op->x_stride, .panel_stride = PANEL * element_size(op->type), .out_stride = panels * PANEL};
+    for (i64 k = 0; k < op->inputs; k += depth) {
+        t.depth = MIN(depth, op->inputs - k);
+        for (i64 panel = panels * run / runs; panel < panels * (run + 1) / runs; panel++) {
+            float bias[PANEL] = {0};
+            if (op->bias) memcpy(bias, op->bias + panel * PANEL, MIN(PANEL, op->outputs - panel * PANEL) * 4);
+            t.panel = op->packed + (panel * op->inputs + k) * t.panel_stride;
+            for (i64 row = top; row < bottom; row += height) {
+                /* Later tiles find their panel in cache, and fetch the next one meanwhile. */
+                t.prefetch = row == top ? PREFETCH_BYTES : op->inputs * t.panel_stride;
+                t.x = op->x + row * op->x_stride + k;
+                t.out = op->out + row * t.out_stride + panel * PANEL;
+                t.start = k ? t.out : bias, t.start_stride = k ? t.out_stride : 0;
+                multiply(op->type, MIN(height, bottom - row), &t);
+            }
+        }
+    }
+}

@@ -1,0 +1,130 @@
+"""The kernels as instructions for the C library: run one by one, or recorded and replayed as a single call."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from splitfire.kernels.batch import Batch, HeadNorm, LayerCache
+from splitfire.kernels.cpu.library import Argument, Library, Op, encode
+from splitfire.kernels.cpu.memory import Arena, Scratch
+from splitfire.kernels.reference import Kernels
+
+# These repeat constants in csrc/.
+_PANEL = 32
+_MAX_HEAD = 256
+_MAX_QUERIES = 48
+_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+
+
+class CpuKernels(Kernels):
+    page_size = _PANEL
+    tile_rows = (_MAX_QUERIES, _MAX_QUERIES)
+    graph_sizes = tuple(range(1, 65))  # a recording is cheap and a padded row is not
+
+    def __init__(self, dtype: torch.dtype, build: str, threads: int) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        self.name = f"native {build}, {threads} thread{'s' * (threads > 1)}"
+        self._library = Library(build, threads)
+        self._arena = Arena()
+        self._scratch = Scratch()
+        self._recording: list[bytes] | None = None
+
+    @staticmethod
+    def supports(dtype: torch.dtype, head_size: int, group: int) -> bool:
+        return dtype in _TYPES and head_size <= _MAX_HEAD and group <= _MAX_QUERIES
+
+    def allocate_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
+        keys = self._arena.allocate((pages, kv_heads, head_size, _PANEL), self.kv_dtype)
+        values = self._arena.allocate((pages, kv_heads, _PANEL, head_size), self.kv_dtype)
+        return LayerCache(keys.transpose(2, 3), values)
+
+    def packed_bytes(self, outputs: int, inputs: int) -> int:
+        return super().packed_bytes(_whole_panels(outputs), inputs)
+
+    def pack(self, parts: list[Tensor]) -> Tensor:
+        inputs, first = parts[0].shape[1], 0
+        packed = self._arena.allocate((-(-sum(map(len, parts)) // _PANEL), inputs, _PANEL), self.weight_dtype)
+        for part in parts:
+            source = part.to(self.weight_dtype).contiguous()
+            self._emit(Op.PACK, source, packed, _TYPES[packed.dtype], first, len(part), inputs)
+            first += len(part)
+        return packed
+
+    def embed(self, ids: Tensor, packed: Tensor) -> Tensor:
+        out = self._empty(len(ids), packed.shape[1])
+        self._emit(Op.EMBED, ids, packed, out, _TYPES[packed.dtype], *out.shape)
+        return out
+
+    def linear(self, x: Tensor, packed: Tensor, outputs: int, bias: Tensor | None = None) -> Tensor:
+        rows, inputs = x.shape
+        out = self._empty(rows, _whole_panels(outputs))
+        self._emit(Op.LINEAR, x, packed, bias, out, _TYPES[packed.dtype], rows, x.stride(0), inputs, outputs)
+        return out[:, :outputs]
+
+    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        out = self._empty(*residual.shape)
+        strides = residual.stride(0), 0 if update is None else update.stride(0)
+        self._emit(Op.NORM, residual, update, weight, out, *out.shape, *strides, float(eps))
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        out = self._empty(len(gate_up), gate_up.shape[1] // 2)
+        self._emit(Op.SILU_MUL, gate_up, out, *out.shape, gate_up.stride(0))
+        return out
+
+    def rope_and_cache(
+        self, qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, norm: HeadNorm | None
+    ) -> Tensor:
+        _, kv_heads, _, head_size = cache.keys.shape
+        q = qkv[:, : -2 * kv_heads * head_size]
+        query_norm, key_norm, eps = (norm.query, norm.key, float(norm.eps)) if norm else (None, None, 0.0)
+        fields = _cache_fields(q, batch, cache)
+        self._emit(Op.ROPE, *fields, qkv, cos_sin, query_norm, key_norm, len(qkv), qkv.stride(0), eps)
+        return q
+
+    def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
+        out, fields = self._empty(*q.shape), _cache_fields(q, batch, cache)
+        for tiles in (batch.long_tiles, batch.short_tiles):
+            if len(tiles):
+                self._emit(Op.ATTENTION, *fields, q, out, tiles, len(tiles), q.stride(0), float(scale))
+        return out
+
+    def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+        out = torch.empty(len(logits), dtype=torch.int32)
+        self._emit(Op.SAMPLE, logits, controls, seeds, positions, out, *logits.shape, logits.stride(0))
+        return out
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        self._recording = []
+        try:
+            out, program = forward(), b"".join(self._recording)
+        finally:
+            self._recording = None
+
+        def replay(_inputs: object = forward) -> Tensor:  # the program holds addresses; `forward` holds the tensors
+            self._library.run(program)
+            return out
+
+        return replay
+
+    def _empty(self, rows: int, columns: int) -> Tensor:
+        if self._recording is None:
+            return torch.empty(rows, columns, dtype=torch.float32)
+        return self._scratch.allocate(rows, columns)
+
+    def _emit(self, op: Op, *arguments: Argument) -> None:
+        if self._recording is None:
+            self._library.run(encode(op, *arguments))
+        else:
+            self._recording.append(encode(op, *arguments))
+
+
+def _whole_panels(outputs: int) -> int:
+    return -(-outputs // _PANEL) * _PANEL
+
+
+def _cache_fields(q: Tensor, batch: Batch, cache: LayerCache) -> tuple[Argument, ...]:
+    _, kv_heads, _, head_size = cache.keys.shape
+    tensors = cache.keys, cache.values, batch.slots, batch.positions, batch.page_table
+    return *tensors, _TYPES[cache.keys.dtype], batch.page_table.stride(0), q.shape[1] // head_size, kv_heads, head_size

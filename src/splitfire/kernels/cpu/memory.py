@@ -1,0 +1,47 @@
+"""Host memory for the CPU kernels: huge pages for what they stream through, recycled buffers for recorded steps."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_LINE = 64
+_REGION = 1 << 28
+
+
+class Arena:
+    """Hands out zeroed tensors from large mappings. Memory is only committed where it is touched."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        padded = (size // _LINE + 3) * _LINE  # the kernels may read, and ignore, a panel's row past the end
+        if padded > len(self._rest):
+            region = mmap.mmap(-1, max(padded, _REGION), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and may have them turned off
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = torch.frombuffer(region, dtype=torch.uint8)
+        tensor, self._rest = self._rest[:size], self._rest[padded:]
+        return tensor.view(dtype).view(shape)
+
+
+class Scratch:
+    """Float32 buffers that keep their addresses while this lives, and are lent again once no tensor uses them."""
+
+    def __init__(self) -> None:
+        self._spare: defaultdict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
+
+    def allocate(self, rows: int, columns: int) -> Tensor:
+        spare = self._spare[rows, columns]
+        buffer = spare.pop() if spare else torch.empty(rows, columns, dtype=torch.float32).numpy()
+        loan = buffer.view()  # the tensor and all its views keep this alive
+        weakref.finalize(loan, spare.append, buffer)
+        return torch.from_numpy(loan)

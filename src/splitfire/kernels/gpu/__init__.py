@@ -1,0 +1,1 @@
+"""The GPU fast path: Triton kernels, cuBLAS and CUDA graphs."""

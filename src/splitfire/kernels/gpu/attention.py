@@ -1,0 +1,180 @@
+"""Paged attention in Triton. One kernel serves prompt chunks, decoding and draft checks; only its tile differs.
+
+A tile's rows are (token, head) pairs that share a KV head, so each page is read once for the whole group.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitfire.kernels.batch import Batch, LayerCache
+
+MAX_SPLITS = 32
+
+
+@triton.jit
+def _fold_page(
+    q: tl.tensor,
+    key_page: tl.tensor,
+    value_page: tl.tensor,
+    top: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+    last_visible: tl.tensor,  # [rows], counted from this page's start
+    written: tl.tensor,  # how many of this page's positions are
+    scale: tl.tensor,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold one page into a running softmax, which is kept in base 2."""
+    places, dims = tl.arange(0, PAGE), tl.arange(0, WIDTH)
+    offsets = places[:, None] * HEAD + dims[None, :]
+    if MASKED or HEAD != WIDTH:
+        present = (places[:, None] < written) & (dims[None, :] < HEAD)
+        k, v = tl.load(key_page + offsets, present, 0.0), tl.load(value_page + offsets, present, 0.0)
+    else:
+        k, v = tl.load(key_page + offsets), tl.load(value_page + offsets)
+    scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+    if MASKED:
+        scores = tl.where(places[None, :] <= last_visible[:, None], scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_top[:, None])
+    shrink = tl.exp2(top - new_top)
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * shrink[:, None], input_precision="ieee")
+    return new_top, total * shrink + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,  # [tiles, kv_heads, splits, ROWS, WIDTH]
+    part_logs: tl.tensor,  # [tiles, kv_heads, splits, ROWS]: log2 of each part's softmax denominator
+    tiles: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    query_stride: int,
+    table_stride: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,  # HEAD, rounded up to a power of two
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    CAN_SPLIT: tl.constexpr,
+) -> None:
+    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    if count == 0:
+        return
+    start = tl.load(positions + first)
+    table = page_table + tl.load(slots + first) * table_stride
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    tokens = (first + rows // GROUP).to(tl.int64)
+    columns = (kv_head * GROUP + rows % GROUP)[:, None] * HEAD + dims[None, :]
+    real = (rows < count * GROUP)[:, None] & (dims < HEAD)[None, :]
+    q = tl.load(queries + tokens[:, None] * query_stride + columns, real, 0.0)
+
+    # The exact length is read here, so a captured graph shares the pages out evenly at any length.
+    pages = tl.cdiv(start + count, PAGE)
+    begin, end = pages * split // splits, pages * (split + 1) // splits
+    clear_end = tl.maximum(begin, tl.minimum(end, (start + 1) // PAGE))  # every row sees all of a page before this
+    top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row which sees nothing makes no NaN
+    total, mixed = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+    for page in range(begin, clear_end):
+        at = (tl.load(table + page).to(tl.int64) * KV_HEADS + kv_head) * (PAGE * HEAD)
+        top, total, mixed = _fold_page(
+            q, keys + at, values + at, top, total, mixed, rows, PAGE, scale, HEAD, WIDTH, PAGE, False
+        )
+    for page in tl.range(clear_end, end, num_stages=1):
+        at = (tl.load(table + page).to(tl.int64) * KV_HEADS + kv_head) * (PAGE * HEAD)
+        last_visible, written = start + rows // GROUP - page * PAGE, start + count - page * PAGE
+        top, total, mixed = _fold_page(
+            q, keys + at, values + at, top, total, mixed, last_visible, written, scale, HEAD, WIDTH, PAGE, True
+        )
+
+    total = tl.maximum(total, 1e-30)
+    mixed = mixed / total[:, None]
+    if CAN_SPLIT and splits > 1:
+        part_rows = ((tile * KV_HEADS + kv_head) * splits + split) * ROWS + rows
+        tl.store(parts + part_rows[:, None] * WIDTH + dims[None, :], mixed, real)
+        tl.store(part_logs + part_rows, top + tl.log2(total))
+    else:
+        tl.store(out + tokens[:, None] * (KV_HEADS * GROUP * HEAD) + columns, mixed.to(out.dtype.element_ty), real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join_parts(
+    out: tl.tensor,
+    parts: tl.tensor,
+    part_logs: tl.tensor,
+    tiles: tl.tensor,
+    splits: int,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    MOST_SPLITS: tl.constexpr,
+) -> None:
+    tile, head = tl.program_id(0), tl.program_id(1)
+    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    split, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, WIDTH)
+    for token in range(count):
+        rows = ((tile * KV_HEADS + head // GROUP) * splits + split) * ROWS + token * GROUP + head % GROUP
+        logs = tl.load(part_logs + rows, split < splits, -float("inf"))
+        weights = tl.exp2(logs - tl.max(logs, 0))
+        present = (split < splits)[:, None] & (dims < HEAD)[None, :]
+        mixed = tl.sum(tl.load(parts + rows[:, None] * WIDTH + dims[None, :], present, 0.0) * weights[:, None], 0)
+        at = ((first + token).to(tl.int64) * (KV_HEADS * GROUP) + head) * HEAD
+        tl.store(out + at + dims, (mixed / tl.sum(weights, 0)).to(out.dtype.element_ty), dims < HEAD)
+
+
+def tile_rows(head_size: int, group: int, dtype: torch.dtype) -> tuple[int, int]:
+    """Rows in a short tile and in a long one. Wide heads get fewer, to fit shared memory."""
+    least = triton.next_power_of_2(group)
+    return max(16, least), max(32 if _is_wide(head_size, dtype) else 128, least)
+
+
+def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, programs: int) -> Tensor:
+    """Short tiles split their keys until about `programs` run at once, which one stream alone could not reach."""
+    _, kv_heads, page_size, head_size = cache.keys.shape
+    group, width = q.shape[1] // head_size // kv_heads, max(16, triton.next_power_of_2(head_size))
+    short_rows, long_rows = tile_rows(head_size, group, q.dtype)
+    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    shape = kv_heads, group, head_size, width
+    stages = 1 if _is_wide(head_size, q.dtype) else 3
+
+    def attend(tiles: Tensor, splits: int, parts: Tensor, logs: Tensor, rows: int, can_split: bool) -> None:
+        _attend[len(tiles), kv_heads, splits](
+            q, cache.keys, cache.values, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
+            q.stride(0), batch.page_table.stride(0), scale * math.log2(math.e), *shape, page_size, rows, can_split,
+            num_warps=4, num_stages=stages,
+        )  # fmt: skip
+
+    if len(batch.long_tiles):
+        attend(batch.long_tiles, 1, out, out, long_rows, False)
+    if count := len(batch.short_tiles):
+        splits = min(MAX_SPLITS, -(-programs // (count * kv_heads)))
+        rows = count * kv_heads * splits * short_rows if splits > 1 else 1
+        parts = torch.empty((rows, width), dtype=torch.float32, device=q.device)
+        logs = torch.empty(rows, dtype=torch.float32, device=q.device)
+        attend(batch.short_tiles, splits, parts, logs, short_rows, True)
+        if splits > 1:
+            _join_parts[count, kv_heads * group](
+                out, parts, logs, batch.short_tiles, splits, *shape, short_rows, MAX_SPLITS
+            )
+    return out
+
+
+def _is_wide(head_size: int, dtype: torch.dtype) -> bool:
+    return head_size > 128 or dtype.itemsize > 2

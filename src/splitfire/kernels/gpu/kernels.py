@@ -1,0 +1,75 @@
+"""The kernels on an NVIDIA GPU. Matmuls and the embedding stay with torch, which sends them to cuBLAS."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from splitfire.kernels.batch import Batch, HeadNorm, LayerCache
+from splitfire.kernels.gpu import attention, rowwise, sampling
+from splitfire.kernels.reference import Kernels
+
+
+class GpuKernels(Kernels):
+    """Given a CPU device, these run in Triton's interpreter, which is how they are tested without a GPU."""
+
+    name = "triton"
+    page_size = 64  # one page is one block of keys in the attention kernel
+    graph_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, head_size: int, group: int) -> None:
+        super().__init__(device, dtype)
+        self.activation_dtype = self.kv_dtype = dtype
+        self.tile_rows = attention.tile_rows(head_size, group, dtype)
+        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
+        self.attention_programs = 4 * processors
+
+    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        return rowwise.rms_norm(residual, update, weight, eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return rowwise.silu_mul(gate_up)
+
+    def rope_and_cache(
+        self, qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, norm: HeadNorm | None
+    ) -> Tensor:
+        return rowwise.rope_and_cache(qkv, batch, cache, cos_sin, norm)
+
+    def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
+        return attention.attention(q, batch, cache, scale, self.attention_programs)
+
+    def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+        return sampling.sample(logits, controls, seeds, positions)
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if self.device.type != "cuda":
+            return forward
+        # `torch.cuda.graph` would wait for the device and empty the allocator's cache, stalling every stream.
+        graph, main, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), self._capture_stream
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                forward()  # cuBLAS picks and loads its kernels for a new shape, which it cannot do while capturing
+                graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+                try:
+                    out = forward()
+                finally:
+                    graph.capture_end()
+        finally:
+            main.wait_stream(side)
+
+        def replay(_inputs: object = forward) -> Tensor:  # the graph holds addresses; `forward` holds the tensors
+            graph.replay()
+            return out
+
+        return replay
+
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
+
+    @cached_property
+    def _graph_pool(self) -> Any:
+        return torch.cuda.graph_pool_handle()  # shared, since graphs run one at a time

@@ -1,0 +1,126 @@
+"""Fused Triton kernels that treat each token on its own: add and norm, rope and cache write, gated activation."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitfire.kernels.batch import Batch, HeadNorm, LayerCache
+
+
+@triton.jit
+def _rms_norm(
+    residual: tl.tensor,
+    update: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, WIDTH)
+    at, present = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
+    x = tl.load(residual + at, present, 0.0)
+    if ADD:
+        x = (x.to(tl.float32) + tl.load(update + at, present, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual + at, x, present)
+    wide = x.to(tl.float32)
+    wide *= tl.rsqrt(tl.sum(wide * wide, 0) / SIZE + eps)
+    tl.store(out + at, (wide * tl.load(weight + columns, present, 0.0).to(tl.float32)).to(x.dtype), present)
+
+
+def rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    tokens, size = residual.shape
+    out, width = torch.empty_like(residual), triton.next_power_of_2(size)
+    warps = min(16, max(1, width // 512))
+    added = residual if update is None else update
+    _rms_norm[(tokens,)](residual, added, weight, out, eps, size, width, update is not None, num_warps=warps)
+    return out
+
+
+@triton.jit
+def _silu_mul(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    present = columns < SIZE
+    gate = tl.load(gate_up + token * 2 * SIZE + columns, present, 0.0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, present, 0.0).to(tl.float32)
+    tl.store(out + token * SIZE + columns, (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty), present)
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    tokens, size, block = len(gate_up), gate_up.shape[1] // 2, 1024
+    out = torch.empty((tokens, size), dtype=gate_up.dtype, device=gate_up.device)
+    _silu_mul[tokens, -(-size // block)](gate_up, out, size, block)
+    return out
+
+
+@triton.jit
+def _rope_and_cache(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    cos_sin: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: int,
+    eps: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HALF: tl.constexpr,  # of a head
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    NORM: tl.constexpr,
+) -> None:
+    """One token and one KV head. The rows are the group's query heads, then the key, then the value."""
+    token, kv_head = tl.program_id(0), tl.program_id(1)
+    rows, dims = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
+    is_query, is_key, is_value = rows < GROUP, rows == GROUP, rows == GROUP + 1
+    heads = tl.where(is_query, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
+    at = qkv + (token.to(tl.int64) * (KV_HEADS * (GROUP + 2)) + heads) * (2 * HALF) + dims
+    present = (rows < GROUP + 2) & (dims < HALF)
+    raw_first, raw_second = tl.load(at, present, 0.0), tl.load(at + HALF, present, 0.0)
+    first, second = raw_first.to(tl.float32), raw_second.to(tl.float32)
+    if NORM:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
+        first *= scale * _norm_weights(query_norm, key_norm, is_query, dims, dims < HALF)
+        second *= scale * _norm_weights(query_norm, key_norm, is_query, dims + HALF, dims < HALF)
+    position = tl.load(positions + token)
+    angles = cos_sin + position * (2 * HALF) + dims
+    cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
+    new_first = (first * cos - second * sin).to(raw_first.dtype)
+    new_second = (second * cos + first * sin).to(raw_first.dtype)
+    tl.store(at, new_first, present & is_query)
+    tl.store(at + HALF, new_second, present & is_query)
+
+    page = tl.load(page_table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64)
+    place = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * (2 * HALF) + dims + rows * 0
+    tl.store(keys + place, new_first, present & is_key)
+    tl.store(keys + place + HALF, new_second, present & is_key)
+    tl.store(values + place, raw_first, present & is_value)
+    tl.store(values + place + HALF, raw_second, present & is_value)
+
+
+@triton.jit
+def _norm_weights(
+    query_norm: tl.tensor, key_norm: tl.tensor, is_query: tl.tensor, dims: tl.tensor, present: tl.tensor
+) -> tl.tensor:
+    query, key = tl.load(query_norm + dims, present, 0.0), tl.load(key_norm + dims, present, 0.0)
+    return tl.where(is_query, query.to(tl.float32), key.to(tl.float32))
+
+
+def rope_and_cache(qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, norm: HeadNorm | None) -> Tensor:
+    _, kv_heads, page_size, head_size = cache.keys.shape
+    group, half = qkv.shape[1] // head_size // kv_heads - 2, head_size // 2
+    query_norm, key_norm, eps = (norm.query, norm.key, norm.eps) if norm else (qkv, qkv, 0.0)
+    _rope_and_cache[len(qkv), kv_heads](
+        qkv, cache.keys, cache.values, cos_sin, query_norm, key_norm,
+        batch.slots, batch.positions, batch.page_table, batch.page_table.stride(0), eps,
+        kv_heads, group, half, triton.next_power_of_2(group + 2), triton.next_power_of_2(half), page_size,
+        norm is not None, num_warps=1,  # one warp, so that no thread reads a query that another has rotated
+    )  # fmt: skip
+    return qkv[:, : kv_heads * group * head_size]
