@@ -1,0 +1,1 @@
+"""What a KV page holds, and where pages live."""

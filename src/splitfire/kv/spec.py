@@ -1,0 +1,46 @@
+"""Describes a page's contents, for sizing the pool and for telling whether two pages can be the same."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from splitfire.kernels.batch import LayerCache
+from splitfire.kernels.reference import Kernels
+
+
+@dataclass(frozen=True)
+class KvPart:
+    """A run of layers that cache the same shape: for "gqa", keys and values of [heads, page_size, head_size]."""
+
+    kind: Literal["gqa"]
+    layers: int
+    heads: int
+    head_size: int
+    own_heads: range  # those that this rank holds
+
+
+@dataclass(frozen=True)
+class KvSpec:
+    parts: tuple[KvPart, ...]
+    page_size: int
+    dtype: torch.dtype
+
+    @property
+    def page_bytes(self) -> int:
+        """On this rank."""
+        per_token = sum(2 * part.layers * len(part.own_heads) * part.head_size for part in self.parts)
+        return per_token * self.page_size * self.dtype.itemsize
+
+    @property
+    def layout(self) -> str:
+        """A whole page's shape, for its key. It is the same on every rank, however the model is sharded."""
+        parts = " ".join(f"{part.kind}:{part.layers}x{part.heads}x{part.head_size}" for part in self.parts)
+        return f"{parts} {self.page_size} {self.dtype}"
+
+    def allocate(self, pages: int, kernels: Kernels) -> list[LayerCache]:
+        return [
+            kernels.allocate_cache(pages, len(part.own_heads), part.head_size)
+            for part in self.parts
+            for _ in range(part.layers)
+        ]

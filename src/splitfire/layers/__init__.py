@@ -1,0 +1,1 @@
+"""The parts that models are made of. Each takes its share of the weights from the mesh."""

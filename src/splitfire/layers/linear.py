@@ -1,0 +1,32 @@
+"""Linear layers, in the two ways that ranks can share one."""
+
+from torch import Tensor
+
+from splitfire.layers.builder import Builder
+from splitfire.weights.formats import Piece
+
+
+class SplitOutputs:
+    """Several projections of one input as a single matmul. A rank computes its own part of each one's outputs."""
+
+    def __init__(self, build: Builder, projections: dict[str, tuple[int, range]], inputs: int, bias: bool) -> None:
+        """`projections` maps each name to its number of outputs and this rank's part of them."""
+        items = projections.items()
+        self._matrix = build.matrix(*(Piece(f"{name}.weight", (size, inputs), (own,)) for name, (size, own) in items))
+        biases = (Piece(f"{name}.bias", (size,), (own,)) for name, (size, own) in items)
+        self._bias = build.vector(*biases) if bias else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._matrix.multiply(x, self._bias.tensor if self._bias else None)
+
+
+class SplitInputs:
+    """A projection of what a `SplitOutputs` made: each rank has part of the input, and their results add up."""
+
+    def __init__(self, build: Builder, name: str, outputs: int, inputs: int, own: range, bias: bool) -> None:
+        self._all_reduce = build.mesh.all_reduce
+        self._matrix = build.matrix(Piece(f"{name}.weight", (outputs, inputs), (range(outputs), own)))
+        self._bias = build.vector(Piece(f"{name}.bias", (outputs,))) if bias and build.mesh.rank == 0 else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._all_reduce(self._matrix.multiply(x, self._bias.tensor if self._bias else None))

@@ -1,0 +1,18 @@
+"""The gated feed-forward layer."""
+
+from torch import Tensor
+
+from splitfire.layers.builder import Builder
+from splitfire.layers.linear import SplitInputs, SplitOutputs
+
+
+class GatedMlp:
+    def __init__(self, build: Builder, name: str, hidden: int, inner: int, bias: bool = False) -> None:
+        own = build.mesh.share(inner, "feed-forward units")
+        self._kernels = build.kernels
+        self._gate_up = SplitOutputs(build, {f"{name}.{p}_proj": (inner, own) for p in ("gate", "up")}, hidden, bias)
+        self._down = SplitInputs(build, f"{name}.down_proj", hidden, inner, own, bias)
+        self.widest = 3 * len(own)  # activations alive at once, per token
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._kernels.silu_mul(self._gate_up(x)))

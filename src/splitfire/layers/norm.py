@@ -1,0 +1,17 @@
+"""RMS norm, fused with the residual addition before it."""
+
+from torch import Tensor
+
+from splitfire.layers.builder import Builder
+from splitfire.weights.formats import Piece
+
+
+class RmsNorm:
+    def __init__(self, build: Builder, name: str, size: int, eps: float) -> None:
+        self._kernels = build.kernels
+        self._weight = build.vector(Piece(f"{name}.weight", (size,)))
+        self._eps = eps
+
+    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
+        """Add `update` to `residual` in place, and return the sum normalised."""
+        return self._kernels.rms_norm(residual, update, self._weight.tensor, self._eps)

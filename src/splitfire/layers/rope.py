@@ -1,0 +1,47 @@
+"""The table of rotary angles, with each way of stretching it to a longer context."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from splitfire.checkpoint.config import RopeConfig
+
+
+def rope_table(config: RopeConfig, head_size: int, positions: int, device: torch.device) -> Tensor:
+    """[positions, head_size]: cosines, then sines. In float32 throughout, whose rounding the models were trained on."""
+    frequencies = 1.0 / config.rope_theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    kept = _share_unstretched(config, frequencies, head_size)
+    frequencies = frequencies * kept + frequencies / config.factor * (1 - kept)
+    angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * frequencies.to(device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(_amplitude(config))
+
+
+def _share_unstretched(config: RopeConfig, frequencies: Tensor, head_size: int) -> Tensor:
+    """For each frequency, from 1 where it stays as trained to 0 where it is slowed by the whole factor."""
+    trained = config.original_max_position_embeddings
+    if config.rope_type == "llama3":
+        turns = trained * frequencies / (2 * math.pi)
+        band = max(config.high_freq_factor - config.low_freq_factor, 1e-9)
+        return ((turns - config.low_freq_factor) / band).clamp(0, 1)
+    if config.rope_type == "yarn":
+        low, high = (
+            head_size * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(config.rope_theta))
+            for turns in (config.beta_fast, config.beta_slow)
+        )
+        if config.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, head_size - 1)
+        return 1 - ((torch.arange(len(frequencies)) - low) / max(high - low, 1e-3)).clamp(0, 1)
+    return torch.full_like(frequencies, float(config.rope_type == "default"))
+
+
+def _amplitude(config: RopeConfig) -> float:
+    if config.rope_type != "yarn":
+        return 1.0
+    if config.attention_factor is not None:
+        return config.attention_factor
+    growth = 0.1 * math.log(max(config.factor, 1))
+    if config.mscale and config.mscale_all_dim:
+        return (1 + growth * config.mscale) / (1 + growth * config.mscale_all_dim)
+    return 1 + growth

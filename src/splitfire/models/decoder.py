@@ -1,0 +1,62 @@
+"""The decoder stack that every family shares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from splitfire.checkpoint.config import ModelConfig
+from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kv.spec import KvPart, KvSpec
+from splitfire.layers.attention import Attention
+from splitfire.layers.builder import Builder
+from splitfire.layers.mlp import GatedMlp
+from splitfire.layers.norm import RmsNorm
+from splitfire.weights.formats import Piece
+
+Family = Callable[[Builder, str, ModelConfig], tuple[Attention, GatedMlp]]
+
+
+@dataclass(frozen=True)
+class _Block:
+    attention_norm: RmsNorm
+    mlp_norm: RmsNorm
+    attention: Attention
+    mlp: GatedMlp
+
+
+class Decoder:
+    def __init__(self, build: Builder, config: ModelConfig, family: Family) -> None:
+        def norm(name: str) -> RmsNorm:
+            return RmsNorm(build, name, config.hidden_size, config.rms_norm_eps)
+
+        table = config.vocab_size, config.hidden_size
+        self._embedding = build.matrix(Piece("model.embed_tokens.weight", table))
+        self._blocks = [
+            _Block(
+                norm(f"{name}.input_layernorm"), norm(f"{name}.post_attention_layernorm"), *family(build, name, config)
+            )
+            for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers))
+        ]
+        self._norm = norm("model.norm")
+        self._head = self._embedding if config.tie_word_embeddings else build.matrix(Piece("lm_head.weight", table))
+
+        attention = self._blocks[0].attention
+        self.config = config
+        self.kernels = build.kernels
+        self.weights = build.weights
+        self.group = attention.group  # query heads to each KV head
+        self.widest = 3 * config.hidden_size + max(max(b.attention.widest, b.mlp.widest) for b in self._blocks)
+        part = KvPart("gqa", config.num_hidden_layers, config.kv_heads, config.head_size, attention.kv_heads)
+        self.kv_spec = KvSpec((part,), self.kernels.page_size, self.kernels.kv_dtype)
+
+    def forward(self, batch: Batch, caches: list[LayerCache], cos_sin: Tensor) -> Tensor:
+        """The final hidden state of each of the batch's tokens."""
+        residual, update = self._embedding.look_up(batch.ids), None
+        for block, cache in zip(self._blocks, caches, strict=True):
+            update = block.attention(block.attention_norm(residual, update), batch, cache, cos_sin)
+            update = block.mlp(block.mlp_norm(residual, update))
+        return self._norm(residual, update)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._head.multiply(hidden).to(self.kernels.exact_dtype)
