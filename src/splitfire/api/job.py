@@ -1,0 +1,96 @@
+"""What every API asks of the gateway, and what it gets back."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from splitfire.errors import RequestError
+from splitfire.text.conversation import Conversation
+
+Prompt = str | list[int] | Conversation
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Limit = Annotated[int, Meta(ge=1)]
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_Stop = Annotated[str, Meta(max_length=1024)]
+
+
+class JsonSchema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if not self.json_schema or self.json_schema.schema is None:
+            raise RequestError("response_format needs json_schema.schema.", param="response_format")
+        return self.json_schema.schema
+
+
+class Options(Struct, kw_only=True):
+    """How to generate. None leaves a value to the model's generation config."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: _Fraction | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: _Fraction | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] | None = None
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=8192)] = {}
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] = []
+    stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
+    ignore_eos: bool = False
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    response_format: ResponseFormat | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+
+
+@dataclass(frozen=True)
+class Job:
+    """Asks for `options.n` choices for each prompt."""
+
+    prompts: list[Prompt]
+    options: Options
+    max_tokens: int | None = None
+    logprobs: int | None = None  # how many alternatives to report beside each token
+    echo: bool = False
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token: str
+    bytes: bytes  # exact, where `token` is only part of a character
+    logprob: float | None  # None for an echoed prompt's first token
+    top: list["TokenLogprob"] = field(default_factory=list)
+    offset: int = 0  # in the choice's text
+
+
+@dataclass(slots=True)
+class Choice:
+    """One choice's output: all of it or, in a stream, what is new."""
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    finish_reason: Literal["stop", "length"] | None = None
+
+    def extend(self, more: "Choice") -> None:
+        self.text += more.text
+        self.token_ids += more.token_ids
+        self.logprobs += more.logprobs
+        self.finish_reason = more.finish_reason
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int

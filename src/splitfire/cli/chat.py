@@ -1,0 +1,99 @@
+"""`splitfire chat`."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from splitfire.cli import flags
+from splitfire.errors import RequestError, SplitfireError
+
+Messages = list[dict[str, Any]]
+
+
+def chat(
+    model: Annotated[
+        str | None, Argument(metavar="[MODEL]", help="A hub name or a folder. Leave it out to use a running server.")
+    ] = None,
+    url: Annotated[str, Option(help="The server to use when there is no MODEL.")] = "http://127.0.0.1:8000",
+    api_key: flags.ApiKey = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, Option(min=0, max=100, help="Default: the model's own.")] = None,
+    max_tokens: Annotated[int | None, Option(min=1, help="Most tokens in an answer.")] = None,
+    context: flags.Context = None,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    kv_memory: flags.KvMemory = None,
+) -> None:
+    """Talk to a model in the terminal. /clear starts again, Ctrl-C stops an answer and Ctrl-D leaves."""
+    options: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens}
+    opening = [{"role": "system", "content": system}] if system else []
+    if model is None:
+        _converse(partial(_ask_server, url, api_key, options), opening)
+        return
+    from splitfire.llm import LLM
+
+    with LLM(model, context=context, device=device, dtype=dtype, kv_memory=kv_memory) as llm:
+        _converse(partial(llm.stream, **options), opening)
+
+
+def _converse(ask: Callable[[Messages], Iterator[str]], opening: Messages) -> None:
+    history = opening
+    for line in _lines():
+        if line == "/clear":
+            history = opening
+            continue
+        asked, answer = [*history, {"role": "user", "content": line}], ""
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                for text in ask(asked):
+                    answer += text
+                    print(text, end="", flush=True)
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            print("That does not fit the context: shorten it, or /clear the conversation.", file=sys.stderr)
+            continue
+        print(flush=True)
+        history = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives `input` line editing)
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if interactive else "").strip()) not in ("/exit", "/quit"):
+            if line:
+                yield line.encode(errors="replace").decode()
+
+
+def _ask_server(url: str, api_key: str | None, options: dict[str, Any], messages: Messages) -> Iterator[str]:
+    from http.client import HTTPException
+    from urllib.error import HTTPError
+    from urllib.request import Request, urlopen
+
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    body = json.dumps({"messages": messages, "stream": True, **options}).encode()
+    try:
+        try:
+            request = Request(url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions", body, headers)
+            with urlopen(request) as response:
+                for chunk in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
+                    _raise_any_error(chunk)
+                    yield from (choice["delta"].get("content") or "" for choice in chunk["choices"])
+        except HTTPError as refusal:
+            _raise_any_error(json.load(refusal))
+            raise
+    except (OSError, HTTPException, ValueError) as error:
+        reason = getattr(error, "reason", error)
+        raise SplitfireError(f"no server answers at {url} ({reason}): start one, or give a MODEL") from None
+
+
+def _raise_any_error(body: dict[str, Any]) -> None:
+    if isinstance(error := body.get("error"), dict):
+        raise RequestError(str(error.get("message")), code=error.get("code"))

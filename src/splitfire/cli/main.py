@@ -1,0 +1,35 @@
+"""The `splitfire` command. A problem that the user can fix ends it with one line, never a traceback."""
+
+import logging
+import sys
+
+import typer
+
+from splitfire.cli.chat import chat
+from splitfire.cli.serve import serve
+from splitfire.errors import SplitfireError
+
+app = typer.Typer(
+    help="An inference platform for agents on large language models.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(serve)
+app.command()(chat)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("splitfire").setLevel(logging.INFO)
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="splitfire", standalone_mode=False))
+    except SplitfireError as error:
+        sys.exit(f"error: {error}")
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # usage errors have it; their class moves between typer's releases
+            raise
+        print(f"error: {error.format_message()}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,97 @@
+"""The life of a job: dispatched on entry, read as it runs, and aborted on exit if anything is left."""
+
+import asyncio
+import time
+from functools import partial
+from typing import Self
+
+from splitfire.api.job import Choice, Usage
+from splitfire.errors import RequestError
+from splitfire.gateway.link import WorkerLink
+from splitfire.gateway.metrics import Metrics
+from splitfire.gateway.prepare import Prepared
+from splitfire.gateway.router import route
+from splitfire.gateway.writer import ChoiceWriter
+from splitfire.protocol.request import Event
+from splitfire.text.tokenizer import Tokenizer
+
+_STATUS = {"refused": 400, "error": 500, "lost": 503}
+
+
+class Generation:
+    def __init__(
+        self, prepared: Prepared, tokenizer: Tokenizer, fleet: list[WorkerLink], metrics: Metrics, arrived_s: float
+    ) -> None:
+        self.prepared = prepared
+        self._writers = [ChoiceWriter(prepared, index, tokenizer) for index in range(len(prepared.requests))]
+        self._fleet = fleet
+        self._metrics = metrics
+        self._arrived_s = arrived_s
+        self._last_token_s: dict[ChoiceWriter, float] = {}
+        self._unfinished = set(self._writers)
+        self._unread: dict[int, Choice] = {}  # a slow reader gets fewer, longer deltas rather than a backlog
+        self._error: RequestError | None = None
+        self._news = asyncio.Event()
+
+    def __enter__(self) -> Self:
+        self._worker = route(len(self._writers), self._fleet)
+        self._worker.submit([(writer.request, partial(self._take, writer)) for writer in self._writers])
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._worker.abort([writer.request.id for writer in self._unfinished])
+        for writer in list(self._unfinished):
+            self._finish(writer, "error" if self._error else "abort")
+
+    @property
+    def done(self) -> bool:
+        """Whether everything has been read."""
+        return not self._unfinished and not self._unread
+
+    @property
+    def usage(self) -> Usage:
+        """A prompt counts once however many choices it has, and so do its cache hits."""
+        writers, n = self._writers, self.prepared.job.options.n
+        cached = sum(min(w.cached_tokens for w in writers[first : first + n]) for first in range(0, len(writers), n))
+        return Usage(sum(map(len, self.prepared.prompt_ids)), sum(writer.tokens for writer in writers), cached)
+
+    async def read(self) -> list[Choice]:
+        """Wait for what is new. Raises RequestError if the job has failed."""
+        while not self._unread:
+            if self._error:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+        deltas, self._unread = list(self._unread.values()), {}
+        return deltas
+
+    async def read_all(self) -> list[Choice]:
+        choices = [Choice(index) for index in range(len(self._writers))]
+        while not self.done:
+            for delta in await self.read():
+                choices[delta.index].extend(delta)
+        return choices
+
+    def _take(self, writer: ChoiceWriter, event: Event) -> None:
+        if event.finish in _STATUS:
+            self._error = RequestError(f"The request failed: {event.error}.", status=_STATUS[event.finish])
+        elif delta := writer.write(event):
+            self._measure(writer, event, len(delta.token_ids))
+            if (unread := self._unread.setdefault(delta.index, delta)) is not delta:
+                unread.extend(delta)
+            if delta.finish_reason:
+                self._worker.abort([event.id])
+                self._finish(writer, delta.finish_reason)
+        self._news.set()
+
+    def _measure(self, writer: ChoiceWriter, event: Event, tokens: int) -> None:
+        now_s, last_s = time.monotonic(), self._last_token_s.get(writer)
+        self._last_token_s[writer] = now_s
+        if last_s is None:
+            prompt_tokens, waited_s = len(writer.request.prompt), now_s - self._arrived_s
+            self._metrics.first_token(waited_s, event.queued_s or 0, prompt_tokens, writer.cached_tokens)
+        self._metrics.tokens(tokens, None if last_s is None else now_s - last_s)
+
+    def _finish(self, writer: ChoiceWriter, reason: str) -> None:
+        self._unfinished.remove(writer)
+        self._metrics.finished(reason, time.monotonic() - self._arrived_s)

@@ -1,0 +1,56 @@
+"""What stands before every route: the API key, and one shape for every error."""
+
+import hmac
+import logging
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from splitfire.api.openai import error_body
+from splitfire.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 32 << 20
+_HTTP_MESSAGES = {
+    404: "There is no such route.",
+    405: "This route does not take that HTTP method.",
+    413: f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.",
+}
+
+
+def json_response(value: Any, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+
+
+def guard(api_key: str | None) -> Middleware:
+    @web.middleware
+    async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if api_key and request.path != "/health" and not _carries_key(request, api_key):
+                raise RequestError("The API key is missing or wrong.", code="invalid_api_key", status=401)
+            return await handler(request)
+        except RequestError as refusal:
+            error = refusal
+        except web.HTTPException as refusal:
+            error = RequestError(_HTTP_MESSAGES.get(refusal.status, refusal.reason), status=refusal.status)
+        except (web.RequestPayloadError, ConnectionError):
+            error = RequestError("The body is cut short, or does not match its Content-Encoding.")
+        except Exception:
+            log.exception("A request to %s failed", request.path)
+            error = RequestError("The server failed: its log says why.", status=500)
+        response = json_response(error_body(error), error.status)
+        if error.status in (429, 503):
+            response.headers["Retry-After"] = "1"
+        return response
+
+    return middleware
+
+
+def _carries_key(request: web.Request, api_key: str) -> bool:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    offered = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    wanted = api_key.encode(errors="surrogateescape")
+    return any(hmac.compare_digest(key.encode(errors="surrogateescape"), wanted) for key in offered)

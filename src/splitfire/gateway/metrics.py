@@ -1,0 +1,73 @@
+"""Prometheus metrics, under vLLM's names so that existing dashboards need only a new prefix."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from splitfire.gateway.link import WorkerLink
+
+_PREFIX = "splitfire:"
+_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str, fleet: list[WorkerLink]) -> None:
+        self._model_name = model_name
+        self._fleet = fleet
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+
+        def counter(name: str, about: str) -> Counter:
+            return Counter(_PREFIX + name, about, ["model_name"], registry=registry).labels(model_name)
+
+        def seconds(name: str, about: str) -> Histogram:
+            histogram = Histogram(
+                f"{_PREFIX}{name}_seconds", about, ["model_name"], registry=registry, buckets=_SECONDS
+            )
+            return histogram.labels(model_name)
+
+        self._prompt = counter("prompt_tokens", "Prompt tokens, cached or not.")
+        self._generated = counter("generation_tokens", "Tokens generated.")
+        self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self._hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self._first_token = seconds("time_to_first_token", "From a request's arrival to its first token.")
+        self._queued = seconds("request_queue_time", "From reaching a worker to being scheduled.")
+        self._gap = seconds("inter_token_latency", "Between one step's tokens and the next.")
+        self._whole = seconds("e2e_request_latency", "From a request's arrival to its end.")
+        labels = ["model_name", "finished_reason"]
+        self._finished = Counter(_PREFIX + "request_success", "Requests ended.", labels, registry=registry)
+
+    def first_token(self, waited_s: float, queued_s: float, prompt_tokens: int, cached_tokens: int) -> None:
+        self._first_token.observe(waited_s)
+        self._queued.observe(queued_s)
+        self._prompt.inc(prompt_tokens)
+        self._queries.inc(prompt_tokens)
+        self._hits.inc(cached_tokens)
+
+    def tokens(self, count: int, gap_s: float | None) -> None:
+        self._generated.inc(count)
+        if gap_s is not None:
+            self._gap.observe(gap_s)
+
+    def finished(self, reason: str, total_s: float) -> None:
+        self._finished.labels(self._model_name, reason).inc()
+        self._whole.observe(total_s)
+
+    def collect(self) -> Iterator[Metric]:
+        labels = ["model_name", "worker"]
+        running = GaugeMetricFamily(_PREFIX + "num_requests_running", "Requests running.", labels=labels)
+        waiting = GaugeMetricFamily(_PREFIX + "num_requests_waiting", "Requests queued.", labels=labels)
+        usage = GaugeMetricFamily(_PREFIX + "kv_cache_usage_perc", "Share of KV pages leased, 0 to 1.", labels=labels)
+        preemptions = CounterMetricFamily(_PREFIX + "num_preemptions", "Requests pre-empted.", labels=labels)
+        for worker in self._fleet:
+            names, load = [self._model_name, worker.id], worker.load
+            running.add_metric(names, load.running)
+            waiting.add_metric(names, load.waiting)
+            usage.add_metric(names, load.pages_leased / worker.ready.pages)
+            preemptions.add_metric(names, load.preemptions)
+        yield from (running, waiting, usage, preemptions)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)

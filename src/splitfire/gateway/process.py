@@ -1,0 +1,54 @@
+"""Starts and ends a worker process on this machine."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+from splitfire.errors import SplitfireError
+from splitfire.protocol.messages import WorkerOptions
+from splitfire.sizes import parse_size
+
+_DTYPES = ("auto", "bfloat16", "float16", "float32", "float64")
+
+
+def worker_options(device: str, dtype: str, context: int | None, kv_memory: str | int | None) -> WorkerOptions:
+    """Check what can be checked before paying for a worker's start."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise SplitfireError(f"--device {device!r} is unknown: use auto, cpu, cuda or cuda:N")
+    if dtype not in _DTYPES:
+        raise SplitfireError(f"--dtype {dtype!r} is unknown: use one of {', '.join(_DTYPES)}")
+    if context is not None and not (isinstance(context, int) and 2 <= context < 2**31):
+        raise SplitfireError(f"--context {context!r} should be a number of tokens, from 2 up to the model's own")
+    kv_bytes = None if kv_memory is None else min(parse_size(str(kv_memory), "--kv-memory"), 2**62)
+    return WorkerOptions(device, dtype, context, kv_bytes)
+
+
+class WorkerProcess:
+    """It talks over a private socket pair, so it opens no port, and it exits by itself if this process dies."""
+
+    def __init__(self) -> None:
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "splitfire.engine", str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is for the gateway, which then ends the worker
+            )
+        self.pid = self._process.pid
+
+    def stop(self) -> None:
+        self._process.kill()  # it has nothing to save
+        self._process.wait()
+
+    def describe_exit(self) -> str:
+        """Call once its socket has closed."""
+        self.stop()
+        status = self._process.returncode
+        if status >= 0:
+            return f"the worker exited with status {status}"
+        return f"the worker was ended by {signal.Signals(-status).name}" + " (out of memory?)" * (status == -9)

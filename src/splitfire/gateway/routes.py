@@ -1,0 +1,140 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from splitfire.api.body import convert, decode
+from splitfire.api.chat import ChatExchange, read_conversation
+from splitfire.api.completions import CompletionsExchange
+from splitfire.api.exchange import Exchange
+from splitfire.errors import RequestError
+from splitfire.gateway.generation import Generation
+from splitfire.gateway.guard import MAX_BODY_BYTES, guard, json_response
+from splitfire.gateway.prepare import tokenize
+from splitfire.gateway.service import Gateway
+
+_IDLE_S = 10.0
+_INLINE_BYTES = 1 << 16  # a larger body is read on a thread, so that streams and health checks go on
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class _TokenizeBody(msgspec.Struct):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+def build_app(gateway: Gateway, api_key: str | None) -> web.Application:
+    routes, app = _Routes(gateway), web.Application(middlewares=[guard(api_key)], client_max_size=MAX_BODY_BYTES)
+    app.add_routes(
+        [
+            web.post("/v1/chat/completions", routes.chat),
+            web.post("/v1/completions", routes.completions),
+            web.get("/v1/models", routes.models),
+            web.get("/v1/models/{name:.+}", routes.model),
+            web.post("/tokenize", routes.tokenize),
+            web.get("/health", routes.health),
+            web.get("/status", routes.status),
+            web.get("/metrics", routes.metrics),
+        ]
+    )
+    return app
+
+
+class _Routes:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._card = {
+            "id": gateway.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "splitfire",
+            "max_model_len": gateway.context,
+        }
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, ChatExchange)
+
+    async def completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, CompletionsExchange)
+
+    async def models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._card]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        self._check_model(request.match_info["name"])
+        return json_response(self._card)
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        tokens = await asyncio.to_thread(self._tokenize, await request.read())
+        return json_response({"count": len(tokens), "max_model_len": self._gateway.context, "tokens": tokens})
+
+    async def health(self, request: web.Request) -> web.Response:
+        if not self._gateway.healthy:
+            raise RequestError("No worker is healthy.", code="unavailable", status=503)
+        return json_response({"status": "ok"})
+
+    async def status(self, request: web.Request) -> web.Response:
+        return json_response(self._gateway.status())
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        content_type = "text/plain; version=0.0.4; charset=utf-8"
+        return web.Response(body=self._gateway.metrics.render(), headers={"Content-Type": content_type})
+
+    async def _generate(self, request: web.Request, api: type[Exchange]) -> web.StreamResponse:
+        body = await request.read()
+        read = partial(_read_exchange, api, body, self._gateway.name)
+        exchange = read() if len(body) < _INLINE_BYTES else await asyncio.to_thread(read)
+        self._check_model(exchange.model)
+        # When the client leaves, this handler is cancelled, and leaving the block aborts the job.
+        with await self._gateway.prepare(exchange.job) as generation:
+            exchange.prompt_ids = generation.prepared.prompt_ids
+            if exchange.stream:
+                return await _stream(request, exchange, generation)
+            return json_response(exchange.whole(await generation.read_all(), generation.usage))
+
+    def _tokenize(self, raw: bytes) -> list[int]:
+        body, model = decode(raw), self._gateway.model
+        self._check_model(body.get("model"))
+        if "messages" in body:
+            return tokenize(read_conversation(body), model)
+        asked = convert(body, _TokenizeBody)
+        return tokenize(asked.prompt, model, add_bos=asked.add_special_tokens)
+
+    def _check_model(self, name: object) -> None:
+        if name and name != self._gateway.name:
+            message = f"The model {str(name)[:100]!r} does not exist here: this server has {self._gateway.name!r}."
+            raise RequestError(message, param="model", code="model_not_found", status=404)
+
+
+def _read_exchange(api: type[Exchange], body: bytes, model_name: str) -> Exchange:
+    return api(decode(body), model_name)
+
+
+async def _stream(request: web.Request, exchange: Exchange, generation: Generation) -> web.StreamResponse:
+    """A stream never just closes: clients would take a cut-off answer for a whole one."""
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    try:
+        await response.prepare(request)
+        await response.write(exchange.stream_start())
+        try:
+            while not generation.done:
+                await response.write(await _next_events(exchange, generation))
+            ending = exchange.stream_end(generation.usage)
+        except RequestError as error:
+            ending = exchange.stream_error(error)
+        await response.write_eof(ending)
+    except ConnectionError:
+        pass  # the client left
+    return response
+
+
+async def _next_events(exchange: Exchange, generation: Generation) -> bytes:
+    try:
+        async with asyncio.timeout(_IDLE_S):
+            return b"".join(map(exchange.stream_delta, await generation.read()))
+    except TimeoutError:
+        return exchange.stream_idle()

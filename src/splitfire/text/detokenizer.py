@@ -1,0 +1,53 @@
+"""Turns tokens into text as they arrive, in whole characters and without ever showing a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+from splitfire.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: Tokenizer, *, opens_text: bool) -> None:
+        self._tokenizer = tokenizer
+        self._opening = opens_text
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        piece = self._tokenizer.opening_piece(token) if self._opening else self._tokenizer.piece(token)
+        self._opening = False
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+class StopStrings:
+    """Holds back text that may be the start of a stop string until it proves to be one, or not."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.hit: str | None = None
+
+    def push(self, text: str) -> str:
+        if not self._stops:
+            return text
+        text = self._held + text
+        if found := [(place, stop) for stop in self._stops if (place := text.find(stop)) >= 0]:
+            (end, self.hit), self._held = min(found), ""
+            return text[:end]
+        end = min(_start_of_partial(text, stop) for stop in self._stops)
+        self._held = text[end:]
+        return text[:end]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _start_of_partial(text: str, whole: str) -> int:
+    """Where the longest ending of `text` that begins `whole` starts; the text's length if there is none."""
+    place = text.find(whole[0], max(0, len(text) - len(whole) + 1))
+    while place >= 0 and not whole.startswith(text[place:]):
+        place = text.find(whole[0], place + 1)
+    return len(text) if place < 0 else place

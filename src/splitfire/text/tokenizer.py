@@ -1,0 +1,103 @@
+"""A model's tokenizer: text to ids, and each id to the bytes that it stands for."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from splitfire.checkpoint.files import read_json, read_text
+from splitfire.errors import SplitfireError, first_line
+
+# Byte-level BPE spells each byte as a printable character: itself if it is one, else the next free one from 256.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        source = read_text(path)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing narrower
+            raise SplitfireError(f"{path} is not a tokenizer: {first_line(error)}") from None
+        self._backend.no_truncation()  # a saved tokenizer may carry its training run's settings
+        self._backend.no_padding()
+        self.config = read_json(folder / "special_tokens_map.json", optional=True)
+        self.config |= read_json(folder / "tokenizer_config.json", optional=True)
+        self._add_configured_tokens()
+        self._added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.size: int = max([self._backend.get_vocab_size(False), *(token + 1 for token in self._added)])
+        self._byte_level = "ByteLevel" in repr(self._backend.decoder)
+        self._pieces: dict[int, bytes] = {}
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and the like, as chat templates refer to them."""
+        values = {key: _content(value) for key, value in self.config.items() if key.endswith("_token")}
+        return {key: value for key, value in values.items() if isinstance(value, str)}
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, at least."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
+
+    def encode(self, text: str, *, add_bos: bool) -> list[int]:
+        # The batch call, unlike the plain one, lets other threads run.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids
+        if add_bos and len(ids) > 1 and ids[0] == ids[1] and self._starts_with_added_bos:
+            return ids[1:]
+        return ids
+
+    def offsets(self, text: str, count: int) -> list[int]:
+        """Where in `text` each of the `count` tokens from `encode(text, add_bos=True)` begins."""
+        return [start for start, _ in self._backend.encode_batch([text])[0].offsets[-count:]]
+
+    def piece(self, token: int) -> bytes:
+        """The token's bytes in the middle of a text. They may be only part of a character."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._find_piece(token)
+        return piece
+
+    def opening_piece(self, token: int) -> bytes:
+        """The token's bytes at the start of a text, where SentencePiece drops the space that it put there."""
+        piece = self.piece(token)
+        if piece.startswith(b" ") and not self._backend.decode([token], False).startswith(" "):
+            return piece[1:]
+        return piece
+
+    @cached_property
+    def _starts_with_added_bos(self) -> bool:
+        return bool(self._backend.encode("").ids)
+
+    def _find_piece(self, token: int) -> bytes:
+        if added := self._added.get(token):
+            return str(added.content).encode()
+        spelling = self._backend.id_to_token(token) or ""
+        if self._byte_level:
+            return bytes(map(_BYTE_OF.__getitem__, spelling)) if set(spelling) <= _BYTE_OF.keys() else spelling.encode()
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        once, twice = (str(self._backend.decode([token] * count, False)) for count in (1, 2))
+        return twice[len(once) :].encode()
+
+    def _add_configured_tokens(self) -> None:
+        """Some folders list added tokens only in tokenizer_config.json."""
+        listed = self.config.get("added_tokens_decoder")
+        for entry in listed.values() if isinstance(listed, dict) else ():
+            if isinstance(content := _content(entry), str) and self.id_of(content) is None:
+                special = isinstance(entry, dict) and bool(entry.get("special"))
+                self._backend.add_tokens([tokenizers.AddedToken(content, special=special, normalized=False)])
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
