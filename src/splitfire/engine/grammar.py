@@ -65,10 +65,10 @@ class Grammars:
             if not matcher.consume_token(token):
                 break
             if matcher.is_stopped():
-                outcome.tokens, outcome.complete = outcome.tokens[: index + 1], True
+                outcome.tokens, outcome.finish = outcome.tokens[: index + 1], "stop"
                 break
         if matcher.is_error():
-            outcome.error = _failure(matcher)
+            outcome.finish, outcome.error = "refused", _failure(matcher)
 
 
 def _failure(matcher: LLMatcher) -> str:

@@ -82,4 +82,5 @@ def _step_bytes(model: Decoder, tuning: Tuning, context: int) -> int:
     draws = min(tuning.slots * (1 + tuning.drafts), tuning.step_tokens)
     # Logits and the copy that logprobs come from, beside the temporaries of one block of penalties.
     sample = (2 * draws + 6 * BLOCK_ROWS) * config.vocab_size * exact + BLOCK_ROWS * context * 16
-    return max(forward, sample + tuning.step_tokens * config.hidden_size * activation)
+    indices = 32 * tuning.step_tokens
+    return indices + max(forward, sample + tuning.step_tokens * config.hidden_size * activation)

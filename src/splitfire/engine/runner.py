@@ -61,7 +61,7 @@ class Launched:
                 if alternatives is not None:
                     outcome.logprobs = _trim(list(islice(drawn, len(own)))[:kept], alternatives)
                 if outcome.tokens[-1] < 0:
-                    outcome = Outcome(error=_BROKEN)
+                    outcome = Outcome(finish="error", error=_BROKEN)
             outcomes.append(outcome)
         return outcomes
 

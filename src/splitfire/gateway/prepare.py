@@ -42,7 +42,7 @@ def prepare(job: Job, model: TextModel, context: int) -> Prepared:
     _check_ids(options.logit_bias, model, "logit_bias")
     _check_ids(options.stop_token_ids, model, "stop_token_ids")
     schema = options.response_format.schema() if options.response_format else None
-    grammar = None if schema is None else json_grammar(schema, "response_format")
+    grammar = None if schema is None else json_grammar(schema, "response_format", model.trials)
     stop_ids = frozenset(options.stop_token_ids) | (frozenset() if options.ignore_eos else model.eos_ids)
     limit = (model.defaults.max_new_tokens or context) if job.max_tokens is None else max(job.max_tokens, 1)
     sampling = _sampling(options, model)

@@ -1,15 +1,14 @@
 """Starts and ends a worker process on this machine."""
 
-import os
 import re
 import signal
 import socket
 import subprocess
-import sys
 
 from splitfire.errors import SplitfireError
 from splitfire.protocol.messages import WorkerOptions
 from splitfire.sizes import parse_size
+from splitfire.spawn import spawn
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "float64")
 
@@ -32,13 +31,8 @@ class WorkerProcess:
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "splitfire.engine", str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                process_group=0,  # Ctrl-C is for the gateway, which then ends the worker
-            )
+            descriptor = theirs.fileno()
+            self._process = spawn("splitfire.engine", str(descriptor), stdin=subprocess.DEVNULL, pass_fds=[descriptor])
         self.pid = self._process.pid
 
     def stop(self) -> None:

@@ -5,7 +5,7 @@ import time
 from typing import Any, Self
 
 from splitfire.api.job import Job
-from splitfire.errors import RequestError, SplitfireError
+from splitfire.errors import SplitfireError
 from splitfire.gateway.generation import Generation
 from splitfire.gateway.link import WorkerLink
 from splitfire.gateway.metrics import Metrics
@@ -14,8 +14,6 @@ from splitfire.gateway.process import WorkerProcess
 from splitfire.gateway.router import route
 from splitfire.protocol.messages import Start, WorkerOptions
 from splitfire.text.model import TextModel
-
-_PREPARE_S = 30.0
 
 
 class Gateway:
@@ -43,11 +41,7 @@ class Gateway:
         """Raises RequestError for a bad job. The result starts running when it is entered."""
         arrived_s = time.monotonic()
         route(1, self.fleet)  # if there is no room, say so before the expensive work
-        try:
-            async with asyncio.timeout(_PREPARE_S):
-                prepared = await asyncio.to_thread(prepare, job, self.model, self.context)
-        except TimeoutError:
-            raise RequestError("Tokenising the prompt and compiling its schema took too long.") from None
+        prepared = await asyncio.to_thread(prepare, job, self.model, self.context)
         return Generation(prepared, self.model.tokenizer, self.fleet, self.metrics, arrived_s)
 
     def status(self) -> dict[str, Any]:

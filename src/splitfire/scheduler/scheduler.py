@@ -214,14 +214,14 @@ class Scheduler:
     def _accept(self, sequence: Sequence, row: Row, outcome: Outcome) -> Event | None:
         request = sequence.request
         if outcome.error:
-            return Event(request.id, finish="error", error=outcome.error)
+            return Event(request.id, finish=outcome.finish, error=outcome.error)
         event = Event(request.id, prompt_logprobs=outcome.prompt_logprobs)
         if outcome.tokens and len(sequence.tokens) == len(request.prompt) + len(request.generated):
             event.cached_tokens, event.queued_s = sequence.cached_tokens, sequence.queued_s
         for token in outcome.tokens:
             sequence.tokens.append(token)
             event.tokens.append(token)
-            if token in request.stop_ids or (outcome.complete and len(event.tokens) == len(outcome.tokens)):
+            if token in request.stop_ids or (outcome.finish and len(event.tokens) == len(outcome.tokens)):
                 event.finish = "stop"
             elif len(sequence.tokens) == sequence.limit:
                 event.finish = "length"

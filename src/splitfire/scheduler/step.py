@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from splitfire.protocol.request import Logprob, Request
+from splitfire.protocol.request import FinishReason, Logprob, Request
 
 
 @dataclass(slots=True)
@@ -46,5 +46,5 @@ class Outcome:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
-    complete: bool = False  # the grammar ends with the last token
+    finish: FinishReason | None = None  # "stop" where a grammar ends with the last token, or else a failure
     error: str | None = None

@@ -5,6 +5,7 @@ from pathlib import Path
 from splitfire.checkpoint.config import read_eos_ids, read_generation_config, read_model_config
 from splitfire.text.template import ChatTemplate
 from splitfire.text.tokenizer import Tokenizer
+from splitfire.text.trial import GrammarTrials
 
 
 class TextModel:
@@ -14,6 +15,7 @@ class TextModel:
         self.defaults = read_generation_config(folder)
         self.tokenizer = Tokenizer(folder)
         self.template = ChatTemplate(folder, self.tokenizer)
+        self.trials = GrammarTrials()
         self.vocab_size = min(embedding_rows, self.tokenizer.size)
         eos_ids = {*read_eos_ids(folder), self.tokenizer.id_of(self.tokenizer.named_tokens.get("eos_token", ""))}
         self.eos_ids = frozenset(token for token in eos_ids if token is not None and 0 <= token < self.vocab_size)

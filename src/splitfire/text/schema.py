@@ -6,6 +6,7 @@ from typing import Any
 from llguidance import LLMatcher
 
 from splitfire.errors import RequestError
+from splitfire.text.trial import GrammarTrials
 
 MAX_SCHEMA_BYTES = 1 << 18
 MAX_SCHEMA_DEPTH = 64
@@ -14,7 +15,7 @@ MAX_SCHEMA_DEPTH = 64
 _OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
 
 
-def json_grammar(schema: dict[str, Any], param: str) -> str:
+def json_grammar(schema: dict[str, Any], param: str, trials: GrammarTrials) -> str:
     if _depth(schema) > MAX_SCHEMA_DEPTH:
         raise RequestError(f"The schema is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param=param)
     try:
@@ -22,11 +23,11 @@ def json_grammar(schema: dict[str, Any], param: str) -> str:
         if len(source) > MAX_SCHEMA_BYTES:
             raise RequestError(f"The schema is larger than {MAX_SCHEMA_BYTES >> 10} KiB.", param=param)
         grammar = LLMatcher.grammar_from_json_schema(source)
-        failed, problems = LLMatcher.validate_grammar_with_warnings(grammar)
+        problem = trials.problem(grammar)
     except (TypeError, ValueError) as error:
-        failed, problems = True, [str(error)]
-    if failed:
-        raise RequestError(f"The schema cannot be enforced: {' '.join(problems[0].split())[:300]}", param=param)
+        problem = str(error)
+    if problem:
+        raise RequestError(f"The schema cannot be enforced: {' '.join(problem.split())[:300]}", param=param)
     return grammar
 
 

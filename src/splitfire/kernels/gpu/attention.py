@@ -152,9 +152,11 @@ def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, programs
     short_rows, long_rows = tile_rows(head_size, group, q.dtype)
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     shape = kv_heads, group, head_size, width
-    stages = 1 if _is_wide(head_size, q.dtype) else 3
 
     def attend(tiles: Tensor, splits: int, parts: Tensor, logs: Tensor, rows: int, can_split: bool) -> None:
+        # Looking up a page takes half of the stages. Five keep one page loading while a short tile reads another;
+        # a long tile has no shared memory for that, and overlaps with a second program on its processor instead.
+        stages = 1 if _is_wide(head_size, q.dtype) else 5 if can_split else 3
         _attend[len(tiles), kv_heads, splits](
             q, cache.keys, cache.values, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
             q.stride(0), batch.page_table.stride(0), scale * math.log2(math.e), *shape, page_size, rows, can_split,

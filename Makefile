@@ -1,0 +1,33 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install torch==2.13.0
+
+.PHONY: serve test lint
+
+serve: .venv/.serve
+	$(BIN)/splitfire serve $(MODEL) $(FLAGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(FLAGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "splitfire needs Python 3.11 or newer: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+
+# Installing also compiles the CPU kernels, so a change to their sources installs again.
+.venv/.serve: pyproject.toml setup.py $(wildcard src/splitfire/kernels/cpu/csrc/*) | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+# torch's CUDA builds bring their own Triton. Beside a CPU build, the tests use the oldest one that we support.
+.venv/.dev: .venv/.serve
+	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
+	touch $@

@@ -1,0 +1,77 @@
+"""Tiny random checkpoints, written by transformers, with a small tokenizer trained here."""
+
+import json
+import textwrap
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 400
+EMBEDDING_ROWS = 410  # the last ten are padding
+BOS, EOS, TURN = 0, 1, 2
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{{ opener }}{% endif %}"
+)
+
+
+@cache
+def tiny_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB,
+        special_tokens=["<|begin|>", "<|end|>", "<|turn|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([Path(textwrap.__file__).read_text()], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[("<|begin|>", BOS)])
+    return tokenizer
+
+
+def write_checkpoint(folder, family="llama", dtype=torch.float32, seed=0, shard_size="1GB", **overrides):
+    settings = {
+        "vocab_size": EMBEDDING_ROWS,
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 512,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "tie_word_embeddings": False,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **settings | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # The defaults leave biases at 0, norms at 1 and attention flat, which would hide most mistakes.
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    tiny_tokenizer().save(str(folder / "tokenizer.json"))
+    named = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "tokenizer_class": "PreTrainedTokenizerFast"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | {"chat_template": TEMPLATE}))
+    return folder
+
+
+def edit_json(path, remove=(), **values):
+    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k not in remove} | values))
+
+
+@cache
+def oracle(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def oracle_logits(folder, tokens):
+    """[len(tokens), rows]: what float32 transformers predicts after each token."""
+    return oracle(folder)(torch.tensor([tokens])).logits[0]

@@ -1,0 +1,128 @@
+"""Runs the GPU path's steps without a GPU, on Llama 3.1 8B's shapes, and prints what it saw as JSON.
+
+Tensors live on torch's meta device, where reading a value raises, so a step that finishes never waited for the
+device. Each Triton launch is compiled for the given architecture exactly as it would be specialised, but not run.
+"""
+
+import json
+import sys
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+
+from splitfire.checkpoint.config import ModelConfig, RopeConfig
+from splitfire.engine import runner as runner_module
+from splitfire.engine.build import warm_up
+from splitfire.engine.memory import Tuning, plan_memory
+from splitfire.engine.sampler import Masks
+from splitfire.kernels.gpu.kernels import GpuKernels
+from splitfire.layers.builder import Builder
+from splitfire.models import build_model
+from splitfire.protocol.messages import WorkerOptions
+from splitfire.protocol.request import Request, Sampling
+from splitfire.scheduler.scheduler import Scheduler
+from splitfire.scheduler.step import Outcome
+
+compiled = {}
+
+
+def compile_instead_of_launching(architecture):
+    target = GPUTarget("cuda", architecture, 32)
+    driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(driver)
+    launch = triton.JITFunction.run
+
+    def run(self, *arguments, warmup, **options):
+        kernel = launch(self, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = run
+
+
+class Memory(TorchDispatchMode):
+    """Counts the device bytes alive after each operation."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak = weakref.WeakKeyDictionary(), 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
+                self.alive[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        self.peak = max(self.peak, self.total)
+        return result
+
+    @property
+    def total(self):
+        return sum(self.alive.values())
+
+
+def pretend_outcomes(launched):
+    return [Outcome([5] * row.samples, prompt_logprobs=[None] * len(row.scores)) for row in launched.rows]
+
+
+def run_traffic(runner, capacity, vocab):
+    everything = Sampling(1, 0.7, 0.9, 40, 0.01, 0.5, 0.5, 1.1, ((3, 1.0),))
+    waves = [[Request("long", [1] * 20_000, 3)], [Request("scored", [2] * 100, 1, logprobs=5, score_prompt=True)]]
+    waves += [[Request(str(n), [n] * (1 + n % 40), 4) for n in range(count)] for count in (1, 2, 17, 64)]
+    waves += [[Request(str(n), [n] * 33, 4, everything, logprobs=20) for n in range(256)]]
+    steps = 0
+    for drafter in (None, lambda sequence: [6, 7]):
+        scheduler = Scheduler(capacity, b"", drafter)
+        for wave in waves:
+            for request in wave:
+                scheduler.add(request)
+            while step := scheduler.plan():
+                masks = Masks([0], np.zeros((1, -(-vocab // 32)), np.int32)) if steps % 2 else None
+                scheduler.commit(step, runner.sample(runner.forward(step), masks).outcomes())
+                steps += 1
+    return steps
+
+
+def main(architecture, family, dtype, heads, kv_heads, head_size):
+    compile_instead_of_launching(int(architecture))
+    runner_module.Download = lambda device, tensors: None
+    runner_module.Launched.outcomes = pretend_outcomes
+    heads, kv_heads, head_size, vocab = int(heads), int(kv_heads), int(head_size), 128256
+    config = ModelConfig(family, vocab, 4096, 14336, 2, heads, 32768, RopeConfig(), kv_heads, head_size)
+    kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), head_size, heads // kv_heads)
+    kernels.attention_programs = 4 * 132
+    model = build_model(Builder(kernels), config)
+    plan = plan_memory(model, Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), free=80 << 30)
+    with Memory() as memory:
+        for weight in model.weights:
+            weight.load(lambda piece: torch.empty(piece.shape, device="meta"))
+        weights = memory.total
+        runner = runner_module.Runner(model, plan.capacity, vocab)
+        resident = memory.peak = memory.total
+        warm_up(runner, plan.capacity, kernels.tile_rows[1] // model.group)
+        when_ready = len(compiled)
+        steps = run_traffic(runner, plan.capacity, vocab)
+    report = {
+        "steps": steps,
+        "compiled_late": len(compiled) - when_ready,
+        "kernels": [
+            {
+                "name": kernel.name,
+                "cubin_bytes": len(kernel.asm["cubin"]),
+                "shared_bytes": kernel.metadata.shared,
+                "instructions": [name for name in ("wgmma", "mma.sync", "cp.async") if name in kernel.asm["ptx"]],
+            }
+            for kernel in compiled.values()
+        ],
+        "planned": {"weights": plan.weights, "resident": plan.weights + plan.kv + plan.tables, "step": plan.step},
+        "measured": {"weights": weights, "resident": resident, "step": memory.peak - resident},
+    }
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,90 @@
+"""Builds engines in this process, on each set of kernels."""
+
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from splitfire.checkpoint.config import read_model_config
+from splitfire.engine.build import build_engine
+from splitfire.engine.memory import Tuning, plan_memory
+from splitfire.kernels.cpu.kernels import CpuKernels
+from splitfire.kernels.cpu.library import usable_builds
+from splitfire.kernels.reference import Kernels
+from splitfire.layers.builder import Builder
+from splitfire.models import build_model
+from splitfire.parallel.mesh import Mesh
+from splitfire.protocol.messages import Start, WorkerOptions
+
+from support.checkpoints import EOS, VOCAB
+
+CPU = torch.device("cpu")
+HAS_GPU = torch.cuda.is_available()
+TRITON_DEVICE = torch.device("cuda") if HAS_GPU else CPU
+TRITON_HALF = torch.bfloat16 if HAS_GPU else torch.float16  # the interpreter's BF16 matmul is wrong
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
+
+
+def make_kernels(name, dtype, head_size=16, group=2):
+    """`name` is torch, triton, native (the best build) or one build's name."""
+    if name == "torch":
+        return Kernels(CPU, dtype)
+    if name == "triton":
+        pytest.importorskip("triton")
+        from splitfire.kernels.gpu.kernels import GpuKernels
+
+        return GpuKernels(TRITON_DEVICE, dtype, head_size, group)
+    builds = [build for build in usable_builds() if name in ("native", build)]
+    if not builds:
+        pytest.skip(f"the {name} CPU kernels are not built, or this processor cannot run them")
+    return CpuKernels(dtype, builds[-1], threads=2)
+
+
+def make_engine(
+    folder, kernels, *, depth=1, step_tokens=256, kv_tokens=2048, slots=8, drafter=None, mesh=None, vocab=VOCAB
+):
+    model = build_model(Builder(kernels, mesh or Mesh()), read_model_config(folder))
+    options = WorkerOptions(kv_bytes=kv_tokens // kernels.page_size * model.kv_spec.page_bytes)
+    plan = plan_memory(model, Tuning(slots, step_tokens, depth, drafts=4 if drafter else 0), options, free=1 << 40)
+    engine = build_engine(model, Start(str(folder), vocab, [EOS], options), plan, depth, b"test", drafter)
+    for cache in engine.runner.caches:  # as a GPU's fresh memory may be
+        cache.keys.fill_(torch.nan)
+        cache.values.fill_(torch.nan)
+    return engine
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    cached_tokens: int = 0
+    longest_event: int = 0
+    finish: str = None
+    error: str = None
+
+    def take(self, event):
+        assert self.finish is None
+        self.tokens += event.tokens
+        self.logprobs += event.logprobs
+        self.prompt_logprobs += event.prompt_logprobs
+        self.cached_tokens = event.cached_tokens or self.cached_tokens
+        self.longest_event = max(self.longest_event, len(event.tokens))
+        self.finish, self.error = event.finish, event.error
+
+
+def run(engine, requests, after_turn=None):
+    """Each request's answer, by id."""
+    answers = {request.id: Answer() for request in requests}
+    for request in requests:
+        engine.add(request)
+    for turn in range(10_000):
+        if engine.scheduler.idle:
+            engine.scheduler.check()
+            assert engine.scheduler.pool.leased == 0
+            return answers
+        for event in engine.turn():
+            answers[event.id].take(event)
+        if after_turn:
+            after_turn(turn, answers)
+    raise AssertionError("the engine makes no progress")

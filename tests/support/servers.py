@@ -1,0 +1,77 @@
+"""Runs `splitfire serve` as a process on loopback."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+
+SPLITFIRE = [sys.executable, "-m", "splitfire"]
+ROOT = Path(__file__).parents[2]
+ENV = os.environ | {"PYTHONPATH": str(ROOT / "src")}
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+class Server:
+    def __init__(self, process, log_path, key):
+        self.process, self.log_path, self.key = process, log_path, key
+        wait_for(lambda: "Serving" in self.log or process.poll() is not None, 300)
+        assert process.poll() is None, self.log
+        self.url, self.port = re.search(r"(http://127.0.0.1:(\d+))", self.log).groups()
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
+        self.model = self.client.models.list().data[0].id
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def call(self, path, body=None, headers=None):
+        """The status and the body, parsed if it is JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        if headers is None:
+            headers = {"Authorization": f"Bearer {self.key}"}
+        try:
+            response = urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), timeout=300)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read().decode()
+            return response.status, json.loads(text) if "json" in response.headers["Content-Type"] else text
+
+    def worker(self):
+        return self.call("/status")[1]["workers"][0]
+
+    def wait_until_idle(self):
+        wait_for(lambda: not any(map(self.worker().get, ("running", "waiting", "pages_leased"))))
+
+
+@contextlib.contextmanager
+def serve(model, *flags, key=None, command=SPLITFIRE, env=ENV):
+    with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w") as log:
+        arguments = [*command, "serve", str(model), "--port", "0", *flags, *(["--api-key", key] if key else [])]
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, env=env, cwd=scratch)
+        try:
+            yield Server(process, Path(log.name), key)
+        finally:
+            process.kill()
+            process.wait()

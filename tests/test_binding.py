@@ -1,0 +1,170 @@
+"""The test that binds every feature: with one seed, no pair of them changes a single token.
+
+A new feature joins by adding its name to FEATURES and its effect to `generate`.
+"""
+
+import itertools
+import json
+import random
+
+import pytest
+import torch
+from llguidance import LLMatcher
+from msgspec.structs import replace
+
+from splitfire.protocol.request import Request, Sampling
+
+from support.checkpoints import EOS, VOCAB, oracle_logits, tiny_tokenizer
+from support.engines import HAS_GPU, TRITON_HALF, make_engine, make_kernels, run
+
+FEATURES = [
+    "depth 2",
+    "depth 3",
+    "small chunks",
+    "cache hit",
+    "scarce pages",
+    "pre-emption",
+    "good drafts",
+    "wrong drafts",
+    "grammar",
+    "padded graphs",
+    "resumption",
+    "one at a time",
+]
+PAIRS = [frozenset(pair) for pair in itertools.combinations_with_replacement(FEATURES, 2)]
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "string", "maxLength": 5}, "b": {"enum": [1, "x", None]}},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+
+
+def pair_name(features):
+    return " + ".join(sorted(features))
+
+
+def workload(grammar):
+    rng = random.Random(0)
+    prefix, *tails = (rng.choices(range(3, VOCAB), k=length) for length in (70, 9, 26, 5, 1))
+    penalties = Sampling(3, 0.7, presence_penalty=0.5, frequency_penalty=0.7, repetition_penalty=1.3)
+    requests = [
+        Request("greedy", prefix + tails[0], 24, Sampling(temperature=0)),
+        Request("sampled", prefix + tails[1], 36, Sampling(1, top_p=0.9, top_k=50, min_p=0.01)),
+        Request("penalised", tails[2], 40, replace(penalties, logit_bias=((7, 5.0), (8, 5.0)))),
+        Request("stops", tails[3], 40, Sampling(6), stop_ids=frozenset(range(100, 125))),
+        Request("scored", prefix, 3, Sampling(5), score_prompt=True),
+    ]
+    if grammar:
+        constrained = {"grammar": LLMatcher.grammar_from_json_schema(SCHEMA), "stop_ids": frozenset([EOS])}
+        requests[1:3] = [replace(request, max_tokens=120, **constrained) for request in requests[1:3]]
+    return [replace(request, logprobs=2) for request in requests]
+
+
+def drafter_for(features, known):
+    """Good drafts are the known answer. Wrong ones are noise, or with both, the answer spoilt here and there."""
+    rng = random.Random(1)
+    spoilt = ("wrong drafts" in features) * (0.3 if "good drafts" in features else 1)
+
+    def draft(sequence):
+        following = known[sequence.request.id].tokens[sequence.planned + 1 - len(sequence.request.prompt) :] + [9] * 4
+        return [rng.randrange(VOCAB) if rng.random() < spoilt else token for token in following[: rng.randrange(5)]]
+
+    return draft if features & {"good drafts", "wrong drafts"} else None
+
+
+def generate(folder, kernels, features, known=None):
+    requests, rng = workload("grammar" in features), random.Random(2)
+    if "padded graphs" in features:
+        kernels.graph_sizes = (4, 8, 24)
+
+    def new_engine():
+        return make_engine(
+            folder,
+            kernels,
+            depth=3 if "depth 3" in features else 2 if "depth 2" in features else 1,
+            step_tokens=7 if "small chunks" in features else 256,
+            kv_tokens=256 if "scarce pages" in features else 2048,
+            slots=1 if "one at a time" in features else 8,
+            drafter=drafter_for(features, known),
+        )
+
+    def disturb(turn, answers):
+        if "pre-emption" in features and turn % 9 == 4 and turn < 90:
+            engine.scheduler.preempt(rng.choice(requests).id)
+        for request in requests if cuts else ():
+            if len(answers[request.id].tokens) >= cuts[request.id]:
+                engine.abort(request.id)
+
+    engine, cuts = new_engine(), None
+    if "cache hit" in features:
+        run(engine, [replace(request, max_tokens=1) for request in requests[:2]])
+    if "resumption" in features:
+        cuts = {request.id: rng.randint(1, 12) for request in requests}
+    answers = run(engine, requests, disturb)
+    if "cache hit" in features:
+        assert answers["greedy"].cached_tokens >= 64
+    if "pre-emption" in features and not features & {"one at a time", "resumption"}:
+        assert engine.scheduler.load().preemptions
+    if cuts:  # another engine carries on from the tokens alone
+        engine, cuts, cut_short = new_engine(), None, [r for r in requests if not answers[r.id].finish]
+        assert cut_short
+        resumed = [replace(r, generated=answers[r.id].tokens, score_prompt=False) for r in cut_short]
+        for request_id, rest in run(engine, resumed, disturb).items():
+            answer = answers[request_id]
+            answer.tokens, answer.finish = answer.tokens + rest.tokens, rest.finish
+            answer.logprobs += rest.logprobs
+    return answers
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    """The answers with no feature on, without and with grammars."""
+    return [generate(tiny, make_kernels("torch", torch.float64), features) for features in (set(), {"grammar"})]
+
+
+def values(answer):
+    return [entry.value for entry in answer.prompt_logprobs + answer.logprobs]
+
+
+def test_the_workload_reaches_each_kind_of_ending(plain):
+    free, constrained = plain
+    assert [free[name].finish for name in ("greedy", "stops")] == ["length", "stop"]
+    assert 4 < len(free["stops"].tokens) < 40
+    assert len(free["scored"].prompt_logprobs) == 69
+    for name in ("sampled", "penalised"):
+        assert constrained[name].finish == "stop"
+        assert json.loads(tiny_tokenizer().decode(constrained[name].tokens)).keys() == {"a", "b"}
+
+
+@pytest.mark.parametrize("features", [*PAIRS, frozenset(FEATURES[:-1])], ids=pair_name)
+def test_same_tokens_in_float64(tiny, plain, features):
+    expected = plain["grammar" in features]
+    answers = generate(tiny, make_kernels("torch", torch.float64), features, expected)
+    for name, answer in answers.items():
+        assert (answer.tokens, answer.finish) == (expected[name].tokens, expected[name].finish)
+        assert values(answer) == pytest.approx(values(expected[name]), abs=1e-9)
+    if "good drafts" in features:
+        assert max(answer.longest_event for answer in answers.values()) > 1
+
+
+def assert_logprobs_close(folder, answers, tolerance):
+    for request in workload(grammar=False):
+        answer = answers[request.id]
+        tokens = request.prompt + answer.tokens
+        expected = oracle_logits(folder, tokens[:-1]).log_softmax(dim=1)[range(len(tokens) - 1), tokens[1:]]
+        assert answer.finish in ("stop", "length")
+        assert values(answer) == pytest.approx(expected[-len(values(answer)) :].tolist(), abs=tolerance)
+
+
+@pytest.mark.parametrize("features", PAIRS, ids=pair_name)
+def test_close_logprobs_in_bf16_on_the_cpu_kernels(tiny, plain, features):
+    answers = generate(tiny, make_kernels("native", torch.bfloat16), features, plain["grammar" in features])
+    assert_logprobs_close(tiny, answers, 0.02)
+
+
+# The interpreter is too slow for every pair, so there it takes most features at once.
+@pytest.mark.parametrize("features", PAIRS if HAS_GPU else [frozenset(FEATURES[:-1]) - {"small chunks"}], ids=pair_name)
+def test_close_logprobs_in_half_precision_on_the_gpu_kernels(tiny, plain, features):
+    answers = generate(tiny, make_kernels("triton", TRITON_HALF), features, plain["grammar" in features])
+    assert_logprobs_close(tiny, answers, 48 * torch.finfo(TRITON_HALF).eps)

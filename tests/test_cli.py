@@ -1,0 +1,75 @@
+"""The command line."""
+
+import socket
+import subprocess
+
+import pytest
+
+from support.checkpoints import edit_json
+from support.servers import ENV, SPLITFIRE, serve
+
+
+def splitfire(*arguments, typed="", **env):
+    command = [*SPLITFIRE, *map(str, arguments)]
+    return subprocess.run(command, input=typed, env=ENV | env, capture_output=True, text=True, timeout=300)
+
+
+def assert_one_line(result, cause):
+    assert result.returncode in (1, 2)
+    assert result.stderr.startswith("error: ") and result.stderr.count("\n") == 1, result.stderr
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--kv-memory", "lots"], "like 55GB"),
+        (["--kv-memory", "64KiB", "--context", "512"], "holds 256 tokens but --context is 512"),
+        (["--context", "0"], "--context"),
+        (["--context", "many"], "--context"),
+        (["--dtype", "int3"], "bfloat16"),
+        (["--device", "tpu"], "--device"),
+        (["--device", "cuda:99"], "--device cuda:99"),
+        (["--port", "70000"], "--port"),
+        (["--api-key", ""], "--api-key is empty"),
+        (["--colour"], "--colour"),
+    ],
+)
+def test_a_bad_flag(tiny, flags, cause):
+    assert_one_line(splitfire("serve", tiny, "--port", 0, *flags), cause)
+
+
+def test_a_bad_model(folder):
+    assert_one_line(splitfire("serve"), "MODEL")
+    assert_one_line(splitfire("serve", folder / "missing", "--port", 0), "no folder")
+    edit_json(folder / "config.json", num_hidden_layers=3)
+    assert_one_line(splitfire("serve", folder, "--port", 0), "model.layers.2")
+
+
+def test_a_hub_name_that_cannot_be_downloaded():
+    result = splitfire("serve", "nobody/nothing", "--port", 0, HF_HUB_OFFLINE="1")
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("error: nobody/nothing is not a folder")
+
+
+def test_a_busy_port(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_one_line(splitfire("serve", tiny, "--port", taken.getsockname()[1]), "already in use")
+
+
+def test_chat_remembers_until_cleared(real):
+    typed = "My name is Ada.\nWhat is my name?\n/clear\nWhat is my name?\n"
+    result = splitfire("chat", real, "--temperature", 0, "--max-tokens", 12, typed=typed)
+    _, remembered, forgotten = result.stdout.splitlines()
+    assert result.returncode == 0 and "Ada" in remembered and "Ada" not in forgotten
+
+
+def test_chat_with_a_running_server(real):
+    with serve(real, "--context", "128", key="secret") as server:
+        arguments = "chat", "--url", server.url, "--temperature", 0, "--max-tokens", 8
+        result = splitfire(
+            *arguments, typed="word " * 200 + "\nWhat is the capital of France?\n", SPLITFIRE_API_KEY="secret"
+        )
+        assert "Paris" in result.stdout and "does not fit the context" in result.stderr
+        assert_one_line(splitfire(*arguments, typed="hi\n"), "API key")
+    assert_one_line(splitfire(*arguments, typed="hi\n"), "no server answers")

@@ -1,0 +1,169 @@
+"""Model folders as people save and break them, their identity, and the memory plan's refusals."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from splitfire import SplitfireError
+from splitfire.api.job import Job, Options
+from splitfire.checkpoint import identity
+from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.hub import locate
+from splitfire.engine.memory import Tuning, plan_memory
+from splitfire.gateway.prepare import prepare
+from splitfire.layers.builder import Builder
+from splitfire.models import build_model
+from splitfire.protocol.messages import WorkerOptions
+from splitfire.sizes import parse_size
+from splitfire.text.conversation import Conversation, Message
+from splitfire.text.model import TextModel
+
+from support.checkpoints import TEMPLATE, edit_json, write_checkpoint
+from support.engines import make_engine, make_kernels
+
+
+def config(**values):
+    return lambda folder: edit_json(folder / "config.json", **values)
+
+
+def write(name, data):
+    return lambda folder: (folder / name).write_bytes(data)
+
+
+def delete(name):
+    return lambda folder: (folder / name).unlink()
+
+
+def edit_weights(change):
+    def edit(folder):
+        tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+        change(tensors)
+        save_file(tensors, folder / "model.safetensors")
+
+    return edit
+
+
+def lose_a_shard(folder):
+    (folder / "model.safetensors").unlink()
+    min(write_checkpoint(folder, shard_size="100KB").glob("*.safetensors")).unlink()
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (delete("config.json"), "has no config.json"),
+        (delete("tokenizer.json"), "has no tokenizer.json"),
+        (delete("model.safetensors"), "no .safetensors weights"),
+        (lose_a_shard, r"shard model-00001-of-\d+.safetensors is missing"),
+        (write("config.json", b'{\n"a": 1,\n}'), r"config.json is not valid JSON.*line 3"),
+        (write("config.json", b"[]"), "should hold a JSON object"),
+        (write("config.json", b'{"a": "\xe9"}'), "not UTF-8"),
+        (write("tokenizer.json", b"{}"), "is not a tokenizer"),
+        (write("generation_config.json", b'{"top_p": 3}'), "generation_config.json.*top_p"),
+        (write("chat_template.jinja", b"\n{% if %}"), "template.*line 2"),
+        (write("model.safetensors", b"version https://git-lfs"), "damaged or incomplete"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 50_000), "damaged or incomplete"),
+        (config(model_type="gpt2"), "'gpt2' is not supported"),
+        (config(remove=["hidden_size"]), "hidden_size"),
+        (config(num_attention_heads=0), "num_attention_heads"),
+        (config(num_key_value_heads=3), "multiple of num_key_value_heads"),
+        (config(intermediate_size=96), r"gate_proj.weight has shape \(100, 72\)"),
+        (config(num_hidden_layers=3), "model.layers.2.* is missing"),
+        (config(rope_parameters={"rope_type": "longrope"}), "RoPE type 'longrope'"),
+        (config(rope_scaling={"type": "llama3", "factor": 8}), "needs low_freq_factor"),
+        (config(quantization_config={}), "quantized"),
+        (config(hidden_act="gelu"), "gelu"),
+        (config(use_sliding_window=True, sliding_window=64), "sliding-window"),
+        (edit_weights(lambda tensors: tensors.pop("lm_head.weight")), "lm_head.weight is missing"),
+        (edit_weights(lambda tensors: tensors.update({"model.norm.weight": torch.ones(72).char()})), "is I8"),
+    ],
+)
+def test_a_bad_folder_is_refused_in_one_line(folder, damage, cause):
+    damage(folder)
+    with pytest.raises(SplitfireError, match=cause) as caught:
+        TextModel(folder)
+        make_engine(folder, make_kernels("torch", torch.float32))
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_the_same(tiny, folder, encoding):
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text() + "\n", encoding=encoding, newline="\r\n")
+    job = Job([Conversation([Message("user", "hi")])], Options())
+    assert prepare(job, TextModel(folder), 99).prompt_ids == prepare(job, TextModel(tiny), 99).prompt_ids
+    assert read_model_config(folder) == read_model_config(tiny)
+
+
+def test_sampling_defaults_come_from_the_generation_config(folder):
+    def prepared(**options):
+        return prepare(Job(["hi"], Options(**options)), TextModel(folder), 99).requests[0]
+
+    edit_json(folder / "generation_config.json", temperature=0.6, top_k=20, repetition_penalty=1.05, max_new_tokens=7)
+    request = prepared(top_p=0.5)
+    assert (request.sampling.temperature, request.sampling.top_k, request.sampling.top_p) == (0.6, 20, 0.5)
+    assert (request.sampling.repetition_penalty, request.max_tokens) == (1.05, 7)
+    assert prepared(temperature=0, top_k=-1).sampling.top_k == 0
+    edit_json(folder / "generation_config.json", do_sample=False)
+    assert (prepared().sampling.temperature, prepared(temperature=1).sampling.temperature) == (0, 1)
+
+
+def test_identity_follows_content_not_names(tiny, folder):
+    original = identity.fingerprint(folder)
+    assert original == identity.fingerprint(tiny)
+    path = folder / "model.safetensors"
+    before, data = path.stat(), path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))  # a fine-tune: same name, header, size and date
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    tuned = identity.fingerprint(folder)
+    edit_json(folder / "config.json", rms_norm_eps=0.1)
+    assert len({original, tuned, identity.fingerprint(folder)}) == 3
+
+
+def test_weights_are_hashed_once_and_hub_downloads_never(real, tmp_path, monkeypatch):
+    copy = shutil.copytree(real, tmp_path / "copy")
+    hashed = identity.fingerprint(copy)
+    monkeypatch.delattr(identity.hashlib, "file_digest")
+    assert identity.fingerprint(copy) == identity.fingerprint(real) == hashed
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("/no/such/folder", "no folder"), ("", "no folder"), (__file__, "is a file")]
+)
+def test_a_bad_model_name(name, cause):
+    with pytest.raises(SplitfireError, match=cause):
+        locate(name)
+
+
+def test_sizes():
+    assert [parse_size(text, "") for text in ("55GB", "512MiB", "1.5 kb", "7")] == [55 * 10**9, 2**29, 1500, 7]
+
+
+def plan(folder, free=1 << 34, **options):
+    model = build_model(Builder(make_kernels("torch", torch.bfloat16)), read_model_config(folder))
+    return plan_memory(model, Tuning(8, 64, 1), WorkerOptions(**options), free)
+
+
+def test_the_context_shrinks_to_the_kv_memory_unless_it_was_asked_for(tiny):
+    assert plan(tiny).capacity.context == 512
+    assert plan(tiny, kv_bytes=128 * 256).capacity.context == 128  # 256 bytes a token
+    with pytest.raises(SplitfireError, match="holds 128 tokens but --context is 200"):
+        plan(tiny, kv_bytes=128 * 256, context=200)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"context": 513}, "the model's is 512"),
+        ({"kv_bytes": 10}, "raise --kv-memory"),
+        ({"kv_bytes": 1 << 40}, "--kv-memory is more than"),
+        ({"free": 1000}, "the model needs"),
+    ],
+)
+def test_impossible_plans(tiny, options, cause):
+    with pytest.raises(SplitfireError, match=cause):
+        plan(tiny, **options)

@@ -1,0 +1,90 @@
+"""What can be shown about the GPU path without a GPU, and the rest where there is one."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from splitfire.protocol.request import Request, Sampling
+
+from support.checkpoints import VOCAB
+from support.engines import make_engine, make_kernels, needs_gpu, run
+from support.servers import ENV, ROOT
+
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may use
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "90 llama bfloat16 32 8 128",
+        "90 qwen3 float32 28 4 128",
+        "89 qwen2 bfloat16 28 4 128",
+        "80 llama float16 9 3 64",
+    ],
+)
+def dry_run(request):
+    pytest.importorskip("triton")
+    command = [sys.executable, ROOT / "tests/support/dry_run.py", *request.param.split()]
+    result = subprocess.run(command, env=ENV | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout) | {"architecture": int(request.param[:2]), "half": "16" in request.param}
+
+
+def test_every_kernel_compiles_and_fits(dry_run):
+    kernels = dry_run["kernels"]
+    assert {k["name"] for k in kernels} == {
+        "_attend",
+        "_join_parts",
+        "_rms_norm",
+        "_rope_and_cache",
+        "_silu_mul",
+        "_sample",
+    }
+    assert all(k["cubin_bytes"] and k["shared_bytes"] <= SHARED_MEMORY[dry_run["architecture"]] for k in kernels)
+    if dry_run["half"]:  # attention uses tensor cores and asynchronous loads
+        long, short = (k["instructions"] for k in kernels if k["name"] == "_attend")
+        assert long == ["wgmma" if dry_run["architecture"] == 90 else "mma.sync", "cp.async"]
+        assert short == ["mma.sync", "cp.async"]
+
+
+def test_steps_neither_wait_for_the_device_nor_compile_after_the_warm_up(dry_run):
+    assert dry_run["steps"] > 40
+    assert dry_run["compiled_late"] == 0
+
+
+def test_the_memory_plan_matches_what_is_allocated(dry_run):
+    planned, measured = dry_run["planned"], dry_run["measured"]
+    assert (measured["weights"], measured["resident"]) == (planned["weights"], planned["resident"])
+    assert 0.75 * planned["step"] < measured["step"] <= planned["step"]
+
+
+def requests(count):
+    sampling = Sampling(1, 0.8, 0.9, 20, 0.01, 0.2, 0.2, 1.1, ((3, 1.0),))
+    return [Request(str(n), list(range(n, VOCAB - 300 + 9 * n)), 30, sampling, logprobs=2) for n in range(count)]
+
+
+@needs_gpu
+def test_cuda_graphs_with_padding_match_eager_steps(tiny, caplog):
+    eager = make_kernels("triton", torch.float32)
+    eager.graph_sizes = ()
+    expected = run(make_engine(tiny, eager), requests(5))
+    answers = run(make_engine(tiny, make_kernels("triton", torch.float32), depth=2), requests(5))
+    assert "failed" not in caplog.text
+    assert [answer.tokens for answer in answers.values()] == [answer.tokens for answer in expected.values()]
+
+
+@needs_gpu
+def test_cuda_sees_no_synchronisation_in_a_launch(tiny):
+    engine = make_engine(tiny, make_kernels("triton", torch.bfloat16), depth=2)
+    run(engine, requests(5))
+    for request in requests(5):
+        engine.add(request)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        launched = [engine.runner.sample(engine.runner.forward(engine.scheduler.plan())) for _ in range(8)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [len(outcome.tokens) for outcome in launched[-1].outcomes()] == [1] * 5
