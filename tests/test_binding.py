@@ -37,6 +37,7 @@ SCHEMA = {
     "properties": {"a": {"type": "string", "maxLength": 5}, "b": {"enum": [1, "x", None]}},
     "required": ["a", "b"],
     "additionalProperties": False,
+    "x-guidance": {"whitespace_flexible": False},  # so that any vocabulary reaches the end
 }
 
 

@@ -135,8 +135,8 @@ def test_rope_and_attention(name, dtype, spans, group, head_size, normed):
         theirs.copy_(ours)
 
     expected = case.reference.attention(exact(q), case.exact_batch, case.exact_cache, head_size**-0.5)
-    for programs in [1, 24] if name == "triton" else [None]:  # with the keys whole, then split
-        kernels.attention_programs = programs
+    for processors in [1, 24] if name == "triton" else [None]:  # with the keys whole, then split
+        kernels.processors = processors
         assert_close(kernels.attention(q, case.batch, case.cache, head_size**-0.5), expected, q.dtype)
 
 

@@ -5,7 +5,10 @@ device. Each Triton launch is compiled for the given architecture exactly as it 
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 import weakref
 from types import SimpleNamespace
 
@@ -65,6 +68,14 @@ class Memory(TorchDispatchMode):
         return sum(self.alive.values())
 
 
+def spilled_bytes(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def pretend_outcomes(launched):
     return [Outcome([5] * row.samples, prompt_logprobs=[None] * len(row.scores)) for row in launched.rows]
 
@@ -94,7 +105,7 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
     heads, kv_heads, head_size, vocab = int(heads), int(kv_heads), int(head_size), 128256
     config = ModelConfig(family, vocab, 4096, 14336, 2, heads, 32768, RopeConfig(), kv_heads, head_size)
     kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), head_size, heads // kv_heads)
-    kernels.attention_programs = 4 * 132
+    kernels.processors, kernels.hopper = 132, architecture == "90"
     model = build_model(Builder(kernels), config)
     plan = plan_memory(model, Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), free=80 << 30)
     with Memory() as memory:
@@ -114,6 +125,7 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
                 "name": kernel.name,
                 "cubin_bytes": len(kernel.asm["cubin"]),
                 "shared_bytes": kernel.metadata.shared,
+                "spilled_bytes": spilled_bytes(kernel),
                 "instructions": [name for name in ("wgmma", "mma.sync", "cp.async") if name in kernel.asm["ptx"]],
             }
             for kernel in compiled.values()

@@ -17,7 +17,7 @@ class Grammars:
     """`compile` is slow and may be called from any thread. The rest belongs to the engine's loop."""
 
     def __init__(self, folder: Path, eos_ids: list[int], vocab_size: int) -> None:
-        self._folder = folder
+        self._source = read_text(folder / "tokenizer.json")  # now, since the folder may be gone by the first use
         self._eos_ids = eos_ids
         self._mask_bytes = -(-vocab_size // 32) * 4
         self._lock = threading.Lock()
@@ -29,7 +29,7 @@ class Grammars:
         assert request.grammar is not None
         with self._lock:
             if self._tokenizer is None:  # most of a second for a large vocabulary, so not at start-up
-                self._tokenizer = LLTokenizer(read_text(self._folder / "tokenizer.json"), None, self._eos_ids or None)
+                self._tokenizer = LLTokenizer(self._source, None, self._eos_ids or None)
         matcher = LLMatcher(self._tokenizer, request.grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.consume_tokens(request.generated)
         if matcher.is_error():

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from splitfire.errors import first_line
@@ -34,10 +35,12 @@ class Graphs:
             own = replace(batch, **{name: getattr(batch, name).clone() for name in _INPUTS})
             try:
                 self._captured[size] = own, self._kernels.capture(lambda: self._forward(own))
-            except RuntimeError as error:
-                log.warning("Capturing a graph failed, so steps will run eagerly: %s", first_line(error))
-                self._sizes = ()
+            except torch.OutOfMemoryError:  # the allocator cannot empty its cache while capturing, so try again later
+                torch.cuda.empty_cache()
                 return self._forward(batch)
+            except RuntimeError as error:
+                log.warning("Capturing a graph failed, so steps of its size will run eagerly: %s", first_line(error))
+                self._captured[size] = own, lambda: self._forward(own)
         own, replay = self._captured[size]
         for name in _INPUTS:
             getattr(own, name).copy_(getattr(batch, name))

@@ -42,6 +42,8 @@ def start_engine(start: Start, weights_id: Future[str]) -> tuple[Engine, Ready]:
     try:
         # Until the weights' digest is known, pages get keys that mean nothing outside this process.
         engine = build_engine(model, start, plan, tuning.depth, os.urandom(32))
+        if device.type == "cuda":  # one segment for every step to cut up, or ever larger ones would pile up
+            torch.empty(plan.step, dtype=torch.uint8, device=device)
         warm_up(engine.runner, capacity, kernels.tile_rows[1] // model.group)
     except torch.OutOfMemoryError:
         raise SplitfireError("the GPU ran out of memory while loading: lower --kv-memory") from None

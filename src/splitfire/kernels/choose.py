@@ -2,7 +2,11 @@
 
 import importlib.util
 import logging
+import os
 import re
+import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 
@@ -42,6 +46,9 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, config: ModelConfig
     if device.type == "cuda" and dtype != torch.float64:
         if not importlib.util.find_spec("triton"):
             raise SplitfireError("the GPU kernels need Triton: pip install triton")
+        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+        if not compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
+            raise SplitfireError("Triton needs a C compiler and Python's headers to run: install gcc and python3-dev")
         from splitfire.kernels.gpu.kernels import GpuKernels
 
         return GpuKernels(device, dtype, config.head_size, group)

@@ -37,11 +37,12 @@ class Scratch:
     """Float32 buffers that keep their addresses while this lives, and are lent again once no tensor uses them."""
 
     def __init__(self) -> None:
-        self._spare: defaultdict[tuple[int, int], list[NDArray[np.float32]]] = defaultdict(list)
+        self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
 
     def allocate(self, rows: int, columns: int) -> Tensor:
-        spare = self._spare[rows, columns]
-        buffer = spare.pop() if spare else torch.empty(rows, columns, dtype=torch.float32).numpy()
-        loan = buffer.view()  # the tensor and all its views keep this alive
+        size = 1 << (rows * columns - 1).bit_length()  # few sizes, so that recordings share their buffers
+        spare = self._spare[size]
+        buffer = spare.pop() if spare else torch.empty(size, dtype=torch.float32).numpy()
+        loan = buffer[: rows * columns].reshape(rows, columns)  # the tensor and all its views keep this alive
         weakref.finalize(loan, spare.append, buffer)
         return torch.from_numpy(loan)

@@ -70,7 +70,6 @@ def _attend(
     WIDTH: tl.constexpr,  # HEAD, rounded up to a power of two
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
-    CAN_SPLIT: tl.constexpr,
 ) -> None:
     tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
@@ -104,7 +103,7 @@ def _attend(
 
     total = tl.maximum(total, 1e-30)
     mixed = mixed / total[:, None]
-    if CAN_SPLIT and splits > 1:
+    if splits > 1:
         part_rows = ((tile * KV_HEADS + kv_head) * splits + split) * ROWS + rows
         tl.store(parts + part_rows[:, None] * WIDTH + dims[None, :], mixed, real)
         tl.store(part_logs + part_rows, top + tl.log2(total))
@@ -145,36 +144,34 @@ def tile_rows(head_size: int, group: int, dtype: torch.dtype) -> tuple[int, int]
     return max(16, least), max(32 if _is_wide(head_size, dtype) else 128, least)
 
 
-def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, programs: int) -> Tensor:
-    """Short tiles split their keys until about `programs` run at once, which one stream alone could not reach."""
+def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, processors: int, hopper: bool) -> Tensor:
+    """Tiles split their keys until they fill the processors, which a few tokens on a long context could not."""
     _, kv_heads, page_size, head_size = cache.keys.shape
     group, width = q.shape[1] // head_size // kv_heads, max(16, triton.next_power_of_2(head_size))
     short_rows, long_rows = tile_rows(head_size, group, q.dtype)
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     shape = kv_heads, group, head_size, width
 
-    def attend(tiles: Tensor, splits: int, parts: Tensor, logs: Tensor, rows: int, can_split: bool) -> None:
-        # Looking up a page takes half of the stages. Five keep one page loading while a short tile reads another;
-        # a long tile has no shared memory for that, and overlaps with a second program on its processor instead.
-        stages = 1 if _is_wide(head_size, q.dtype) else 5 if can_split else 3
+    def attend(tiles: Tensor, rows: int, splits: int, stages: int) -> None:
+        splits = min(MAX_SPLITS, max(1, splits))
+        part_rows = len(tiles) * kv_heads * splits * rows if splits > 1 else 1
+        parts = torch.empty((part_rows, width), dtype=torch.float32, device=q.device)
+        logs = torch.empty(part_rows, dtype=torch.float32, device=q.device)
         _attend[len(tiles), kv_heads, splits](
             q, cache.keys, cache.values, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
-            q.stride(0), batch.page_table.stride(0), scale * math.log2(math.e), *shape, page_size, rows, can_split,
-            num_warps=4, num_stages=stages,
+            q.stride(0), batch.page_table.stride(0), scale * math.log2(math.e), *shape, page_size, rows,
+            num_warps=8 if rows > 64 else 4,  # with fewer, a long tile's sums spill out of the registers
+            num_stages=1 if _is_wide(head_size, q.dtype) else stages,
         )  # fmt: skip
-
-    if len(batch.long_tiles):
-        attend(batch.long_tiles, 1, out, out, long_rows, False)
-    if count := len(batch.short_tiles):
-        splits = min(MAX_SPLITS, -(-programs // (count * kv_heads)))
-        rows = count * kv_heads * splits * short_rows if splits > 1 else 1
-        parts = torch.empty((rows, width), dtype=torch.float32, device=q.device)
-        logs = torch.empty(rows, dtype=torch.float32, device=q.device)
-        attend(batch.short_tiles, splits, parts, logs, short_rows, True)
         if splits > 1:
-            _join_parts[count, kv_heads * group](
-                out, parts, logs, batch.short_tiles, splits, *shape, short_rows, MAX_SPLITS
-            )
+            _join_parts[len(tiles), kv_heads * group](out, parts, logs, tiles, splits, *shape, rows, MAX_SPLITS)
+
+    # Looking up a page takes half of the stages. Five keep one page loading while another is read, but only Hopper
+    # has the shared memory for that beside a long tile. A processor runs one long tile at a time, or four short ones.
+    if count := len(batch.long_tiles) * kv_heads:
+        attend(batch.long_tiles, long_rows, processors // count, 5 if hopper else 3)
+    if count := len(batch.short_tiles) * kv_heads:
+        attend(batch.short_tiles, short_rows, -(-4 * processors // count), 5)
     return out
 
 

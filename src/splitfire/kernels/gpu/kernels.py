@@ -23,8 +23,9 @@ class GpuKernels(Kernels):
         super().__init__(device, dtype)
         self.activation_dtype = self.kv_dtype = dtype
         self.tile_rows = attention.tile_rows(head_size, group, dtype)
-        processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-        self.attention_programs = 4 * processors
+        gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+        self.processors: int = gpu.multi_processor_count if gpu else 4
+        self.hopper = bool(gpu and gpu.major == 9)
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         return rowwise.rms_norm(residual, update, weight, eps)
@@ -38,7 +39,7 @@ class GpuKernels(Kernels):
         return rowwise.rope_and_cache(qkv, batch, cache, cos_sin, norm)
 
     def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
-        return attention.attention(q, batch, cache, scale, self.attention_programs)
+        return attention.attention(q, batch, cache, scale, self.processors, self.hopper)
 
     def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         return sampling.sample(logits, controls, seeds, positions)
