@@ -20,6 +20,7 @@ SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that on
     scope="module",
     params=[
         "90 llama bfloat16 32 8 128",
+        "90 granitemoe bfloat16 16 8 64",
         "90 qwen3 float32 28 4 128",
         "89 qwen2 bfloat16 28 4 128",
         "80 llama float16 9 3 64",
@@ -30,19 +31,14 @@ def dry_run(request):
     command = [sys.executable, ROOT / "tests/support/dry_run.py", *request.param.split()]
     result = subprocess.run(command, env=ENV | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout) | {"architecture": int(request.param[:2]), "half": "16" in request.param}
+    case = {"architecture": int(request.param[:2]), "half": "16" in request.param, "experts": "moe" in request.param}
+    return json.loads(result.stdout) | case
 
 
 def test_every_kernel_compiles_and_fits(dry_run):
     kernels = dry_run["kernels"]
-    assert {k["name"] for k in kernels} == {
-        "_attend",
-        "_join_parts",
-        "_rms_norm",
-        "_rope_and_cache",
-        "_silu_mul",
-        "_sample",
-    }
+    names = {"_attend", "_join_parts", "_rms_norm", "_rope_and_cache", "_silu_mul", "_sample"}
+    assert {k["name"] for k in kernels} == names | ({"_routed_linear"} if dry_run["experts"] else set())
     assert all(k["cubin_bytes"] and k["shared_bytes"] <= SHARED_MEMORY[dry_run["architecture"]] for k in kernels)
     if dry_run["half"]:  # attention uses tensor cores and asynchronous loads
         long, short = (k["instructions"] for k in kernels if k["name"] == "_attend")

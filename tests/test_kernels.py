@@ -71,12 +71,30 @@ def test_rms_norm_and_silu_mul(name, dtype, size):
     for update in (None, randn(kernels, 19, size)):
         residual, weight = randn(kernels, 19, size), randn(kernels, size)
         total = exact(residual)
-        expected = EXACT.rms_norm(total, exact(update), exact(weight), 0.01)
-        assert_close(kernels.rms_norm(residual, update, weight, 0.01), expected, residual.dtype)
+        expected = EXACT.rms_norm(total, exact(update), exact(weight), 0.01, 0.7)
+        assert_close(kernels.rms_norm(residual, update, weight, 0.01, 0.7), expected, residual.dtype)
         assert_close(residual, total, residual.dtype)
     gate_up = randn(kernels, 19, 2 * size) * 3
     gate_up[0, :2] = torch.tensor([-200, 200])
     assert_close(kernels.silu_mul(gate_up), EXACT.silu_mul(exact(gate_up)), gate_up.dtype)
+
+
+@each_fast
+@pytest.mark.parametrize(("tokens", "experts", "top_k", "inputs"), [(1, 6, 2, 1600), (70, 3, 3, 40), (37, 9, 1, 7)])
+def test_experts(name, dtype, tokens, experts, top_k, inputs):
+    kernels = make_kernels(name, dtype)
+    parts = [(torch.randn(experts, height, inputs) / math.sqrt(inputs)).to(dtype) for height in (40, 35)]
+    packed, weights = kernels.pack(parts), torch.cat(parts, dim=1).double()
+    logits = (torch.rand(tokens, experts).argsort(dim=1) / 4).to(kernels.device, kernels.activation_dtype)  # no ties
+    best, chosen = exact(logits).topk(top_k)
+    routes = kernels.route(logits, top_k)
+    for rows in (tokens, tokens * top_k):
+        x = randn(kernels, rows, inputs)
+        each = exact(x).view(tokens, -1, inputs).expand(-1, top_k, -1)
+        expected = torch.einsum("tk,tki,tkoi->to", best.softmax(dim=1), each, weights[chosen])
+        assert_close(kernels.combine(kernels.routed_linear(x, packed, 75, routes), routes), expected, x.dtype)
+    spoilt = kernels.route(logits.fill_(math.nan), top_k)  # a graph's padding may hold anything
+    assert sorted(spoilt.order.tolist()) == list(range(tokens * top_k)) and spoilt.starts[-1] == tokens * top_k
 
 
 class Paged:

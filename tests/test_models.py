@@ -20,6 +20,7 @@ from support.engines import TRITON_HALF, make_engine, make_kernels, run
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.3, "logits_scaling": 1.2}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}),
@@ -31,6 +32,8 @@ VARIANTS = {
     "qwen2": ("qwen2", {"num_attention_heads": 6, "head_dim": 12}),
     "qwen3": ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, **YARN}}),
+    "granite": ("granite", GRANITE),
+    "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
 }
 PROMPT = random.Random(0).choices(range(VOCAB), k=90)
 

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
+from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
@@ -104,13 +105,15 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
     runner_module.Launched.outcomes = pretend_outcomes
     heads, kv_heads, head_size, vocab = int(heads), int(kv_heads), int(head_size), 128256
     config = ModelConfig(family, vocab, 4096, 14336, 2, heads, 32768, RopeConfig(), kv_heads, head_size)
+    if family == "granitemoe":
+        config = replace(config, intermediate_size=1024, num_local_experts=32, num_experts_per_tok=8)
     kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), head_size, heads // kv_heads)
     kernels.processors, kernels.hopper = 132, architecture == "90"
     model = build_model(Builder(kernels), config)
     plan = plan_memory(model, Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), free=80 << 30)
     with Memory() as memory:
         for weight in model.weights:
-            weight.load(lambda piece: torch.empty(piece.shape, device="meta"))
+            weight.load(lambda piece: torch.empty(piece.own_shape, device="meta"))
         weights = memory.total
         runner = runner_module.Runner(model, plan.capacity, vocab)
         resident = memory.peak = memory.total

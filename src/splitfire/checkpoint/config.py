@@ -17,6 +17,13 @@ FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "qwen2": {"max_position_embeddings": 32768},
     "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+    "granite": {"max_position_embeddings": 2048, "attention_multiplier": 1.0},
+    "granitemoe": {
+        "max_position_embeddings": 2048,
+        "attention_multiplier": 1.0,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
 }
 _ROPE_NEEDS = {
     "default": [],
@@ -57,6 +64,12 @@ class ModelConfig(Struct, frozen=True):
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
     dtype: str | None = None
+    num_local_experts: Count = 1
+    num_experts_per_tok: Count = 1
+    embedding_multiplier: Positive = 1.0
+    residual_multiplier: Positive = 1.0
+    attention_multiplier: Positive | None = None  # replaces one over the root of the head's size
+    logits_scaling: Positive = 1.0  # a divisor
 
     @property
     def kv_heads(self) -> int:
@@ -104,6 +117,8 @@ def read_model_config(folder: Path) -> ModelConfig:
         raise SplitfireError(f"{path}: num_attention_heads must be a multiple of num_key_value_heads")
     if config.head_size % 2 or not config.head_size:
         raise SplitfireError(f"{path}: head_dim must be even")
+    if config.num_experts_per_tok > config.num_local_experts:
+        raise SplitfireError(f"{path}: num_experts_per_tok cannot be more than num_local_experts")
     return config
 
 

@@ -38,6 +38,15 @@ class HeadNorm:
     eps: float
 
 
+@dataclass(frozen=True, slots=True)
+class Routes:
+    """Which experts a step's tokens use. A choice is one token's use of one expert, numbered token * top_k + rank."""
+
+    weights: Tensor  # [tokens, top_k]
+    order: Tensor  # [choices] int32: the choices, sorted by expert
+    starts: Tensor  # [experts + 1] int32: where each expert's begin in `order`
+
+
 def cut_tiles(widths: Ints, short: int, long: int) -> tuple[Ints, Ints]:
     """Cut each request's tokens into tiles of `short` tokens or, if it has more than `long`, of `long`."""
     starts = np.cumsum(widths, dtype=np.int32) - widths

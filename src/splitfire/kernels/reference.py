@@ -1,5 +1,6 @@
 """Every operation in plain torch. This defines what the fast paths compute, and stands in where there is none."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitfire.kernels.batch import Batch, HeadNorm, LayerCache
+from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, Routes
 
 _WIDEN_ELEMENTS = 1 << 19  # weights converted at a time: few enough to still be in cache for the matmul
 
@@ -37,10 +38,10 @@ class Kernels:
         return outputs * inputs * self.weight_dtype.itemsize
 
     def pack(self, parts: list[Tensor]) -> Tensor:
-        """Stack [outputs, inputs] weights into one new tensor, laid out for `linear` and `embed`."""
-        heights = [len(part) for part in parts]
-        packed = torch.empty((sum(heights), parts[0].shape[1]), dtype=self.weight_dtype, device=self.device)
-        for rows, part in zip(packed.split(heights), parts, strict=True):
+        """Join [outputs, inputs] or [experts, outputs, inputs] weights along their outputs, in our own layout."""
+        (*experts, _, inputs), heights = parts[0].shape, [part.shape[-2] for part in parts]
+        packed = torch.empty((*experts, sum(heights), inputs), dtype=self.weight_dtype, device=self.device)
+        for rows, part in zip(packed.split(heights, dim=-2), parts, strict=True):
             rows.copy_(part)
         return packed
 
@@ -54,10 +55,29 @@ class Kernels:
         out = torch.cat([functional.linear(x, block.to(x.dtype)) for block in blocks], dim=1)
         return out if bias is None else out + bias
 
-    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum normalised."""
+    def route(self, logits: Tensor, top_k: int) -> Routes:
+        """Give each token its `top_k` experts, weighted by a softmax over their logits."""
+        best, chosen = logits.to(self.exact_dtype).topk(top_k, dim=1)
+        experts, order = chosen.flatten().sort()
+        starts = torch.searchsorted(experts, torch.arange(logits.shape[1] + 1, device=logits.device), out_int32=True)
+        return Routes(best.softmax(dim=1).to(logits.dtype), order.int(), starts)
+
+    def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
+        """[choices, outputs]: each choice's input times its expert. `x` has a row for each token, or each choice."""
+        out = torch.empty((len(routes.order), outputs), dtype=x.dtype, device=x.device)
+        for weights, (first, last) in zip(packed, itertools.pairwise(routes.starts.tolist()), strict=True):
+            if len(choices := routes.order[first:last]):
+                out[choices] = self.linear(x[choices // (len(out) // len(x))], weights, outputs)
+        return out
+
+    def combine(self, results: Tensor, routes: Routes) -> Tensor:
+        """Each token's weighted sum of its choices' results."""
+        return torch.bmm(routes.weights[:, None], results.unflatten(0, routes.weights.shape))[:, 0]
+
+    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, scale: float = 1) -> Tensor:
+        """Add `scale` times `update` to `residual` in place, and return the sum normalised."""
         if update is not None:
-            residual += update
+            residual.add_(update, alpha=scale)
         return _normalise(residual.to(self.exact_dtype), weight, eps).to(residual.dtype)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Attention:
         self._norms = [build.vector(Piece(f"{name}.{which}_norm.weight", (size,))) for which in "qk" if head_norm]
         self._kernels = build.kernels
         self._eps = config.rms_norm_eps
-        self._scale = size**-0.5
+        self._scale = config.attention_multiplier or size**-0.5
         self.kv_heads = kv_heads
         self.group = len(heads) // len(kv_heads)
         self.widest = 2 * (len(heads) + len(kv_heads)) * size  # activations alive at once, per token

@@ -12,6 +12,6 @@ class RmsNorm:
         self._weight = build.vector(Piece(f"{name}.weight", (size,)))
         self._eps = eps
 
-    def __call__(self, residual: Tensor, update: Tensor | None) -> Tensor:
-        """Add `update` to `residual` in place, and return the sum normalised."""
-        return self._kernels.rms_norm(residual, update, self._weight.tensor, self._eps)
+    def __call__(self, residual: Tensor, update: Tensor | None, scale: float = 1) -> Tensor:
+        """Add `scale` times `update` to `residual` in place, and return the sum normalised."""
+        return self._kernels.rms_norm(residual, update, self._weight.tensor, self._eps, scale)

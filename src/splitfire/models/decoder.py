@@ -10,11 +10,12 @@ from splitfire.kernels.batch import Batch, LayerCache
 from splitfire.kv.spec import KvPart, KvSpec
 from splitfire.layers.attention import Attention
 from splitfire.layers.builder import Builder
+from splitfire.layers.experts import Experts
 from splitfire.layers.mlp import GatedMlp
 from splitfire.layers.norm import RmsNorm
 from splitfire.weights.formats import Piece
 
-Family = Callable[[Builder, str, ModelConfig], tuple[Attention, GatedMlp]]
+Family = Callable[[Builder, str, ModelConfig], tuple[Attention, GatedMlp | Experts]]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class _Block:
     attention_norm: RmsNorm
     mlp_norm: RmsNorm
     attention: Attention
-    mlp: GatedMlp
+    mlp: GatedMlp | Experts
 
 
 class Decoder:
@@ -52,11 +53,14 @@ class Decoder:
 
     def forward(self, batch: Batch, caches: list[LayerCache], cos_sin: Tensor) -> Tensor:
         """The final hidden state of each of the batch's tokens."""
-        residual, update = self._embedding.look_up(batch.ids), None
+        residual, scale = self._embedding.look_up(batch.ids), self.config.embedding_multiplier - 1
+        update = residual if scale else None  # the first norm multiplies the embedding, by adding it to itself
         for block, cache in zip(self._blocks, caches, strict=True):
-            update = block.attention(block.attention_norm(residual, update), batch, cache, cos_sin)
-            update = block.mlp(block.mlp_norm(residual, update))
-        return self._norm(residual, update)
+            update = block.attention(block.attention_norm(residual, update, scale), batch, cache, cos_sin)
+            scale = self.config.residual_multiplier
+            update = block.mlp(block.mlp_norm(residual, update, scale))
+        return self._norm(residual, update, scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head.multiply(hidden).to(self.kernels.exact_dtype)
+        logits = self._head.multiply(hidden).to(self.kernels.exact_dtype)
+        return logits if self.config.logits_scaling == 1 else logits.div_(self.config.logits_scaling)

@@ -1,5 +1,6 @@
 """Weight formats. A format knows how to slice, load and multiply; layers only say which tensors they mean."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -7,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from splitfire.kernels.batch import Routes
 from splitfire.kernels.reference import Kernels
 
 
@@ -18,15 +20,16 @@ class Piece:
     shape: tuple[int, ...]  # of the whole tensor
     part: tuple[range, ...] = ()  # along the leading dimensions; the others are whole
 
-    def size(self, dimension: int) -> int:
-        return len(self.part[dimension]) if dimension < len(self.part) else self.shape[dimension]
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        return (*map(len, self.part), *self.shape[len(self.part) :])
 
 
 Read = Callable[[Piece], Tensor]
 
 
 class Weight(Protocol):
-    """Pieces stacked along their first dimension. It knows its size before it holds any memory."""
+    """Pieces joined along their outputs. It knows its size before it holds any memory."""
 
     pieces: list[Piece]
     nbytes: int
@@ -35,7 +38,11 @@ class Weight(Protocol):
 
 
 class Matrix(Weight, Protocol):
+    """[outputs, inputs], or one such for each expert."""
+
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
+    def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor: ...
 
     def look_up(self, ids: Tensor) -> Tensor: ...
 
@@ -49,14 +56,18 @@ class Dense:
     def __init__(self, pieces: list[Piece], kernels: Kernels) -> None:
         self.pieces = pieces
         self._kernels = kernels
-        self._outputs = sum(piece.size(0) for piece in pieces)
-        self.nbytes = kernels.packed_bytes(self._outputs, pieces[0].size(1))
+        *experts, _, inputs = pieces[0].own_shape
+        self._outputs = sum(piece.own_shape[-2] for piece in pieces)
+        self.nbytes = math.prod(experts) * kernels.packed_bytes(self._outputs, inputs)
 
     def load(self, read: Read) -> None:
         self.tensor = self._kernels.pack([read(piece) for piece in self.pieces])
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._kernels.linear(x, self.tensor, self._outputs, bias)
+
+    def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor:
+        return self._kernels.routed_linear(x, self.tensor, self._outputs, routes)
 
     def look_up(self, ids: Tensor) -> Tensor:
         return self._kernels.embed(ids, self.tensor)
@@ -68,7 +79,7 @@ class Vector:
     def __init__(self, pieces: list[Piece], kernels: Kernels) -> None:
         self.pieces = pieces
         self._kernels = kernels
-        self.nbytes = sum(piece.size(0) for piece in pieces) * kernels.activation_dtype.itemsize
+        self.nbytes = sum(piece.own_shape[0] for piece in pieces) * kernels.activation_dtype.itemsize
 
     def load(self, read: Read) -> None:
         kernels, values = self._kernels, torch.cat([read(piece) for piece in self.pieces])

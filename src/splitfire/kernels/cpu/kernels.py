@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from splitfire.kernels.batch import Batch, HeadNorm, LayerCache
+from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, Routes
 from splitfire.kernels.cpu.library import Argument, Library, Op, encode
 from splitfire.kernels.cpu.memory import Arena, Scratch
 from splitfire.kernels.reference import Kernels
@@ -43,12 +43,14 @@ class CpuKernels(Kernels):
         return super().packed_bytes(_whole_panels(outputs), inputs)
 
     def pack(self, parts: list[Tensor]) -> Tensor:
-        inputs, first = parts[0].shape[1], 0
-        packed = self._arena.allocate((-(-sum(map(len, parts)) // _PANEL), inputs, _PANEL), self.weight_dtype)
+        (*experts, _, inputs), first = parts[0].shape, 0
+        panels = -(-sum(part.shape[-2] for part in parts) // _PANEL)
+        packed = self._arena.allocate((*experts, panels, inputs, _PANEL), self.weight_dtype)
         for part in parts:
-            source = part.to(self.weight_dtype).contiguous()
-            self._emit(Op.PACK, source, packed, _TYPES[packed.dtype], first, len(part), inputs)
-            first += len(part)
+            for weights, into in zip(part, packed, strict=True) if experts else [(part, packed)]:
+                source = weights.to(self.weight_dtype).contiguous()
+                self._emit(Op.PACK, source, into, _TYPES[packed.dtype], first, len(source), inputs)
+            first += part.shape[-2]
         return packed
 
     def embed(self, ids: Tensor, packed: Tensor) -> Tensor:
@@ -62,10 +64,30 @@ class CpuKernels(Kernels):
         self._emit(Op.LINEAR, x, packed, bias, out, _TYPES[packed.dtype], rows, x.stride(0), inputs, outputs)
         return out[:, :outputs]
 
-    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def route(self, logits: Tensor, top_k: int) -> Routes:
+        tokens, experts = logits.shape
+        weights = self._empty(tokens, top_k)
+        sizes = tokens * top_k, tokens * top_k, experts + 1
+        chosen, order, starts = (self._empty(1, size)[0].view(torch.int32) for size in sizes)
+        self._emit(Op.ROUTE, logits, weights, chosen, order, starts, tokens, experts, logits.stride(0), top_k)
+        return Routes(weights, order, starts)
+
+    def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
+        out = self._empty(len(routes.order), _whole_panels(outputs))
+        sizes = len(packed), len(out) // len(x), x.stride(0), x.shape[1], outputs
+        self._emit(Op.ROUTED_LINEAR, x, packed, routes.order, routes.starts, out, _TYPES[packed.dtype], *sizes)
+        return out[:, :outputs]
+
+    def combine(self, results: Tensor, routes: Routes) -> Tensor:
+        tokens, top_k = routes.weights.shape
+        out = self._empty(tokens, results.shape[1])
+        self._emit(Op.COMBINE, results, routes.weights, out, *out.shape, results.stride(0), top_k)
+        return out
+
+    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, scale: float = 1) -> Tensor:
         out = self._empty(*residual.shape)
         strides = residual.stride(0), 0 if update is None else update.stride(0)
-        self._emit(Op.NORM, residual, update, weight, out, *out.shape, *strides, float(eps))
+        self._emit(Op.NORM, residual, update, weight, out, *out.shape, *strides, float(eps), float(scale))
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:

@@ -24,6 +24,9 @@ class Op(IntEnum):
     ROPE = 5
     ATTENTION = 6
     SAMPLE = 7
+    ROUTE = 8
+    ROUTED_LINEAR = 9
+    COMBINE = 10
 
 
 def usable_builds() -> list[str]:

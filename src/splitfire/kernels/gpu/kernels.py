@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitfire.kernels.batch import Batch, HeadNorm, LayerCache
-from splitfire.kernels.gpu import attention, rowwise, sampling
+from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, Routes
+from splitfire.kernels.gpu import attention, experts, rowwise, sampling
 from splitfire.kernels.reference import Kernels
 
 
@@ -27,8 +27,11 @@ class GpuKernels(Kernels):
         self.processors: int = gpu.multi_processor_count if gpu else 4
         self.hopper = bool(gpu and gpu.major == 9)
 
-    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.rms_norm(residual, update, weight, eps)
+    def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
+        return experts.routed_linear(x, packed, routes)
+
+    def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, scale: float = 1) -> Tensor:
+        return rowwise.rms_norm(residual, update, weight, eps, float(scale))
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.silu_mul(gate_up)

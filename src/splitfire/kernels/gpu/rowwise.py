@@ -15,6 +15,7 @@ def _rms_norm(
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
+    scale: float,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ADD: tl.constexpr,
@@ -23,19 +24,19 @@ def _rms_norm(
     at, present = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
     x = tl.load(residual + at, present, 0.0)
     if ADD:
-        x = (x.to(tl.float32) + tl.load(update + at, present, 0.0).to(tl.float32)).to(x.dtype)
+        x = (x.to(tl.float32) + scale * tl.load(update + at, present, 0.0).to(tl.float32)).to(x.dtype)
         tl.store(residual + at, x, present)
     wide = x.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide, 0) / SIZE + eps)
     tl.store(out + at, (wide * tl.load(weight + columns, present, 0.0).to(tl.float32)).to(x.dtype), present)
 
 
-def rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, scale: float) -> Tensor:
     tokens, size = residual.shape
     out, width = torch.empty_like(residual), triton.next_power_of_2(size)
     warps = min(16, max(1, width // 512))
     added = residual if update is None else update
-    _rms_norm[(tokens,)](residual, added, weight, out, eps, size, width, update is not None, num_warps=warps)
+    _rms_norm[(tokens,)](residual, added, weight, out, eps, scale, size, width, update is not None, num_warps=warps)
     return out
 
 

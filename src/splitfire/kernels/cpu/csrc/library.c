@@ -2,6 +2,7 @@
  *
  * An instruction is 8-byte words: its operation's number, then that operation's struct. library.py writes them. */
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -10,7 +11,8 @@
 /* In the order of `Op` in library.py. */
 #define OPERATIONS(X) \
     X(Pack, pack) X(Embed, embed) X(Linear, linear) X(Norm, norm) \
-    X(SiluMul, silu_mul) X(Rope, rope) X(Attention, attention) X(Sample, sample)
+    X(SiluMul, silu_mul) X(Rope, rope) X(Attention, attention) X(Sample, sample) \
+    X(Route, route) X(RoutedLinear, routed_linear) X(Combine, combine)
 
 #define NUMBER(Struct, name) name##_number,
 enum { OPERATIONS(NUMBER) };

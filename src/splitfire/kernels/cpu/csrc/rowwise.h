@@ -22,7 +22,7 @@ typedef struct {
     const float *weight;
     float *out;
     i64 tokens, size, residual_stride, update_stride;
-    double eps;
+    double eps, scale;
 } Norm;
 
 static i64 norm_tasks(const Norm *op, i64 threads) { return CEIL_DIV(op->tokens, TASK_TOKENS); }
@@ -31,7 +31,7 @@ static void norm_run(const Norm *op, i64 task, i64 tasks) {
     EACH_TOKEN(op, task) {
         float *residual = op->residual + token * op->residual_stride;
         if (op->update)
-            for (i64 i = 0; i < op->size; i++) residual[i] += op->update[token * op->update_stride + i];
+            for (i64 i = 0; i < op->size; i++) residual[i] += (float)op->scale * op->update[token * op->update_stride + i];
         normalise(residual, op->weight, op->out + token * op->size, op->size, op->eps);
     }
 }
