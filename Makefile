@@ -26,8 +26,10 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	touch $@
 
+# trl is here only for the published chat templates that it carries.
 # torch's CUDA builds bring their own Triton. Beside a CPU build, the tests use the oldest one that we support.
 .venv/.dev: .venv/.serve
 	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -m pip install --no-deps trl==1.20.0
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
 	touch $@

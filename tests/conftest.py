@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import cache
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from splitfire.checkpoint.hub import locate
 
 from support.checkpoints import REAL_MODEL, write_checkpoint
 from support.servers import ENV, ROOT
+from support.templates import template_source, write_text_model
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -52,3 +54,9 @@ def shared():
     if not (path := ROOT.parent / "shared").is_dir():
         pytest.skip("the shared reference material is not beside this checkout")
     return path
+
+
+@pytest.fixture(scope="session")
+def text_folder(tmp_path_factory):
+    """Gives a folder, without weights, for the name of a chat template."""
+    return cache(lambda name: write_text_model(tmp_path_factory.mktemp("text"), template_source(name)))

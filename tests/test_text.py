@@ -76,7 +76,7 @@ def test_stop_strings_cut_where_a_search_of_the_whole_text_would():
 
 
 def chat_ids(folder, messages, **body):
-    return tokenize(read_conversation({"messages": messages, **body}), TextModel(folder))
+    return tokenize(read_conversation({"messages": messages, **body}), TextModel(folder), "")
 
 
 @pytest.mark.parametrize(
@@ -93,14 +93,14 @@ def test_chat_ids_match_transformers(tiny, real, content, meaning):
 
 
 def test_bos_is_added_once(tiny):
-    model = TextModel(tiny)
-    assert tokenize("hi", model) == tokenize("<|begin|>hi", model) == [BOS, *tokenize("hi", model, add_bos=False)]
+    encode = Tokenizer(tiny).encode
+    assert encode("hi", add_bos=True) == encode("<|begin|>hi", add_bos=True) == [BOS, *encode("hi", add_bos=False)]
     assert chat_ids(tiny, [{"role": "user", "content": "hi"}])[:2] == [BOS, TURN]
 
 
 def render(folder, template, messages, **body):
     (folder / "chat_template.jinja").write_text(template)
-    return TextModel(folder).template.render(read_conversation({"messages": messages, **body}))
+    return TextModel(folder).prompter.render(read_conversation({"messages": messages, **body}))
 
 
 def test_templates_have_transformers_extensions(folder):
@@ -118,11 +118,10 @@ def test_templates_have_transformers_extensions(folder):
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
 def test_history_reaches_the_template_with_its_reasoning_and_key_order(folder, key):
     calls = [{"id": "1", "function": {"name": "f", "arguments": text}} for text in ('{"z":1,"a":2}', '{"cut": "sho')]
-    template = (
-        "{{ messages[0].reasoning_content }} {{ messages[0].tool_calls | map(attribute='function') | list | tojson }}"
-    )
+    template = "{{ messages[0].reasoning_content }} {{ messages[0].content }}"
     text = render(folder, template, [{"role": "assistant", key: "why", "tool_calls": calls}])
-    assert text == 'why [{"name": "f", "arguments": {"z": 1, "a": 2}}, {"name": "f", "arguments": {}}]'
+    written = (f'<tool_call>\n{{"name": "f", "arguments": {one}}}\n</tool_call>' for one in ('{"z": 1, "a": 2}', "{}"))
+    assert text == "why " + "\n".join(written)
 
 
 @pytest.mark.parametrize(
@@ -165,6 +164,5 @@ def test_a_saved_tokenizers_truncation_is_ignored(tiny, folder):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.enable_truncation(4)
     tokenizer.save(str(folder / "tokenizer.json"))
-    assert tokenize("one two three four five", TextModel(folder)) == tokenize(
-        "one two three four five", TextModel(tiny)
-    )
+    text = "one two three four five"
+    assert Tokenizer(folder).encode(text, add_bos=True) == Tokenizer(tiny).encode(text, add_bos=True)

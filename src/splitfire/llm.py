@@ -9,8 +9,8 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, overload
 
-from splitfire.api.body import convert, mend_surrogates
-from splitfire.api.chat import read_conversation
+from splitfire.api.body import convert
+from splitfire.api.chat import ConversationBody, read_conversation
 from splitfire.api.completions import read_prompts
 from splitfire.api.job import Alternatives, Choice, Job, Limit, Options, Prompt, Usage
 from splitfire.checkpoint.hub import locate
@@ -19,11 +19,11 @@ from splitfire.gateway.generation import Generation
 from splitfire.gateway.prepare import MAX_CHOICES
 from splitfire.gateway.process import WorkerProcess, worker_options
 from splitfire.gateway.service import Gateway
+from splitfire.text.conversation import ToolCall, mend_surrogates
 from splitfire.text.model import TextModel
 
 T = TypeVar("T")
 Messages = list[dict[str, Any]]
-_CHAT_OPTIONS = ("chat_template_kwargs",)
 
 
 class _Options(Options, kw_only=True):
@@ -33,7 +33,7 @@ class _Options(Options, kw_only=True):
 
 @dataclass(frozen=True)
 class Completion:
-    """One prompt's result. `text`, `token_ids` and `finish_reason` are those of its first choice."""
+    """One prompt's result. Its properties are those of its first choice."""
 
     choices: list[Choice]
     usage: Usage
@@ -41,6 +41,14 @@ class Completion:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
 
     @property
     def token_ids(self) -> list[int]:
@@ -65,13 +73,15 @@ class LLM:
         device: str = "auto",
         dtype: str = "auto",
         kv_memory: str | int | None = None,
+        token_reuse: bool = True,
     ) -> None:
         options, name = worker_options(device, dtype, context, kv_memory), os.fspath(model)
         process, self._loop = WorkerProcess(), asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="splitfire", daemon=True).start()
         self._close = weakref.finalize(self, _shut_down, process, self._loop)
         try:
-            self._gateway = self._run(Gateway.start(name, TextModel(locate(name)), process, options))
+            text_model = TextModel(locate(name), token_reuse=token_reuse)
+            self._gateway = self._run(Gateway.start(name, text_model, process, options))
         except BaseException:
             self.close()
             raise
@@ -100,6 +110,8 @@ class LLM:
             jobs = [_job(one, options) for one in _read_prompts(prompt)]
         if len(jobs) * jobs[0].options.n > 1:
             raise RequestError("stream takes one prompt, and n should be 1.", param="n")
+        if options.get("tools") and options.get("tool_choice") != "none":
+            raise RequestError("stream gives only text, so calls would be lost: use chat.", param="tools")
         return self._stream(self._run(self._gateway.prepare(jobs[0])))
 
     def close(self) -> None:
@@ -168,7 +180,7 @@ def _job(prompt: Prompt, options: dict[str, Any]) -> Job:
 
 
 def _chat_job(messages: object, options: dict[str, Any]) -> Job:
-    sampling = {name: value for name, value in options.items() if name not in _CHAT_OPTIONS}
+    sampling = {name: value for name, value in options.items() if name not in ConversationBody.__struct_fields__}
     return _job(read_conversation(options | {"messages": messages}), sampling)
 
 

@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCAB = 400
 EMBEDDING_ROWS = 410  # the last ten are padding
 BOS, EOS, TURN = 0, 1, 2

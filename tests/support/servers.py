@@ -12,6 +12,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import anthropic
 import openai
 
 SPLITFIRE = [sys.executable, "-m", "splitfire"]
@@ -32,18 +33,12 @@ def is_running(pid):
     return bool(state) and not state.startswith("Z")
 
 
-class Server:
-    def __init__(self, process, log_path, key):
-        self.process, self.log_path, self.key = process, log_path, key
-        wait_for(lambda: "Serving" in self.log or process.poll() is not None, 300)
-        assert process.poll() is None, self.log
-        self.url, self.port = re.search(r"(http://127.0.0.1:(\d+))", self.log).groups()
+class Endpoint:
+    def __init__(self, url, key=None):
+        self.url, self.key = url, key
+        self.anthropic = anthropic.Anthropic(base_url=url, api_key=key or "none", max_retries=0)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
         self.model = self.client.models.list().data[0].id
-
-    @property
-    def log(self):
-        return self.log_path.read_text()
 
     def call(self, path, body=None, headers=None):
         """The status and the body, parsed if it is JSON."""
@@ -63,6 +58,19 @@ class Server:
 
     def wait_until_idle(self):
         wait_for(lambda: not any(map(self.worker().get, ("running", "waiting", "pages_leased"))))
+
+
+class Server(Endpoint):
+    def __init__(self, process, log_path, key):
+        self.process, self.log_path = process, log_path
+        wait_for(lambda: "Serving" in self.log or process.poll() is not None, 300)
+        assert process.poll() is None, self.log
+        url, self.port = re.search(r"(http://127.0.0.1:(\d+))", self.log).groups()
+        super().__init__(url, key)
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
 
 
 @contextlib.contextmanager

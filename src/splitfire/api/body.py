@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from splitfire.errors import RequestError
+from splitfire.text.conversation import mend_surrogates
 
 T = TypeVar("T")
 
@@ -27,15 +28,12 @@ def decode(body: bytes) -> dict[str, Any]:
     return value
 
 
-def mend_surrogates(text: str) -> str:
-    """JavaScript clients cut strings in the middle of an emoji. Replace the half that is left."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
 def convert(values: dict[str, Any], shape: type[T]) -> T:
     """Unknown fields are ignored, and a null is the same as leaving a field out."""
     try:
         return msgspec.convert({key: value for key, value in values.items() if value is not None}, shape, str_keys=True)
+    except RecursionError:
+        raise RequestError("The body is nested too deeply.") from None
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at ")
         missing = re.search(r"missing required field `(\w+)`", problem)

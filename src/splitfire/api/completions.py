@@ -57,7 +57,7 @@ class CompletionsExchange(ChoicesExchange):
             }
         if self._return_token_ids and choice.index not in self._begun:
             self._begun.add(choice.index)
-            content["prompt_token_ids"] = self.prompt_ids[choice.index // self.job.options.n]
+            content["prompt_token_ids"] = self.progress.prompt_ids[choice.index // self.job.options.n]
         return content
 
 

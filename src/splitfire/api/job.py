@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from splitfire.errors import RequestError
-from splitfire.text.conversation import Conversation
+from splitfire.text.conversation import Conversation, ToolCall
 
 Prompt = str | list[int] | Conversation
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -14,6 +14,7 @@ Limit = Annotated[int, Meta(ge=1)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(max_length=1024)]
+Stops = Annotated[list[_Stop], Meta(max_length=64)]
 
 
 class JsonSchema(Struct):
@@ -44,7 +45,7 @@ class Options(Struct, kw_only=True):
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=100)] | None = None
     logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=8192)] = {}
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] = []
+    stop: _Stop | Stops = []
     stop_token_ids: Annotated[list[int], Meta(max_length=256)] = []
     ignore_eos: bool = False
     n: Annotated[int, Meta(ge=1, le=128)] = 1
@@ -80,13 +81,27 @@ class Choice:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # each is whole
+    stop_string: str | None = None  # the one that ended it
 
     def extend(self, more: "Choice") -> None:
         self.text += more.text
         self.token_ids += more.token_ids
         self.logprobs += more.logprobs
-        self.finish_reason = more.finish_reason
+        self.reasoning += more.reasoning
+        self.tool_calls += more.tool_calls
+        self.finish_reason, self.stop_string = more.finish_reason, more.stop_string
+
+
+@dataclass(frozen=True)
+class CacheMiss:
+    cause: str
+    at: str | None  # the part of the request that changed
+    reusable_tokens: int
+    cached_tokens: int
+    message: str
 
 
 @dataclass(frozen=True)
@@ -94,3 +109,5 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
+    cache_miss: CacheMiss | None = None

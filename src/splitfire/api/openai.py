@@ -6,7 +6,7 @@ from abc import abstractmethod
 
 from msgspec import Struct
 
-from splitfire.api.exchange import Exchange, Json, event
+from splitfire.api.exchange import Exchange, Json, cache_miss, event
 from splitfire.api.job import Choice, Options, Usage
 from splitfire.errors import RequestError
 
@@ -41,17 +41,20 @@ class ChoicesExchange(Exchange):
     @abstractmethod
     def _content(self, choice: Choice, streamed: bool) -> Json: ...
 
-    def whole(self, choices: list[Choice], usage: Usage) -> Json:
-        return self._whole | {"choices": [self._choice(choice, False) for choice in choices], "usage": _usage(usage)}
+    def whole(self, choices: list[Choice]) -> Json:
+        written, usage = [self._choice(choice, False) for choice in choices], self.progress.usage
+        return self._whole | {"choices": written, "usage": _usage(usage)} | cache_miss(usage)
 
     def stream_delta(self, delta: Choice) -> bytes:
-        if not (delta.text or delta.finish_reason or delta.logprobs or self._return_token_ids):
-            return b""
-        return event(self._chunk | {"choices": [self._choice(delta, True)]})
+        if delta.finish_reason:
+            return event(self._chunk | {"choices": [self._choice(delta, True)]} | cache_miss(self.progress.usage))
+        if delta.text or delta.reasoning or delta.tool_calls or delta.logprobs or self._return_token_ids:
+            return event(self._chunk | {"choices": [self._choice(delta, True)]})
+        return b""
 
-    def stream_end(self, usage: Usage) -> bytes:
-        last = event(self._chunk | {"choices": [], "usage": _usage(usage)}) if self._include_usage else b""
-        return last + b"data: [DONE]\n\n"
+    def stream_end(self) -> bytes:
+        last = event(self._chunk | {"choices": [], "usage": _usage(self.progress.usage)})
+        return last * self._include_usage + b"data: [DONE]\n\n"
 
     def stream_error(self, error: RequestError) -> bytes:
         return event(error_body(error)) + b"data: [DONE]\n\n"
@@ -67,4 +70,5 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

@@ -20,8 +20,9 @@ def serve(
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     kv_memory: flags.KvMemory = None,
+    token_reuse: Annotated[bool, Option(help="Keep earlier turns' token ids instead of tokenising again.")] = True,
 ) -> None:
-    """Serve a model over OpenAI's API."""
+    """Serve a model over OpenAI's and Anthropic's APIs."""
     options = worker_options(device, dtype, context, kv_memory)
     if api_key is not None and not api_key.strip():
         raise SplitfireError("--api-key is empty: give a key, or leave the flag out to serve without one")
@@ -35,7 +36,7 @@ def serve(
         from splitfire.gateway.service import Gateway
         from splitfire.text.model import TextModel
 
-        text_model = TextModel(locate(model))
+        text_model = TextModel(locate(model), token_reuse=token_reuse)
 
         async def run() -> None:
             gateway = await Gateway.start(name or model, text_model, process, options)

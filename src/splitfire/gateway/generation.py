@@ -1,11 +1,12 @@
 """The life of a job: dispatched on entry, read as it runs, and aborted on exit if anything is left."""
 
 import asyncio
+import logging
 import time
 from functools import partial
 from typing import Self
 
-from splitfire.api.job import Choice, Usage
+from splitfire.api.job import CacheMiss, Choice, Usage
 from splitfire.errors import RequestError
 from splitfire.gateway.link import WorkerLink
 from splitfire.gateway.metrics import Metrics
@@ -13,17 +14,22 @@ from splitfire.gateway.prepare import Prepared
 from splitfire.gateway.router import route
 from splitfire.gateway.writer import ChoiceWriter
 from splitfire.protocol.request import Event
-from splitfire.text.tokenizer import Tokenizer
+from splitfire.text.model import TextModel
+
+log = logging.getLogger(__name__)
 
 _STATUS = {"refused": 400, "error": 500, "lost": 503}
 
 
 class Generation:
     def __init__(
-        self, prepared: Prepared, tokenizer: Tokenizer, fleet: list[WorkerLink], metrics: Metrics, arrived_s: float
+        self, prepared: Prepared, model: TextModel, fleet: list[WorkerLink], metrics: Metrics, arrived_s: float
     ) -> None:
-        self.prepared = prepared
-        self._writers = [ChoiceWriter(prepared, index, tokenizer) for index in range(len(prepared.requests))]
+        self.prompt_ids = prepared.prompt_ids
+        self._prepared = prepared
+        self._encoder = model.encoder
+        self._writers = [ChoiceWriter(prepared, index, model.tokenizer) for index in range(len(prepared.requests))]
+        self._cache_miss: CacheMiss | None = None
         self._fleet = fleet
         self._metrics = metrics
         self._arrived_s = arrived_s
@@ -51,9 +57,11 @@ class Generation:
     @property
     def usage(self) -> Usage:
         """A prompt counts once however many choices it has, and so do its cache hits."""
-        writers, n = self._writers, self.prepared.job.options.n
+        writers, n = self._writers, self._prepared.job.options.n
         cached = sum(min(w.cached_tokens for w in writers[first : first + n]) for first in range(0, len(writers), n))
-        return Usage(sum(map(len, self.prepared.prompt_ids)), sum(writer.tokens for writer in writers), cached)
+        generated = sum(len(writer.generated) for writer in writers)
+        reasoning = sum(writer.reasoning_tokens for writer in writers)
+        return Usage(sum(map(len, self.prompt_ids)), generated, cached, reasoning, self._cache_miss)
 
     async def read(self) -> list[Choice]:
         """Wait for what is new. Raises RequestError if the job has failed."""
@@ -88,10 +96,21 @@ class Generation:
         now_s, last_s = time.monotonic(), self._last_token_s.get(writer)
         self._last_token_s[writer] = now_s
         if last_s is None:
+            if len(self._last_token_s) == 1:
+                self._explain_miss(writer.cached_tokens)
             prompt_tokens, waited_s = len(writer.request.prompt), now_s - self._arrived_s
             self._metrics.first_token(waited_s, event.queued_s or 0, prompt_tokens, writer.cached_tokens)
         self._metrics.tokens(tokens, None if last_s is None else now_s - last_s)
 
+    def _explain_miss(self, cached_tokens: int) -> None:
+        if (chat := self._prepared.chat) and (miss := chat.turn.explain(cached_tokens)):
+            self._cache_miss = miss
+            self._metrics.cache_miss(miss.cause)
+            log.info("Cache miss (%s). %s", miss.cause, miss.message)
+
     def _finish(self, writer: ChoiceWriter, reason: str) -> None:
         self._unfinished.remove(writer)
+        if (chat := self._prepared.chat) and writer.generated:
+            self._encoder.remember(chat.encoded, writer.generated)
+            chat.turn.end(writer.generated, writer.answer())
         self._metrics.finished(reason, time.monotonic() - self._arrived_s)

@@ -1,4 +1,4 @@
-"""What stands before every route: the API key, and one shape for every error."""
+"""What stands before every route: the API key, and each API's one shape for every error."""
 
 import hmac
 import logging
@@ -8,7 +8,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from splitfire.api.openai import error_body
+from splitfire.api import openai
+from splitfire.api.messages import exchange as messages
 from splitfire.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,8 @@ def guard(api_key: str | None) -> Middleware:
         except Exception:
             log.exception("A request to %s failed", request.path)
             error = RequestError("The server failed: its log says why.", status=500)
-        response = json_response(error_body(error), error.status)
+        api = messages if request.path.startswith("/v1/messages") else openai
+        response = json_response(api.error_body(error), error.status)
         if error.status in (429, 503):
             response.headers["Retry-After"] = "1"
         return response

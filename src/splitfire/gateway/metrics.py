@@ -38,6 +38,8 @@ class Metrics(Collector):
         self._whole = seconds("e2e_request_latency", "From a request's arrival to its end.")
         labels = ["model_name", "finished_reason"]
         self._finished = Counter(_PREFIX + "request_success", "Requests ended.", labels, registry=registry)
+        about = "Turns that reused much less than they could have."
+        self._misses = Counter(_PREFIX + "cache_misses", about, ["model_name", "cause"], registry=registry)
 
     def first_token(self, waited_s: float, queued_s: float, prompt_tokens: int, cached_tokens: int) -> None:
         self._first_token.observe(waited_s)
@@ -50,6 +52,9 @@ class Metrics(Collector):
         self._generated.inc(count)
         if gap_s is not None:
             self._gap.observe(gap_s)
+
+    def cache_miss(self, cause: str) -> None:
+        self._misses.labels(self._model_name, cause).inc()
 
     def finished(self, reason: str, total_s: float) -> None:
         self._finished.labels(self._model_name, reason).inc()

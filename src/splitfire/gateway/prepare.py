@@ -10,9 +10,13 @@ from msgspec.structs import replace
 
 from splitfire.api.job import Job, Options, Prompt
 from splitfire.errors import RequestError
+from splitfire.gateway.misses import OpenTurn, Turns
 from splitfire.protocol.request import Request, Sampling
+from splitfire.text.calls.grammar import answer_grammar
+from splitfire.text.calls.plan import AnswerPlan, plan_answer
 from splitfire.text.conversation import Conversation
 from splitfire.text.detokenizer import Detokenizer
+from splitfire.text.encoder import Encoded
 from splitfire.text.model import TextModel
 from splitfire.text.schema import json_grammar
 
@@ -28,14 +32,24 @@ class Echo:
 
 
 @dataclass(frozen=True)
+class Chat:
+    """What a job has if its prompt is a conversation."""
+
+    plan: AnswerPlan
+    encoded: Encoded
+    turn: OpenTurn
+
+
+@dataclass(frozen=True)
 class Prepared:
     job: Job
     prompt_ids: list[list[int]]
     requests: list[Request]  # the first prompt's choices, then the second's
     echoes: list[Echo]  # for each prompt, if the job asks
+    chat: Chat | None
 
 
-def prepare(job: Job, model: TextModel, context: int) -> Prepared:
+def prepare(job: Job, model: TextModel, turns: Turns, context: int) -> Prepared:
     options = job.options
     if len(job.prompts) * options.n > MAX_CHOICES:
         raise RequestError(f"Prompts times n should be at most {MAX_CHOICES}.", param="prompt")
@@ -47,7 +61,16 @@ def prepare(job: Job, model: TextModel, context: int) -> Prepared:
     limit = (model.defaults.max_new_tokens or context) if job.max_tokens is None else max(job.max_tokens, 1)
     sampling = _sampling(options, model)
 
-    prompt_ids, requests = [_fitting_ids(prompt, model, context) for prompt in job.prompts], []
+    chat, requests = None, []
+    if job.prompts and isinstance(conversation := job.prompts[0], Conversation):
+        text = _plausible(model.prompter.render(conversation), model, context)
+        encoded = model.encoder.encode(text, options.cache_salt)
+        prompt_ids = [_fitting(encoded.ids.tolist(), model, context, "messages")]
+        plan = plan_answer(conversation, text, schema, model.dialect, model.trials)
+        chat = Chat(plan, encoded, turns.begin(conversation, encoded.ids, options.cache_salt))
+        grammar = answer_grammar(plan)
+    else:
+        prompt_ids = [_fitting(_ids(prompt, model, context), model, context, "prompt") for prompt in job.prompts]
     for ids in prompt_ids:
         seed = secrets.randbits(63) if options.seed is None else options.seed
         requests += [
@@ -65,20 +88,28 @@ def prepare(job: Job, model: TextModel, context: int) -> Prepared:
             for choice in range(options.n)
         ]
     echoes = [_echo(*pair, model) for pair in zip(job.prompts, prompt_ids, strict=True) if job.echo]
-    return Prepared(job, prompt_ids, requests, echoes)
+    return Prepared(job, prompt_ids, requests, echoes, chat)
 
 
-def tokenize(prompt: str | Conversation, model: TextModel, *, add_bos: bool = True, context: int = 0) -> list[int]:
-    """With a `context`, text that could not possibly fit it is refused before the slow part."""
-    text = prompt if isinstance(prompt, str) else model.template.render(prompt)
-    if context and len(text) > 8 * context and (least := len(text) // model.tokenizer.longest_token) >= context:
+def tokenize(conversation: Conversation, model: TextModel, salt: str) -> list[int]:
+    return model.encoder.encode(model.prompter.render(conversation), salt).ids.tolist()
+
+
+def _ids(prompt: Prompt, model: TextModel, context: int) -> list[int]:
+    if isinstance(prompt, str):
+        return model.tokenizer.encode(_plausible(prompt, model, context), add_bos=True)
+    assert isinstance(prompt, list), "a conversation is a job's only prompt"
+    return prompt
+
+
+def _plausible(text: str, model: TextModel, context: int) -> str:
+    """Text that could not possibly fit is refused before the slow part."""
+    if len(text) > 8 * context and (least := len(text) // model.tokenizer.longest_token) >= context:
         raise _too_long(context, f"at least {least}")
-    return model.tokenizer.encode(text, add_bos=add_bos and isinstance(prompt, str))  # a template writes its own
+    return text
 
 
-def _fitting_ids(prompt: Prompt, model: TextModel, context: int) -> list[int]:
-    ids = prompt if isinstance(prompt, list) else tokenize(prompt, model, context=context)
-    param = "messages" if isinstance(prompt, Conversation) else "prompt"
+def _fitting(ids: list[int], model: TextModel, context: int, param: str) -> list[int]:
     if not ids:
         raise RequestError("The prompt is empty.", param=param)
     if len(ids) >= context:

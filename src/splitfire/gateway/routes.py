@@ -6,16 +6,22 @@ from functools import partial
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from splitfire.api.body import convert, decode
 from splitfire.api.chat import ChatExchange, read_conversation
 from splitfire.api.completions import CompletionsExchange
 from splitfire.api.exchange import Exchange
+from splitfire.api.job import Options
+from splitfire.api.messages import request as messages
+from splitfire.api.messages.exchange import MessagesExchange
+from splitfire.api.responses.exchange import ResponsesExchange
 from splitfire.errors import RequestError
 from splitfire.gateway.generation import Generation
 from splitfire.gateway.guard import MAX_BODY_BYTES, guard, json_response
 from splitfire.gateway.prepare import tokenize
 from splitfire.gateway.service import Gateway
+from splitfire.text.conversation import Conversation
 
 _IDLE_S = 10.0
 _INLINE_BYTES = 1 << 16  # a larger body is read on a thread, so that streams and health checks go on
@@ -31,8 +37,11 @@ def build_app(gateway: Gateway, api_key: str | None) -> web.Application:
     routes, app = _Routes(gateway), web.Application(middlewares=[guard(api_key)], client_max_size=MAX_BODY_BYTES)
     app.add_routes(
         [
-            web.post("/v1/chat/completions", routes.chat),
-            web.post("/v1/completions", routes.completions),
+            web.post("/v1/chat/completions", routes.generate(ChatExchange)),
+            web.post("/v1/completions", routes.generate(CompletionsExchange)),
+            web.post("/v1/responses", routes.generate(ResponsesExchange)),
+            web.post("/v1/messages", routes.generate(MessagesExchange)),
+            web.post("/v1/messages/count_tokens", routes.count_tokens),
             web.get("/v1/models", routes.models),
             web.get("/v1/models/{name:.+}", routes.model),
             web.post("/tokenize", routes.tokenize),
@@ -55,11 +64,11 @@ class _Routes:
             "max_model_len": gateway.context,
         }
 
-    async def chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, ChatExchange)
+    def generate(self, api: type[Exchange]) -> Handler:
+        return partial(self._generate, api=api)
 
-    async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, CompletionsExchange)
+    async def count_tokens(self, request: web.Request) -> web.Response:
+        return json_response({"input_tokens": await asyncio.to_thread(self._count_tokens, await request.read())})
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card]})
@@ -91,18 +100,25 @@ class _Routes:
         self._check_model(exchange.model)
         # When the client leaves, this handler is cancelled, and leaving the block aborts the job.
         with await self._gateway.prepare(exchange.job) as generation:
-            exchange.prompt_ids = generation.prepared.prompt_ids
+            exchange.progress = generation
             if exchange.stream:
                 return await _stream(request, exchange, generation)
-            return json_response(exchange.whole(await generation.read_all(), generation.usage))
+            return json_response(exchange.whole(await generation.read_all()))
 
     def _tokenize(self, raw: bytes) -> list[int]:
         body, model = decode(raw), self._gateway.model
         self._check_model(body.get("model"))
         if "messages" in body:
-            return tokenize(read_conversation(body), model)
+            return tokenize(read_conversation(body), model, convert(body, Options).cache_salt)
         asked = convert(body, _TokenizeBody)
-        return tokenize(asked.prompt, model, add_bos=asked.add_special_tokens)
+        return model.tokenizer.encode(asked.prompt, add_bos=asked.add_special_tokens)
+
+    def _count_tokens(self, raw: bytes) -> int:
+        asked, job = messages.read_request(decode(raw))
+        self._check_model(asked.model)
+        conversation = job.prompts[0]
+        assert isinstance(conversation, Conversation)
+        return len(tokenize(conversation, self._gateway.model, asked.cache_salt))
 
     def _check_model(self, name: object) -> None:
         if name and name != self._gateway.name:
@@ -123,7 +139,7 @@ async def _stream(request: web.Request, exchange: Exchange, generation: Generati
         try:
             while not generation.done:
                 await response.write(await _next_events(exchange, generation))
-            ending = exchange.stream_end(generation.usage)
+            ending = exchange.stream_end()
         except RequestError as error:
             ending = exchange.stream_error(error)
         await response.write_eof(ending)
@@ -133,8 +149,11 @@ async def _stream(request: web.Request, exchange: Exchange, generation: Generati
 
 
 async def _next_events(exchange: Exchange, generation: Generation) -> bytes:
+    events = b""
     try:
         async with asyncio.timeout(_IDLE_S):
-            return b"".join(map(exchange.stream_delta, await generation.read()))
+            while not events and not generation.done:  # tokens within a call give nothing to send
+                events = b"".join(map(exchange.stream_delta, await generation.read()))
     except TimeoutError:
         return exchange.stream_idle()
+    return events

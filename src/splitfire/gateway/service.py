@@ -9,6 +9,7 @@ from splitfire.errors import SplitfireError
 from splitfire.gateway.generation import Generation
 from splitfire.gateway.link import WorkerLink
 from splitfire.gateway.metrics import Metrics
+from splitfire.gateway.misses import Turns
 from splitfire.gateway.prepare import prepare
 from splitfire.gateway.process import WorkerProcess
 from splitfire.gateway.router import route
@@ -23,6 +24,7 @@ class Gateway:
         self.fleet = fleet
         self.context = min(worker.ready.context for worker in fleet)
         self.metrics = Metrics(name, fleet)
+        self._turns = Turns()
 
     @classmethod
     async def start(cls, name: str, model: TextModel, process: WorkerProcess, options: WorkerOptions) -> Self:
@@ -41,8 +43,8 @@ class Gateway:
         """Raises RequestError for a bad job. The result starts running when it is entered."""
         arrived_s = time.monotonic()
         route(1, self.fleet)  # if there is no room, say so before the expensive work
-        prepared = await asyncio.to_thread(prepare, job, self.model, self.context)
-        return Generation(prepared, self.model.tokenizer, self.fleet, self.metrics, arrived_s)
+        prepared = await asyncio.to_thread(prepare, job, self.model, self._turns, self.context)
+        return Generation(prepared, self.model, self.fleet, self.metrics, arrived_s)
 
     def status(self) -> dict[str, Any]:
         return {"model": self.name, "context": self.context, "workers": [_status(worker) for worker in self.fleet]}

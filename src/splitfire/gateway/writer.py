@@ -1,9 +1,10 @@
-"""Writes one choice: turns its request's token events into text, logprobs and a reason for ending."""
+"""Writes one choice: turns its request's token events into text, calls, logprobs and a reason for ending."""
 
 from splitfire.api.job import Choice, TokenLogprob
 from splitfire.gateway.prepare import Prepared
 from splitfire.protocol.request import Event, Logprob
-from splitfire.text.conversation import Conversation
+from splitfire.text.calls.parser import AnswerParser, Parsed
+from splitfire.text.conversation import Conversation, Message, ToolCall
 from splitfire.text.detokenizer import Detokenizer, StopStrings
 from splitfire.text.tokenizer import Tokenizer
 
@@ -13,11 +14,16 @@ class ChoiceWriter:
         job, stop = prepared.job, prepared.job.options.stop
         prompt = index // job.options.n
         self.request = prepared.requests[index]
-        self.tokens = 0
+        self.generated: list[int] = []
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
         self._index = index
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, opens_text=isinstance(job.prompts[prompt], Conversation))
+        asked, plan = job.prompts[prompt], prepared.chat and prepared.chat.plan
+        self._detokenizer = Detokenizer(tokenizer, opens_text=isinstance(asked, Conversation) and not asked.prefill)
+        self._parser = AnswerParser(plan) if plan and (plan.forms or plan.reasoning != "off") else None
+        self._texts: list[str] = []
+        self._calls: list[ToolCall] = []
         self._stops = StopStrings([one for one in ([stop] if isinstance(stop, str) else stop) if one])
         self._echo = prepared.echoes[prompt] if job.echo else None
         self._echo_only = job.max_tokens == 0  # the worker still samples one token, which is dropped
@@ -38,21 +44,53 @@ class ChoiceWriter:
             delta.finish_reason = "length"
             return delta
         for place, token in enumerate(event.tokens):
-            self.tokens += 1
+            self.generated.append(token)
             delta.token_ids.append(token)
             if event.logprobs:
                 delta.logprobs.append(self._logprob(token, event.logprobs[place], self._offset))
-            if token not in self._tokenizer.special_ids and token not in self.request.stop_ids:
-                text = self._detokenizer.push(token)
-                self._offset += len(text)
-                delta.text += self._stops.push(text)
-                if self._stops.hit:
-                    delta.finish_reason = "stop"
-                    return delta
-        if event.finish:
-            delta.text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-            delta.finish_reason = "stop" if event.finish == "stop" or self._stops.hit else "length"
+            self._write_token(token, delta)
+            if self._stops.hit:
+                break
+        if event.finish and not self._stops.hit:
+            text = self._detokenizer.flush()
+            self._write_parsed(self._parser.finish(text) if self._parser else Parsed(content=text), delta)
+            delta.text += self._stops.flush()
+        if self._stops.hit:
+            delta.finish_reason, delta.stop_string = "stop", self._stops.hit
+        elif event.finish:
+            whole = event.finish == "stop" and not (self._parser and self._parser.in_call)
+            delta.finish_reason = "length" if not whole else "tool_calls" if self._calls else "stop"
+        self._texts.append(delta.text)
         return delta
+
+    def answer(self) -> Message:
+        """What a client would send back of all that has been written."""
+        return Message("assistant", "".join(self._texts), calls=tuple(self._calls))
+
+    def _write_token(self, token: int, delta: Choice) -> None:
+        parser = self._parser
+        if parser and token in parser.markers:
+            text = self._detokenizer.flush() + parser.markers[token]
+        elif token in self._tokenizer.special_ids or token in self.request.stop_ids:
+            return
+        else:
+            text = self._detokenizer.push(token)
+        self._offset += len(text)
+        if parser:
+            was_reasoning = parser.in_reasoning
+            self._write_parsed(parser.push(text), delta)
+            self.reasoning_tokens += was_reasoning or parser.in_reasoning
+        else:
+            delta.text += self._stops.push(text)
+
+    def _write_parsed(self, parsed: Parsed, delta: Choice) -> None:
+        """Stop strings apply to the content alone."""
+        delta.reasoning += parsed.reasoning
+        delta.text += self._stops.push(parsed.content)
+        if parsed.calls and not self._stops.hit:
+            delta.text += self._stops.flush()
+            delta.tool_calls += parsed.calls
+            self._calls += parsed.calls
 
     def _write_echo(self, delta: Choice) -> None:
         assert self._echo

@@ -21,9 +21,38 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # the call that a tool message answers
     name: str | None = None
+    origin: str = field(default="", compare=False)  # where it stands in the request, such as "input[3]"
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: dict[str, Any]
+    strict: bool
+    function: dict[str, Any]  # what the template is shown
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "required", "none"] = "auto"
+    names: tuple[str, ...] | None = None  # the tools that may be called; None is all of them
+    parallel: bool = True
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
     template_options: dict[str, Any] = field(default_factory=dict)
+    tools: tuple[Tool, ...] = ()
+    choice: ToolChoice = ToolChoice()
+    prefill: str = ""  # the start of the answer, which the model carries on
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        names = () if self.choice.mode == "none" else self.choice.names
+        return [tool for tool in self.tools if names is None or tool.name in names]
+
+
+def mend_surrogates(text: str) -> str:
+    """JavaScript clients cut strings in the middle of an emoji. Replace the half that is left."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -3,32 +3,41 @@
 import json
 from typing import Any
 
-from llguidance import LLMatcher
-
 from splitfire.errors import RequestError
 from splitfire.text.trial import GrammarTrials
 
 MAX_SCHEMA_BYTES = 1 << 18
 MAX_SCHEMA_DEPTH = 64
 
-# Enough blanks to indent, but too few for a model to get lost in. These replace any options that the schema brings.
-_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
+Schema = dict[str, Any]
+
+# Enough blanks to indent, but too few for a model to get lost in.
+_FREE_SPACING = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,24}"}
+_FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def json_grammar(schema: dict[str, Any], param: str, trials: GrammarTrials) -> str:
+def json_rule(schema: Schema, *, fixed_spacing: bool) -> str:
+    """The schema as the body of a Lark rule. Our options replace any that it brings."""
+    return "%json " + json.dumps(schema | {"x-guidance": _FIXED_SPACING if fixed_spacing else _FREE_SPACING})
+
+
+def json_grammar(schema: Schema, param: str, trials: GrammarTrials) -> str:
+    check_size(schema, param)
+    grammar = f"start: {json_rule(schema, fixed_spacing=False)}"
+    if problem := trials.problem(grammar):
+        raise RequestError(f"The schema cannot be enforced: {problem}", param=param)
+    return grammar
+
+
+def check_size(schema: Schema, param: str) -> None:
     if _depth(schema) > MAX_SCHEMA_DEPTH:
         raise RequestError(f"The schema is nested more than {MAX_SCHEMA_DEPTH} levels deep.", param=param)
     try:
-        source = json.dumps(schema | {"x-guidance": _OPTIONS}, allow_nan=False)
-        if len(source) > MAX_SCHEMA_BYTES:
-            raise RequestError(f"The schema is larger than {MAX_SCHEMA_BYTES >> 10} KiB.", param=param)
-        grammar = LLMatcher.grammar_from_json_schema(source)
-        problem = trials.problem(grammar)
+        size = len(json.dumps(schema, allow_nan=False))
     except (TypeError, ValueError) as error:
-        problem = str(error)
-    if problem:
-        raise RequestError(f"The schema cannot be enforced: {' '.join(problem.split())[:300]}", param=param)
-    return grammar
+        raise RequestError(f"The schema cannot be enforced: {error}", param=param) from None
+    if size > MAX_SCHEMA_BYTES:
+        raise RequestError(f"The schema is larger than {MAX_SCHEMA_BYTES >> 10} KiB.", param=param)
 
 
 def _depth(value: Any) -> int:

@@ -1,6 +1,8 @@
 """A model's tokenizer: text to ids, and each id to the bytes that it stands for."""
 
 import re
+import secrets
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_ANCHOR = secrets.token_hex(16)  # stands where a control token stood, since SentencePiece treats a start differently
 
 
 class Tokenizer:
@@ -32,9 +35,12 @@ class Tokenizer:
         self._add_configured_tokens()
         self._added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.added_ids: dict[str, int] = {added.content: token for token, added in self._added.items()}
+        self.eats_blanks_before = frozenset(added.content for added in self._added.values() if added.lstrip)
         self.size: int = max([self._backend.get_vocab_size(False), *(token + 1 for token in self._added)])
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
         self._pieces: dict[int, bytes] = {}
+        self._text_backends: dict[frozenset[int], tokenizers.Tokenizer] = {}
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -58,6 +64,19 @@ class Tokenizer:
             return ids[1:]
         return ids
 
+    def encode_segments(self, segments: Sequence[tuple[str, str]], controls: frozenset[int]) -> list[list[int]]:
+        """Each is one of `controls` (or nothing, at a prompt's start), then text that may spell more of them."""
+        batch = self._backend.encode_batch_fast(["".join(segment) for segment in segments], add_special_tokens=False)
+        encoded: list[list[int]] = [encoding.ids for encoding in batch]
+        for ids, (control, text) in zip(encoded, segments, strict=True):
+            if not controls.isdisjoint(ids[(first := bool(control)) :]):
+                text = text.lstrip() if control and self._added[self.added_ids[control]].rstrip else text
+                again = self._text_backend(controls).encode_batch_fast(
+                    [_ANCHOR * first + text], add_special_tokens=False
+                )
+                ids[first:] = again[0].ids[first:]
+        return encoded
+
     def offsets(self, text: str, count: int) -> list[int]:
         """Where in `text` each of the `count` tokens from `encode(text, add_bos=True)` begins."""
         return [start for start, _ in self._backend.encode_batch([text])[0].offsets[-count:]]
@@ -78,6 +97,16 @@ class Tokenizer:
     @cached_property
     def _starts_with_added_bos(self) -> bool:
         return bool(self._backend.encode("").ids)
+
+    def _text_backend(self, controls: frozenset[int]) -> tokenizers.Tokenizer:
+        """A copy that reads control tokens as text. Few conversations need it, so it is not made at start-up."""
+        if (backend := self._text_backends.get(controls)) is None:
+            backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+            backend.add_special_tokens([self._added[token].content for token in controls - self.special_ids])
+            backend.add_tokens([tokenizers.AddedToken(_ANCHOR, normalized=False)])
+            backend.encode_special_tokens = True
+            self._text_backends[controls] = backend
+        return backend
 
     def _find_piece(self, token: int) -> bytes:
         if added := self._added.get(token):

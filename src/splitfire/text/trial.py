@@ -5,12 +5,15 @@ stopped. Run as a program, this file is that other process: it answers each line
 """
 
 import contextlib
+import hashlib
 import json
+import re
 import signal
 import subprocess
 import sys
 import threading
-from functools import lru_cache
+
+from cachetools import LRUCache, cached
 
 from splitfire.spawn import spawn
 
@@ -24,7 +27,8 @@ class GrammarTrials:
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[bytes]] = []
-        self.problem = lru_cache(maxsize=1024)(self._try)  # agents send the same schemas every turn
+        # Agents send the same schemas every turn.
+        self.problem = cached(LRUCache(16384), _digest, threading.Lock())(self._try)
 
     def _try(self, grammar: str) -> str:
         """Why the grammar cannot be enforced; empty if it can."""
@@ -35,7 +39,7 @@ class GrammarTrials:
             process.stdin.flush()
         if answer := process.stdout.readline():
             self._idle.append(process)
-            return str(json.loads(answer))
+            return _plainly(json.loads(answer))
         process.communicate()
         return "it takes too long to compile" if process.returncode == -signal.SIGALRM else "it is too complex"
 
@@ -45,6 +49,15 @@ class GrammarTrials:
                 process.communicate()
             return process
         return spawn(__name__, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def _digest(grammar: str) -> bytes:
+    return hashlib.sha256(grammar.encode(errors="replace")).digest()
+
+
+def _plainly(problem: str) -> str:
+    """Without llguidance's pointer into a grammar that the client never saw."""
+    return " ".join(re.sub(r"^at \d+\(\d+\): |(?s:\n +\d+ \| .*)", "", problem).split())[:300]
 
 
 def _answer_lines() -> None:

@@ -1,0 +1,178 @@
+"""One tool's arguments in one syntax: the Lark rules that hold them to its schema, and how to read a raw value."""
+
+import json
+import re
+import time
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from splitfire.errors import RequestError
+from splitfire.text.calls.formats import JSON, PYTHON_CONSTANTS, Syntax
+from splitfire.text.calls.relax import relaxations, with_root
+from splitfire.text.calls.shapes import Shapes, field_of
+from splitfire.text.conversation import Tool
+from splitfire.text.schema import Schema, json_rule
+from splitfire.text.trial import GrammarTrials
+
+_DEADLINE_S = 20
+_MOST_UNORDERED = 64  # a rule's parameter has this many bits
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
+_BEYOND_FIELDS = {"allOf", "enum", "minProperties", "maxProperties", "patternProperties"}
+ANY = "/(?s:.*)/"
+
+
+class Arguments:
+    """`rules` define one called `name`. They allow the top-level keys in any order, each at most once."""
+
+    def __init__(self, name: str, schema: Schema, syntax: Syntax) -> None:
+        self.name = name
+        self.rules: list[str] = []
+        self.unenforced: set[str] = set()  # keywords that this syntax has no way to hold to
+        self.fields: dict[str, list[Any]] = {}  # each key's schemas
+        self._schema = schema
+        self._syntax = syntax
+        self._shapes = Shapes(schema)
+        self._others: list[Any] = []
+        plain = schema.keys() <= _PLAIN_OBJECT and schema.get("additionalProperties") is False
+        if syntax is JSON and not (plain and len(schema.get("properties", ())) <= _MOST_UNORDERED):
+            self.rules.append(f"{name}: {json_rule(schema, fixed_spacing=True)}")
+        else:
+            shapes = [self._object(f"{name}_{n}", shape) for n, shape in enumerate(self._shapes.of(schema))]
+            self.rules.append(f"{name}: {literal(syntax.open)} ({' | '.join(shapes)}) {literal(syntax.close)}")
+
+    def read(self, key: str, text: str) -> str:
+        """The JSON for a value that was written raw. Where it could be a string or something else, it is the latter."""
+        shapes = [shape for field in self.fields.get(key, self._others) for shape in self._shapes.of(field)]
+        others, value = [shape for shape in shapes if shape["type"] != "string"], PYTHON_CONSTANTS.get(text, text)
+        if others and (len(others) == len(shapes) or _accepts(self._json({"anyOf": others}), value)):
+            return value
+        return json.dumps(text, ensure_ascii=False)
+
+    def _object(self, name: str, shape: Schema) -> str:
+        syntax, required = self._syntax, shape.get("required", [])
+        self.unenforced |= shape.keys() & _BEYOND_FIELDS
+        keys = [
+            key for key in dict.fromkeys([*required, *shape.get("properties", {})]) if field_of(shape, key) is not False
+        ]
+        if len(required) > _MOST_UNORDERED or not set(required) <= set(keys):
+            raise ValueError("it requires too many keys, or one that it forbids")
+        steps = []  # each field's rule, the keys seen after it, and when it may come
+        for bit, key in enumerate(keys):
+            self.fields.setdefault(key, []).append(field := field_of(shape, key))
+            self.rules.append(f"{name}_k{bit}: {literal(syntax.key(key))} {self._value(f'{name}_v{bit}', field)}")
+            tracked = bit < _MOST_UNORDERED  # an optional key beyond these may repeat, and then its last value stands
+            steps.append((f"{name}_k{bit}", *((f"set_bit({bit})", f" %if bit_clear({bit})") if tracked else ("_", ""))))
+        if (others := shape.get("additionalProperties", not keys)) is not False:
+            self._others.append(others)
+            taken = "".join(f" & ~{literal(key)}" for key in shape.get("properties", {}) if key)
+            key = f"{literal(syntax.before_key)} (/[A-Za-z_][A-Za-z0-9_.-]{{0,63}}/{taken}) {literal(syntax.after_key)}"
+            self.rules += [
+                f"{name.upper()}_KEY: {key}",
+                f"{name}_k: {name.upper()}_KEY {self._value(f'{name}_v', others)}",
+            ]
+            steps.append((f"{name}_k", "_", ""))
+        if not steps:
+            return '""'
+        end = '""' + (f" %if is_ones([0:{len(required)}])" if required else "")
+        for state, lead in (("first", ""), ("more", literal(syntax.between))):
+            options = [f"{lead} {field} {name}_more::{seen}{when}" for field, seen, when in steps]
+            self.rules.append(f"{name}_{state}::_ : {' | '.join([end, *options])}")
+        return f"{name}_first::0"
+
+    def _value(self, name: str, field: Any) -> str:
+        syntax, after = self._syntax, literal(self._syntax.after_value)
+        if syntax is JSON:
+            return self._json(field)
+        shapes = self._shapes.of(field)
+        strings = [shape for shape in shapes if syntax.raw_strings and shape["type"] == "string"]
+        others = [shape for shape in shapes if shape not in strings]
+        options = [f"{self._json({'anyOf': others} if syntax.raw_strings else field)} {after}"] if others else []
+        for spelling, constant in PYTHON_CONSTANTS.items():
+            value = json.loads(constant)
+            kind = "null" if value is None else "boolean"
+            if any(shape["type"] == kind and value in shape.get("enum", [value]) for shape in others):
+                options.append(f"{literal(spelling)} {after}")
+        if strings:
+            # One terminal with its ending, which it cannot contain, so that the lexer knows where it stops.
+            ending = syntax.after_value.rstrip()
+            texts = " | ".join(map(self._raw_string, strings))
+            self.rules.append(
+                f"{name.upper()}: (({texts}) & {without(ending)} & ~({literal(ending.lstrip())} {ANY})) {after}"
+            )
+            options.append(name.upper())
+        if not options:
+            raise ValueError("an argument has no valid value")
+        return f"({' | '.join(options)})"
+
+    def _raw_string(self, shape: Schema) -> str:
+        self.unenforced |= shape.keys() & {"allOf", "format"}
+        limits = [f"/(?s:.{{{int(shape.get('minLength', 0))},{shape.get('maxLength', '')}}})/"]
+        if "enum" in shape:
+            limits.append(f"({' | '.join(map(literal, shape['enum']))})")
+        if pattern := shape.get("pattern"):
+            before, after = ("" if anchor in pattern.replace("[^", "") else ANY for anchor in "^$")
+            escaped = re.sub(r"\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), pattern)
+            limits.append(f"({before} /(?:{escaped})/ {after})")
+        return f"({' & '.join(limits)})"
+
+    def _json(self, field: Any) -> str:
+        return json_rule(with_root(field, self._schema), fixed_spacing=True)
+
+
+def constrain(
+    tools: Sequence[Tool], syntaxes: set[Syntax], trials: GrammarTrials
+) -> dict[tuple[str, Syntax], Arguments]:
+    """Each tool's arguments in each syntax, held as closely to its schema as a grammar can."""
+    deadline_s = time.monotonic() + _DEADLINE_S
+
+    def problem(rules: Sequence[str]) -> str:
+        if time.monotonic() > deadline_s:
+            raise RequestError("The tools' schemas take too long to compile.", param="tools")
+        return trials.problem("\n".join(rules))
+
+    def whole(schema: Schema) -> str:
+        return problem([f"start: {json_rule(schema, fixed_spacing=True)}"])
+
+    def fit(name: str, tool: Tool, syntax: Syntax) -> Arguments:
+        for schema in relaxations(tool.parameters, lambda part: not whole(part)):
+            if not (reason := whole(schema)):  # which also shows that it is well formed
+                try:
+                    arguments = Arguments(name, schema, syntax)
+                    reason = problem([f"start: {name}", *arguments.rules])
+                    if tool.strict and arguments.unenforced:
+                        reason = f"this model's call format cannot express {min(arguments.unenforced)}"
+                except (ValueError, RecursionError) as error:
+                    reason = str(error)
+                if not reason:
+                    return arguments
+            if tool.strict:
+                break
+        raise RequestError(f"The schema of the strict tool {tool.name} cannot be enforced: {reason}", param="tools")
+
+    return {
+        (tool.name, syntax): fit(f"{syntax.name}{n}", tool, syntax)
+        for n, tool in enumerate(tools)
+        for syntax in sorted(syntaxes, key=lambda syntax: syntax.name)
+    }
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def without(text: str) -> str:
+    """A terminal for any text that does not contain this."""
+    return f"~({ANY} {literal(text)} {ANY})"
+
+
+def _accepts(rule: str, text: str) -> bool:
+    matcher, data = LLMatcher(_byte_tokenizer(), f"start: {rule}", log_level=0), list(text.encode())
+    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
+
+
+@cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte")

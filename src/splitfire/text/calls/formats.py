@@ -1,0 +1,167 @@
+"""How each family of models writes tool calls. The grammar, the parser and written history all follow from this."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+THINK, END_THINK = "<think>", "</think>"
+MARKER = re.compile(r"<[^<>\s]+>")  # one token, in the models that were trained on it
+BARE_LEADS = ("\n", ". ", ": ", "! ")  # a call without a marker opens the answer, or follows one of these
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """How a call's arguments are written."""
+
+    name: str
+    open: str
+    before_key: str
+    after_key: str
+    after_value: str
+    between: str
+    close: str
+    raw_strings: bool = False  # a string is its own text, without quotes or escapes
+
+    def key(self, key: str) -> str:
+        return self.before_key + (_dumps(key)[1:-1] if self is JSON else key) + self.after_key
+
+    def write(self, arguments: dict[str, Any]) -> str:
+        fields = (
+            self.key(key) + (value if self.raw_strings and isinstance(value, str) else _dumps(value)) + self.after_value
+            for key, value in arguments.items()
+        )
+        return self.open + self.between.join(fields) + self.close
+
+
+JSON = Syntax("json", "{", '"', '": ', "", ", ", "}")
+PYTHON = Syntax("python", "", "", "=", "", ", ", "")
+XML = Syntax("xml", "", "<parameter=", ">\n", "\n</parameter>\n", "", "", raw_strings=True)
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way to write a turn's calls: `open`, then each `call` with `between` them, then `close`."""
+
+    call: str  # has NAME, then perhaps INDEX, then ARGUMENTS
+    open: str = ""
+    between: str | None = ""  # None allows only one call
+    close: str = ""
+    syntax: Syntax = JSON
+
+    @property
+    def before_name(self) -> str:
+        return self.call.partition("NAME")[0]
+
+    @property
+    def after_name(self) -> str:
+        return self.call.partition("NAME")[2].partition("ARGUMENTS")[0]
+
+    @property
+    def after_arguments(self) -> str:
+        return self.call.partition("ARGUMENTS")[2]
+
+    @property
+    def lead(self) -> str:
+        """All that comes before the first call's name."""
+        return self.open + self.before_name
+
+    def head(self, name: str, *, whole: bool = True) -> str:
+        """All that comes before the first call's arguments, or just enough to see where its name ends."""
+        return self.lead + name + (self.after_name if whole else self.after_name[0])
+
+    def write_call(self, name: str, arguments: dict[str, Any], index: int) -> str:
+        after_name = self.after_name.replace("INDEX", str(index))
+        return self.before_name + name + after_name + self.syntax.write(arguments) + self.after_arguments
+
+    def write(self, calls: Sequence[tuple[str, dict[str, Any]]], first_index: int = 0) -> str:
+        written = (self.write_call(*call, index) for index, call in enumerate(calls, first_index))
+        return self.open + ("\n" if self.between is None else self.between).join(written) + self.close
+
+    def translate(self, change: Callable[[str], str]) -> "Form":
+        between = self.between and change(self.between)
+        return replace(self, call=change(self.call), open=change(self.open), between=between, close=change(self.close))
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    signs: tuple[str, ...]  # a template in this format has all of these in its source
+    forms: tuple[Form, ...]  # all that its models are known to write, the usual one first
+    call_id: str | None = None  # the shape that ids must have in history
+    typescript: bool = False  # tools are declared in TypeScript, or else as JSON with sorted keys
+
+    @property
+    def markers(self) -> set[str]:
+        return {marker for form in self.forms for marker in MARKER.findall(form.open + form.call + form.close)}
+
+
+_NAMED = '{"name": "NAME", "arguments": ARGUMENTS}'
+_LLAMA = (
+    '{"name": "NAME", "parameters": ARGUMENTS}',
+    '{"name":"NAME","parameters":ARGUMENTS}',
+    '{"type": "function", "name": "NAME", "parameters": ARGUMENTS}',
+)
+_PYTHON_START, _PYTHON_END = "<|python_start|>", "<|python_end|>"
+_PYTHONIC = Form("NAME(ARGUMENTS)", "[", ", ", "]", PYTHON)
+
+
+def _deepseek(call: str, between: str) -> tuple[Form, ...]:
+    def marker(words: str) -> str:
+        return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
+
+    call = marker("tool call begin") + call.replace("SEP", marker("tool sep")) + marker("tool call end")
+    return (Form(call, marker("tool calls begin"), between, marker("tool calls end")),)
+
+
+HERMES = Format("hermes", ("<tool_call>",), (Form(f"<tool_call>\n{_NAMED}\n</tool_call>", between="\n"),))
+FORMATS = (
+    Format(
+        "kimi",
+        ("<|tool_call_argument_begin|>",),
+        (
+            Form(
+                "<|tool_call_begin|>functions.NAME:INDEX<|tool_call_argument_begin|>ARGUMENTS<|tool_call_end|>",
+                "<|tool_calls_section_begin|>",
+                close="<|tool_calls_section_end|>",
+            ),
+        ),
+        call_id="functions.{name}:{index}",
+        typescript=True,
+    ),
+    Format("deepseek-v3", ("tool\u2581sep", "```json"), _deepseek("functionSEPNAME\n```json\nARGUMENTS\n```", "\n")),
+    Format("deepseek-v3.1", ("tool\u2581sep",), _deepseek("NAMESEPARGUMENTS", "")),
+    Format(
+        "qwen3-coder",
+        ("<function=", "<parameter="),
+        (Form("<tool_call>\n<function=NAME>\nARGUMENTS</function>\n</tool_call>", between="\n", syntax=XML),),
+    ),
+    Format(
+        "granite",
+        ("<|tool_call|>", "<|start_of_role|>"),
+        tuple(Form(_NAMED, f"{marker}[", ", ", "]") for marker in ("<tool_call>", "<|tool_call|>")),
+    ),
+    Format(
+        "llama4",
+        ("<|header_start|>",),
+        (
+            *(Form(call) for call in _LLAMA),
+            _PYTHONIC,
+            replace(_PYTHONIC, open=_PYTHON_START + "[", close="]" + _PYTHON_END),
+            Form(_LLAMA[0], _PYTHON_START, close=_PYTHON_END),
+            Form(_LLAMA[0], _PYTHON_START + _PYTHON_END),
+        ),
+    ),
+    Format(
+        "llama3.1",
+        ("<|start_header_id|>", "ipython"),
+        tuple(Form(call, marker, between=None) for marker in ("", "<|python_tag|>") for call in _LLAMA),
+    ),
+    HERMES,
+)
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

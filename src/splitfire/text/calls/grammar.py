@@ -1,0 +1,123 @@
+"""Writes an answer's plan as a Lark grammar, in which a call that has opened can only be a valid one."""
+
+import re
+from itertools import groupby
+
+from splitfire.text.calls.arguments import ANY, literal, without
+from splitfire.text.calls.formats import BARE_LEADS, END_THINK, THINK, Form
+from splitfire.text.calls.plan import AnswerPlan
+from splitfire.text.schema import json_rule
+
+_JSON_LEXEME = re.compile(r'"[^"]*"|[:,] ?|.', re.DOTALL)
+
+
+def answer_grammar(plan: AnswerPlan) -> str | None:
+    """None where the model may write anything."""
+    if plan.content == "prose" and not plan.forms and not plan.forbids_calls:
+        return None
+    return _Writer(plan).grammar()
+
+
+class _Writer:
+    def __init__(self, plan: AnswerPlan) -> None:
+        self._plan = plan
+        self._markers = plan.dialect.markers
+        self._rules = [rule for arguments in plan.arguments.values() for rule in arguments.rules]
+        self._marked = [(n, form, one) for n, form in enumerate(plan.forms) if (one := self._markers.opener(form))]
+        self._bare = [(n, form) for n, form in enumerate(plan.forms) if not self._markers.opener(form)]
+
+    def grammar(self) -> str:
+        plan = self._plan
+        for n, form in enumerate(plan.forms):
+            self._add_form(n, form)
+        self._add("answer", self._prose() if plan.content == "prose" else self._without_prose())
+        start = ["answer"] if plan.reasoning != "open" else []
+        if plan.reasoning != "off":
+            end = self._then("THOUGHT", self._markers.mark(END_THINK))
+            gap = "" if plan.content == "prose" else r"/[ \n]{1,4}/?"
+            self._rules.append(f"THOUGHT: {self._text_without_calls()}")
+            self._add("thought", [f"{end} {gap} answer", *self._marked_calls("THOUGHT")])
+            start.append(f"{self._spell(self._markers.mark(THINK)) if plan.reasoning == 'possible' else ''} thought")
+        self._add("start", start)
+        return "\n".join(self._rules)
+
+    def _add_form(self, n: int, form: Form) -> None:
+        """`call{n}` runs from a name to the end of that call, and `rest{n}` from there to the end of the answer."""
+        name_end, *index_end = form.after_name.split("INDEX")
+        index = "".join(f"/[0-9]{{1,6}}/ {self._spell(text)}" for text in index_end)
+        self._add(
+            f"call{n}",
+            [f"{self._spell(name + name_end)} {index} {self._body(form, name)}" for name in self._plan.names],
+        )
+        more = self._plan.parallel and form.between is not None
+        repeat = f"({self._spell(f'{form.between}{form.before_name}')} call{n})*" if more else ""
+        self._add(f"rest{n}", [f"{repeat} {self._spell(form.close)}"])
+
+    def _body(self, form: Form, name: str) -> str:
+        return f"{self._plan.arguments[name, form.syntax].name} {self._spell(form.after_arguments)}"
+
+    def _prose(self) -> list[str]:
+        # At the very start, a bare form that opens like JSON is a call whatever name follows, so it must be a tool's.
+        openings = [form.lead for _, form in self._bare if form.lead.startswith("{")]
+        limits = [self._text_without_calls(), *(f"~(BLANKS {literal(one)} {ANY})" for one in openings)]
+        if self._plan.reasoning == "possible" and self._markers.mark(THINK) == THINK:
+            limits.append(f"~({literal(THINK)} {ANY})")
+        self._rules += [r"BLANKS: /[ \n]*/", f"PROSE: {' & '.join(limits)}"]
+        options = ["PROSE", *self._marked_calls("PROSE")]
+        if self._bare:
+            self._rules += [
+                "START: BLANKS | LEAD",
+                rf"LEAD: (PROSE & ~BLANKS) ({' | '.join(map(literal, BARE_LEADS))})",
+                f"NAMES: {' | '.join(map(literal, self._plan.names))}",
+                r'WORD: /[^"(\s]*/',
+            ]
+        for n, form in self._bare:  # what follows is a call if it names a tool, and otherwise more prose
+            self._rules.append(rf'other{n}[lazy]: (WORD /["(\s]/) & ~(NAMES {literal(form.after_name[0])})')
+            lead = "LEAD" if form.lead in openings else "START"
+            options.append(f"{self._then(lead, form.lead)} (call{n} rest{n} | other{n} answer | WORD)")
+            if form.lead in openings:
+                options.append(f"{self._then('BLANKS', form.lead)} call{n} rest{n}")
+        return options
+
+    def _without_prose(self) -> list[str]:
+        options = [f"{self._spell(form.lead)} call{n} rest{n}" for n, form, _ in self._marked]
+        for n, form in self._bare:
+            for name in self._plan.names:
+                # In JSON's own lexemes: the lexer takes the longest, and so would never let JSON content begin.
+                head = " ".join(map(literal, _JSON_LEXEME.findall(form.head(name))))
+                options.append(f"{head} {self._body(form, name)} rest{n}")
+        if isinstance(schema := self._plan.content, dict):
+            options.append(json_rule(schema, fixed_spacing=bool(self._bare)))
+        return options
+
+    def _marked_calls(self, text: str) -> list[str]:
+        options = []
+        for opener, group in groupby(sorted(self._marked, key=lambda entry: entry[2]), lambda entry: entry[2]):
+            forms = [f"{self._spell(form.lead[len(opener) :])} call{n} rest{n}" for n, form, _ in group]
+            options.append(f"{self._then(text, opener)} ({' | '.join(forms)})")
+        return options
+
+    def _text_without_calls(self) -> str:
+        """Text never has a marker token. Where no call may follow, it may not spell an opening marker either."""
+        forms = [] if self._plan.forms else self._plan.dialect.forms
+        openers = {one for one in map(self._markers.opener, forms) if one and one not in self._markers.id_of}
+        return " & ".join([ANY, *map(without, sorted(openers))])
+
+    def _then(self, text: str, end: str) -> str:
+        """The terminal `text`, up to and including the first `end`."""
+        if end in self._markers.id_of:
+            return f"{text} {self._spell(end)}"
+        name = f"until{len(self._rules)}"
+        self._rules.append(f"{name}[lazy]: {text} {literal(end)}")
+        return name
+
+    def _spell(self, text: str) -> str:
+        ids = self._markers.id_of
+        runs = groupby(text, ids.__contains__)
+        spelt = [
+            " ".join(f"<[{ids[one]}]>" for one in run) if marked else literal("".join(run)) for marked, run in runs
+        ]
+        return " ".join(spelt) or '""'
+
+    def _add(self, name: str, options: list[str]) -> None:
+        self._rules.append(f"{name}: {' | '.join(options)}")

@@ -1,0 +1,120 @@
+"""The real gateway in front of a worker that says what a script tells it to, if the request's grammar allows."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+
+from aiohttp import web
+from llguidance import LLMatcher, LLTokenizer
+
+from splitfire.gateway.link import WorkerLink
+from splitfire.gateway.routes import build_app
+from splitfire.gateway.service import Gateway
+from splitfire.protocol.messages import (
+    HEADER,
+    Load,
+    Ready,
+    Report,
+    Start,
+    Submit,
+    WorkerOptions,
+    decode_to_worker,
+    frame,
+)
+from splitfire.protocol.request import Event
+from splitfire.text.encoder import shared_length
+from splitfire.text.model import TextModel
+
+from support.checkpoints import EOS
+from support.servers import Endpoint
+
+PAGE = 16
+
+
+def grammar_tokenizer(folder):
+    return LLTokenizer((folder / "tokenizer.json").read_text(), None, [EOS])
+
+
+class ScriptedServer(Endpoint):
+    """`script` is an answer, as text or ids, or a function from the prompt's text to one."""
+
+    def __init__(self, folder, context, **options):
+        self.text_model, self._grammar_tokenizer = TextModel(folder, **options), grammar_tokenizer(folder)
+        self.script, self.pause_s, self.requests, self.cache = "", 0, [], []
+        self._context = context
+
+    @property
+    def prompt(self):
+        return self.decode(self.requests[-1].prompt)
+
+    def decode(self, ids):
+        return b"".join(map(self.text_model.tokenizer.piece, ids)).decode(errors="replace")
+
+    def _answer(self, request):
+        self.requests.append(request)
+        answer = self.script(self.prompt) if callable(self.script) else self.script
+        tokens = self.text_model.tokenizer.encode(answer, add_bos=False) if isinstance(answer, str) else answer
+        tokens = [*tokens, EOS][: request.max_tokens]
+        if request.grammar:
+            matcher = LLMatcher(self._grammar_tokenizer, request.grammar, log_level=0)
+            if not matcher.consume_tokens(tokens):
+                return [Event(request.id, finish="error", error=f"the grammar forbids the script: {answer}")]
+        hits = [shared_length(old, request.prompt[:-1]) for salt, old in self.cache if salt == request.salt]
+        self.cache.append((request.salt, request.prompt + tokens[:-1]))
+        events = [Event(request.id, [token]) for token in tokens]
+        events[0].cached_tokens = max(hits, default=0) // PAGE * PAGE
+        events[-1].finish = "stop" if tokens[-1] == EOS else "length"
+        return events
+
+    async def _work(self, connection):
+        reader, writer = await asyncio.open_connection(sock=connection)
+        writer.write(frame(Ready(self._context, 1 << 20, PAGE, "cpu", "float32", "scripted")))
+
+        async def beat():
+            while True:
+                writer.write(frame(Report([], Load())))
+                await asyncio.sleep(0.2)
+
+        async def read():
+            while True:
+                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+                message = decode_to_worker(await reader.readexactly(size))
+                for request in message.requests if isinstance(message, Submit) else ():
+                    for event in self._answer(request):
+                        writer.write(frame(Report([event], Load())))
+                        await asyncio.sleep(self.pause_s)
+
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError):
+            await asyncio.gather(beat(), read())
+
+    async def start(self):
+        ours, theirs = socket.socketpair()
+        self._worker, link = asyncio.create_task(self._work(theirs)), WorkerLink("scripted", 0)
+        await link.start(ours, Start("", 0, [], WorkerOptions()))
+        self._gateway = Gateway("MODEL", self.text_model, [link])
+        self._runner = web.AppRunner(build_app(self._gateway, None), handler_cancellation=True, shutdown_timeout=1)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        return f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+
+    async def stop(self):
+        self._gateway.close()
+        await self._runner.cleanup()
+        self._worker.cancel()
+        await asyncio.gather(self._worker, return_exceptions=True)
+
+
+@contextlib.contextmanager
+def scripted(folder, context=65536, **options):
+    server, loop = ScriptedServer(folder, context, **options), asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    Endpoint.__init__(server, asyncio.run_coroutine_threadsafe(server.start(), loop).result())
+    try:
+        yield server
+    finally:
+        asyncio.run_coroutine_threadsafe(server.stop(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
