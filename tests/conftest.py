@@ -5,10 +5,7 @@ from functools import cache
 import pytest
 import torch
 
-from splitfire import SplitfireError
-from splitfire.checkpoint.hub import locate
-
-from support.checkpoints import REAL_MODEL, write_checkpoint
+from support.checkpoints import REAL_MODEL, download, write_checkpoint
 from support.servers import ENV, ROOT
 from support.templates import template_source, write_text_model
 
@@ -33,15 +30,6 @@ def tiny(tmp_path_factory):
 def folder(tiny, tmp_path):
     """A copy of `tiny` to damage."""
     return shutil.copytree(tiny, tmp_path / "model")
-
-
-def download(name):
-    try:
-        return locate(name)
-    except SplitfireError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")

@@ -1,13 +1,18 @@
 """Tiny random checkpoints, written by transformers, with a small tokenizer trained here."""
 
 import json
+import os
 import textwrap
 from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from splitfire import SplitfireError
+from splitfire.checkpoint.hub import locate
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOOL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -76,3 +81,12 @@ def oracle(folder):
 def oracle_logits(folder, tokens):
     """[len(tokens), rows]: what float32 transformers predicts after each token."""
     return oracle(folder)(torch.tensor([tokens])).logits[0]
+
+
+def download(name):
+    try:
+        return locate(name)
+    except SplitfireError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))

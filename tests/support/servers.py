@@ -83,3 +83,17 @@ def serve(model, *flags, key=None, command=SPLITFIRE, env=ENV):
         finally:
             process.kill()
             process.wait()
+
+
+def assert_recorded_requests_are_answered(server, shared, **overrides):
+    paths = sorted((shared / "client-requests").glob("*.json"))
+    assert paths
+    for recorded in map(json.loads, map(Path.read_text, paths)):
+        status, reply = server.call(recorded["route"], recorded["body"] | overrides, recorded["headers"])
+        assert status == 200, reply
+        if isinstance(reply, dict):
+            assert reply["input_tokens"] > 0
+        else:
+            assert re.search(
+                r'"finish_reason":"|event: (response.completed|response.incomplete|message_stop)', reply
+            ), reply

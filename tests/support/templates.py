@@ -8,7 +8,7 @@ import re
 import pytest
 import tokenizers
 
-from support.checkpoints import TEMPLATE, tiny_tokenizer
+from support.checkpoints import TEMPLATE, TOOL_MODEL, download, tiny_tokenizer
 
 # Written here from the format's description, since no package carries Kimi K2.5's own.
 KIMI = """
@@ -44,12 +44,7 @@ def template_source(name):
         source = _installed("transformers", "transformers/models/llama4/processing_llama4.py")
         return ast.literal_eval(re.search(r"^chat_template = (.*)", source, re.MULTILINE)[1])
     if name == "granite":
-        from huggingface_hub import hf_hub_download
-
-        from support.checkpoints import TOOL_MODEL
-
-        with open(hf_hub_download(TOOL_MODEL, "tokenizer_config.json")) as file:  # noqa: PTH123
-            return json.load(file)["chat_template"]
+        return json.loads((download(TOOL_MODEL) / "tokenizer_config.json").read_text())["chat_template"]
     return {"kimi": KIMI, "plain": TEMPLATE}.get(name) or _installed("trl", f"trl/chat_templates/{name}.jinja")
 
 

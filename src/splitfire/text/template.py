@@ -37,7 +37,8 @@ class ChatTemplate:
             raise SplitfireError(f"the chat template in {folder} is broken on line {error.lineno}: {error}") from None
 
     def render(self, messages: list[Plain], tools: list[Plain] | None, options: Plain) -> str:
-        template = self._templates.get("tool_use" if tools else "default", self._templates.get("default"))
+        has_tools = tools or any("tool_calls" in message or message["role"] == "tool" for message in messages)
+        template = self._templates.get("tool_use" if has_tools else "default", self._templates.get("default"))
         if template is None:
             raise RequestError("This model has no chat template: send a prompt to /v1/completions.", param="messages")
         try:
