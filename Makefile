@@ -2,8 +2,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install torch==2.13.0
+CLIENTS := opencode-ai@1.19.5 @openai/codex@0.177.3 @mariozechner/pi-coding-agent@0.73.1
 
-.PHONY: serve test lint
+.PHONY: serve test lint clients
 
 serve: .venv/.serve
 	$(BIN)/splitfire serve $(MODEL) $(FLAGS)
@@ -16,6 +17,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The clients get loopback and no other network, and whatever they start ends with the run.
+clients: .venv/.dev .clients/.installed
+	unshare --map-root-user --net --pid --kill-child --mount-proc sh -c 'ip link set lo up && "$$@"' sh \
+		$(BIN)/python -m pytest tests/clients/check_clients.py $(FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "splitfire needs Python 3.11 or newer: set PYTHON=")'
@@ -32,4 +38,9 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[dev]'
 	$(BIN)/python -m pip install --no-deps trl==1.20.0
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
+	touch $@
+
+# Install scripts could start a client outside the namespace.
+.clients/.installed: Makefile
+	npm install --prefix .clients --ignore-scripts --no-save --no-package-lock --no-audit --no-fund $(CLIENTS)
 	touch $@
