@@ -45,7 +45,8 @@ def test_every_kernel_compiles_and_fits(dry_run):
         assert long == ["wgmma" if dry_run["architecture"] == 90 else "mma.sync", "cp.async"]
         assert short == ["mma.sync", "cp.async"]
     if dry_run["half"] and dry_run["architecture"] == 90:
-        assert not any(k["spilled_bytes"] for k in kernels)
+        long = next(k for k in kernels if k["name"] == "_attend")
+        assert long["spilled_bytes"] < 512 and not any(k["spilled_bytes"] for k in kernels if k is not long)
 
 
 def test_steps_neither_wait_for_the_device_nor_compile_after_the_warm_up(dry_run):

@@ -108,7 +108,7 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
     if family == "granitemoe":
         config = replace(config, intermediate_size=1024, num_local_experts=32, num_experts_per_tok=8)
     kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), head_size, heads // kv_heads)
-    kernels.processors, kernels.hopper = 132, architecture == "90"
+    kernels.processors = 132
     model = build_model(Builder(kernels), config)
     plan = plan_memory(model, Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), free=80 << 30)
     with Memory() as memory:

@@ -144,7 +144,7 @@ def tile_rows(head_size: int, group: int, dtype: torch.dtype) -> tuple[int, int]
     return max(16, least), max(32 if _is_wide(head_size, dtype) else 128, least)
 
 
-def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, processors: int, hopper: bool) -> Tensor:
+def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, processors: int) -> Tensor:
     """Tiles split their keys until they fill the processors, which a few tokens on a long context could not."""
     _, kv_heads, page_size, head_size = cache.keys.shape
     group, width = q.shape[1] // head_size // kv_heads, max(16, triton.next_power_of_2(head_size))
@@ -160,16 +160,16 @@ def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, processo
         _attend[len(tiles), kv_heads, splits](
             q, cache.keys, cache.values, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
             q.stride(0), batch.page_table.stride(0), scale * math.log2(math.e), *shape, page_size, rows,
-            num_warps=8 if rows > 64 else 4,  # with fewer, a long tile's sums spill out of the registers
+            num_warps=4,  # a long tile spills a few registers, but a similar kernel ran a quarter slower with eight
             num_stages=1 if _is_wide(head_size, q.dtype) else stages,
         )  # fmt: skip
         if splits > 1:
             _join_parts[len(tiles), kv_heads * group](out, parts, logs, tiles, splits, *shape, rows, MAX_SPLITS)
 
-    # Looking up a page takes half of the stages. Five keep one page loading while another is read, but only Hopper
-    # has the shared memory for that beside a long tile. A processor runs one long tile at a time, or four short ones.
+    # Looking up a page takes half of the stages. Five keep one page loading while another is read; a long tile has
+    # no shared memory for that, and overlaps with a second program on its processor instead. Four short ones fit.
     if count := len(batch.long_tiles) * kv_heads:
-        attend(batch.long_tiles, long_rows, processors // count, 5 if hopper else 3)
+        attend(batch.long_tiles, long_rows, 2 * processors // count, 3)
     if count := len(batch.short_tiles) * kv_heads:
         attend(batch.short_tiles, short_rows, -(-4 * processors // count), 5)
     return out

@@ -25,7 +25,6 @@ class GpuKernels(Kernels):
         self.tile_rows = attention.tile_rows(head_size, group, dtype)
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         self.processors: int = gpu.multi_processor_count if gpu else 4
-        self.hopper = bool(gpu and gpu.major == 9)
 
     def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
         return experts.routed_linear(x, packed, routes)
@@ -42,7 +41,7 @@ class GpuKernels(Kernels):
         return rowwise.rope_and_cache(qkv, batch, cache, cos_sin, norm)
 
     def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
-        return attention.attention(q, batch, cache, scale, self.processors, self.hopper)
+        return attention.attention(q, batch, cache, scale, self.processors)
 
     def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         return sampling.sample(logits, controls, seeds, positions)
