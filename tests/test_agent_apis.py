@@ -195,6 +195,18 @@ def test_responses_namespaces_and_freeform_tools(server):
     assert server.call("/v1/responses", {"input": "?", "tools": tools})[0] == 500
 
 
+def test_reasoning_returns_through_encrypted_content_if_it_is_ours(server):
+    server.script = ANSWER
+    sealed = server.client.responses.create(model="MODEL", input="?").output[0].encrypted_content
+    for content, shown in ((sealed, "Ask both."), ("gAAAAplain:x", "")):
+        items = [
+            {"type": "reasoning", "summary": [], "encrypted_content": content},
+            {"role": "assistant", "content": "A"},
+        ]
+        server.client.responses.create(model="MODEL", input=USER + items)
+        assert f"<think>\n{shown}\n</think>\n\nA" in server.prompt
+
+
 def test_each_apis_tool_choice_and_output_format_reach_the_grammar(server):
     def refused(api, script, **body):
         server.script = script

@@ -47,7 +47,7 @@ class Turn:
         matcher, tokens = self._matcher.deep_copy(), self.encode(opening)
         assert matcher.consume_tokens(tokens)
         closers = '"', "}", "]", ")", ", ", "\n</parameter>\n", "</think>", "</", "label=", "<parameter=label>"
-        endings = list(map(self.encode, closers))
+        endings = list(map(self.encode, (*closers, '"label"')))
         while len(tokens) < 3000 and not matcher.is_stopped():
             allowed = np.flatnonzero(
                 np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")

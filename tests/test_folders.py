@@ -13,6 +13,7 @@ from splitfire.checkpoint import identity
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.hub import locate
 from splitfire.engine.memory import Tuning, plan_memory
+from splitfire.gateway.misses import Turns
 from splitfire.gateway.prepare import prepare
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model
@@ -95,13 +96,15 @@ def test_files_saved_on_windows_read_the_same(tiny, folder, encoding):
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_text(path.read_text() + "\n", encoding=encoding, newline="\r\n")
     job = Job([Conversation([Message("user", "hi")])], Options())
-    assert prepare(job, TextModel(folder), 99).prompt_ids == prepare(job, TextModel(tiny), 99).prompt_ids
+    assert (
+        prepare(job, TextModel(folder), Turns(), 99).prompt_ids == prepare(job, TextModel(tiny), Turns(), 99).prompt_ids
+    )
     assert read_model_config(folder) == read_model_config(tiny)
 
 
 def test_sampling_defaults_come_from_the_generation_config(folder):
     def prepared(**options):
-        return prepare(Job(["hi"], Options(**options)), TextModel(folder), 99).requests[0]
+        return prepare(Job(["hi"], Options(**options)), TextModel(folder), Turns(), 99).requests[0]
 
     edit_json(folder / "generation_config.json", temperature=0.6, top_k=20, repetition_penalty=1.05, max_new_tokens=7)
     request = prepared(top_p=0.5)

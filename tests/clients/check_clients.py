@@ -87,10 +87,7 @@ class Agent:
 
 @pytest.mark.parametrize("template", STYLES)
 @pytest.mark.parametrize(("client", "api"), RUNS)
-def test_a_client_reads_edits_and_answers(text_folder, tmp_path, caplog, request, client, api, template):
-    if (client, api) == ("opencode", "responses") and STYLES[template][0]:
-        reason = "opencode drops reasoning that comes without encrypted_content"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=pytest.fail.Exception, strict=True))
+def test_a_client_reads_edits_and_answers(text_folder, tmp_path, caplog, client, api, template):
     caplog.set_level("INFO", "aiohttp.access")
     home, project, steps = tmp_path / "home", tmp_path / "project", STEPS[client]
     search_path = os.pathsep.join([*(str(MODULES / folder) for folder in PROGRAMS), os.environ["PATH"]])

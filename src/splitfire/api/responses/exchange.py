@@ -7,7 +7,7 @@ import uuid
 
 from splitfire.api.exchange import Exchange, Json, cache_miss, named_event
 from splitfire.api.job import Choice, Usage
-from splitfire.api.responses.request import read_request
+from splitfire.api.responses.request import PLAIN_REASONING, read_request
 from splitfire.errors import RequestError
 from splitfire.text.conversation import ToolCall
 
@@ -97,8 +97,10 @@ class ResponsesExchange(Exchange):
             return b""
         part = self._part("".join(self._pieces))
         events = self._part_event(f"{self._kind}.done", text=part["text"], logprobs=[])
+        # Some clients send reasoning back only in this field, and without it the next turn would miss the cache.
+        sealed = {"encrypted_content": PLAIN_REASONING + part["text"]} if self._kind == "reasoning_text" else {}
         self._kind = None
-        return events + self._part_event("content_part.done", part=part) + self._close(status, content=[part])
+        return events + self._part_event("content_part.done", part=part) + self._close(status, content=[part], **sealed)
 
     def _write_call(self, call: ToolCall) -> bytes:
         declared = self._declared[call.name]

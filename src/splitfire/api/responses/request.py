@@ -12,6 +12,7 @@ from splitfire.api.job import Job, JsonSchema, Limit, Options, ResponseFormat
 from splitfire.errors import RequestError
 from splitfire.text.conversation import Message, Tool, ToolCall, ToolChoice
 
+PLAIN_REASONING = "plain:"  # marks an `encrypted_content` of ours, which is not encrypted
 _NEED_STATE = ("previous_response_id", "conversation", "background", "prompt")
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 _DEFAULT_NAMESPACE = "functions"
@@ -40,6 +41,7 @@ class _Item(Struct):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[_Part] | None = None
     summary: list[_Part] | None = None
+    encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
@@ -164,7 +166,8 @@ def _message(item: _Item, origin: str) -> Message | None:
         text = _text(item.content, "" if item.role == "assistant" else "\n")
         return Message("system" if item.role == "developer" else item.role, text, origin=origin)
     if item.type == "reasoning":
-        text = _text(item.content or item.summary, "\n")
+        foreign, _, ours = (item.encrypted_content or "").partition(PLAIN_REASONING)
+        text = ours if ours and not foreign else _text(item.content or item.summary, "\n")
         return Message("assistant", reasoning=text, origin=origin) if text else None
     if item.type in ("function_call", "custom_tool_call"):
         if not item.name:

@@ -19,7 +19,6 @@ from splitfire.text.trial import GrammarTrials
 
 _DEADLINE_S = 20
 _MOST_UNORDERED = 64  # a rule's parameter has this many bits
-_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _BEYOND_FIELDS = {"allOf", "enum", "minProperties", "maxProperties", "patternProperties"}
 ANY = "/(?s:.*)/"
 
@@ -36,12 +35,12 @@ class Arguments:
         self._syntax = syntax
         self._shapes = Shapes(schema)
         self._others: list[Any] = []
-        plain = schema.keys() <= _PLAIN_OBJECT and schema.get("additionalProperties") is False
-        if syntax is JSON and not (plain and len(schema.get("properties", ())) <= _MOST_UNORDERED):
+        shapes = self._shapes.of(schema)
+        if syntax is JSON and not all(map(_is_just_fields, shapes)):  # then keys have to come in the schema's order
             self.rules.append(f"{name}: {json_rule(schema, fixed_spacing=True)}")
         else:
-            shapes = [self._object(f"{name}_{n}", shape) for n, shape in enumerate(self._shapes.of(schema))]
-            self.rules.append(f"{name}: {literal(syntax.open)} ({' | '.join(shapes)}) {literal(syntax.close)}")
+            options = " | ".join(self._object(f"{name}_{n}", shape) for n, shape in enumerate(shapes))
+            self.rules.append(f"{name}: {literal(syntax.open)} ({options}) {literal(syntax.close)}")
 
     def read(self, key: str, text: str) -> str:
         """The JSON for a value that was written raw. Where it could be a string or something else, it is the latter."""
@@ -54,9 +53,7 @@ class Arguments:
     def _object(self, name: str, shape: Schema) -> str:
         syntax, required = self._syntax, shape.get("required", [])
         self.unenforced |= shape.keys() & _BEYOND_FIELDS
-        keys = [
-            key for key in dict.fromkeys([*required, *shape.get("properties", {})]) if field_of(shape, key) is not False
-        ]
+        keys = [key for key in _named_keys(shape) if field_of(shape, key) is not False]
         if len(required) > _MOST_UNORDERED or not set(required) <= set(keys):
             raise ValueError("it requires too many keys, or one that it forbids")
         steps = []  # each field's rule, the keys seen after it, and when it may come
@@ -67,7 +64,7 @@ class Arguments:
             steps.append((f"{name}_k{bit}", *((f"set_bit({bit})", f" %if bit_clear({bit})") if tracked else ("_", ""))))
         if (others := shape.get("additionalProperties", not keys)) is not False:
             self._others.append(others)
-            taken = "".join(f" & ~{literal(key)}" for key in shape.get("properties", {}) if key)
+            taken = "".join(f" & ~{literal(key)}" for key in _named_keys(shape) if key)
             key = f"{literal(syntax.before_key)} (/[A-Za-z_][A-Za-z0-9_.-]{{0,63}}/{taken}) {literal(syntax.after_key)}"
             self.rules += [
                 f"{name.upper()}_KEY: {key}",
@@ -157,6 +154,15 @@ def constrain(
         for n, tool in enumerate(tools)
         for syntax in sorted(syntaxes, key=lambda syntax: syntax.name)
     }
+
+
+def _named_keys(shape: Schema) -> list[str]:
+    """The required ones first."""
+    return list(dict.fromkeys([*shape.get("required", []), *shape.get("properties", {})]))
+
+
+def _is_just_fields(shape: Schema) -> bool:
+    return 0 < len(_named_keys(shape)) <= _MOST_UNORDERED and not shape.keys() & _BEYOND_FIELDS
 
 
 def literal(text: str) -> str:
