@@ -68,6 +68,7 @@ def responses(server, history, stream, limit=999, **body):
         assert [event.item.id for event in seen if event.type.endswith("item.done")] == [i.id for i in reply.output]
     else:
         reply = server.client.responses.create(**asked)
+        type(reply.usage).model_validate(reply.usage.to_dict())
     calls = [item for item in reply.output if item.type == "function_call"]
     results = [{"type": "function_call_output", "call_id": call.call_id, "output": "Fine."} for call in calls]
     return (
@@ -257,6 +258,20 @@ def test_messages_counts_tokens_drops_the_billing_line_and_continues_a_prefill(s
         assert server.prompt.startswith("<|im_start|>system\nBe brief.<") and server.prompt.endswith("\n\nThis")
 
 
+def test_history_from_other_servers_is_accepted(server):
+    server.script, text = "Ok.", {"type": "text", "text": "SAID", "thinking": None}
+    searched = [{"type": "server_tool_use", "input": {}}, {"type": "web_search_tool_result", "content": {"a": 1}}, text]
+    found = [{"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "SHOWN"}]}]
+    shell = {"type": "shell_call_output", "output": [{"stdout": ""}]}
+    for route, history in [
+        ("messages", [{"role": "assistant", "content": searched}, {"role": "user", "content": found}]),
+        ("chat/completions", [{"role": "assistant", "content": [{"type": "thinking", "thinking": "SHOWN"}, text]}]),
+        ("responses", [shell, {"type": None, "role": "user", "content": "SAID SHOWN"}]),
+    ]:
+        assert server.call(f"/v1/{route}", {"messages": USER + history, "input": USER + history})[0] == 200
+        assert "SAID" in server.prompt and "SHOWN" in server.prompt
+
+
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 NAMED = {"type": "function", "function": {"name": "other"}}
 
@@ -291,7 +306,7 @@ NAMED = {"type": "function", "function": {"name": "other"}}
             {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": [IMAGE]}]}]},
             "image",
         ),
-        ("messages", {"messages": [{"role": "user", "content": [{"type": "web_result", "content": {}}]}]}, "content"),
+        ("messages", {"messages": [{"role": "user", "content": [{"type": "tool_result", "content": {}}]}]}, "content"),
         ("messages", {"messages": [{"role": "user", "content": "word " * 9000}]}, "prompt is too long"),
         ("messages", {"max_tokens": 0}, "max_tokens"),
         ("messages/count_tokens", {"messages": []}, "messages"),

@@ -13,6 +13,12 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from splitfire.protocol.request import Request, Sampling
+from splitfire.text.model import TextModel
+from splitfire.training.fit import Trainer
+from splitfire.training.publish import publish
+from splitfire.training.settings import Settings
+from splitfire.training.student import Student
+from splitfire.training.target import Example, Target
 
 from support.checkpoints import EOS, VOCAB, oracle_logits, tiny_tokenizer
 from support.engines import HAS_GPU, TRITON_HALF, make_engine, make_kernels, run
@@ -26,6 +32,9 @@ FEATURES = [
     "pre-emption",
     "good drafts",
     "wrong drafts",
+    "forced drafts",
+    "suffix drafts",
+    "eagle3 drafts",
     "grammar",
     "padded graphs",
     "resumption",
@@ -62,20 +71,25 @@ def workload(grammar):
     return [replace(request, logprobs=2) for request in requests]
 
 
-def drafter_for(features, known):
+def scripted_guess(features, known):
     """Good drafts are the known answer. Wrong ones are noise, or with both, the answer spoilt here and there."""
     rng = random.Random(1)
     spoilt = ("wrong drafts" in features) * (0.3 if "good drafts" in features else 1)
 
-    def draft(sequence):
-        following = known[sequence.request.id].tokens[sequence.planned + 1 - len(sequence.request.prompt) :] + [9] * 4
+    def draft(sequence, position):
+        following = known[sequence.request.id].tokens[position - len(sequence.request.prompt) :] + [9] * 4
         return [rng.randrange(VOCAB) if rng.random() < spoilt else token for token in following[: rng.randrange(5)]]
 
     return draft if features & {"good drafts", "wrong drafts"} else None
 
 
-def generate(folder, kernels, features, known=None):
-    requests, rng = workload("grammar" in features), random.Random(2)
+def has_grammar(features):
+    return bool(features & {"grammar", "forced drafts"})
+
+
+def generate(folder, kernels, features, plain=None, head=None):
+    requests, rng = workload(has_grammar(features)), random.Random(2)
+    sources = [name for name in ("forced", "suffix", "eagle3") if f"{name} drafts" in features]
     if "padded graphs" in features:
         kernels.graph_sizes = (4, 8, 24)
 
@@ -87,7 +101,9 @@ def generate(folder, kernels, features, known=None):
             step_tokens=7 if "small chunks" in features else 256,
             kv_tokens=256 if "scarce pages" in features else 2048,
             slots=1 if "one at a time" in features else 8,
-            drafter=drafter_for(features, known),
+            guess=scripted_guess(features, plain and plain[has_grammar(features)]),
+            sources=sources,
+            draft=head if "eagle3" in sources else None,
         )
 
     def disturb(turn, answers):
@@ -107,6 +123,9 @@ def generate(folder, kernels, features, known=None):
         assert answers["greedy"].cached_tokens >= 64
     if "pre-emption" in features and not features & {"one at a time", "resumption"}:
         assert engine.scheduler.load().preemptions
+    if len(sources) == 1 and not features & {"resumption", "good drafts", "wrong drafts"}:
+        checked, accepted = engine.scheduler.load().drafts[sources[0]]
+        assert accepted and (sources == ["forced"] or accepted < checked)
     if cuts:  # another engine carries on from the tokens alone
         engine, cuts, cut_short = new_engine(), None, [r for r in requests if not answers[r.id].finish]
         assert cut_short
@@ -124,6 +143,21 @@ def plain(tiny):
     return [generate(tiny, make_kernels("torch", torch.float64), features) for features in (set(), {"grammar"})]
 
 
+@pytest.fixture(scope="module")
+def head(tiny, plain, tmp_path_factory):
+    """Trained briefly on the very answers, so that some of its guesses hold, greedy and sampled, and some do not."""
+    out = tmp_path_factory.mktemp("head")
+    settings = Settings(str(tiny), out, out, None, 0, 0, 1, 3, VOCAB, 0.02, 256, "cpu")
+    target = Target(TextModel(tiny), "cpu", 256)
+    examples = [Example(one.id, one.prompt + plain[0][one.id].tokens, len(one.prompt)) for one in workload(False)]
+    torch.manual_seed(0)
+    student = Student(target.model, torch.arange(3, VOCAB), 256)
+    Trainer(student, target, settings).fit([examples] * 25, out / "state", lambda *progress: None)
+    torch.set_num_threads(1)
+    publish(student, target.model, settings, [])
+    return out
+
+
 def values(answer):
     return [entry.value for entry in answer.prompt_logprobs + answer.logprobs]
 
@@ -139,9 +173,9 @@ def test_the_workload_reaches_each_kind_of_ending(plain):
 
 
 @pytest.mark.parametrize("features", [*PAIRS, frozenset(FEATURES[:-1])], ids=pair_name)
-def test_same_tokens_in_float64(tiny, plain, features):
-    expected = plain["grammar" in features]
-    answers = generate(tiny, make_kernels("torch", torch.float64), features, expected)
+def test_same_tokens_in_float64(tiny, plain, head, features):
+    expected = plain[has_grammar(features)]
+    answers = generate(tiny, make_kernels("torch", torch.float64), features, plain, head)
     for name, answer in answers.items():
         assert (answer.tokens, answer.finish) == (expected[name].tokens, expected[name].finish)
         assert values(answer) == pytest.approx(values(expected[name]), abs=1e-9)
@@ -159,13 +193,13 @@ def assert_logprobs_close(folder, answers, tolerance):
 
 
 @pytest.mark.parametrize("features", PAIRS, ids=pair_name)
-def test_close_logprobs_in_bf16_on_the_cpu_kernels(tiny, plain, features):
-    answers = generate(tiny, make_kernels("native", torch.bfloat16), features, plain["grammar" in features])
+def test_close_logprobs_in_bf16_on_the_cpu_kernels(tiny, plain, head, features):
+    answers = generate(tiny, make_kernels("native", torch.bfloat16), features, plain, head)
     assert_logprobs_close(tiny, answers, 0.02)
 
 
 # The interpreter is too slow for every pair, so there it takes most features at once.
 @pytest.mark.parametrize("features", PAIRS if HAS_GPU else [frozenset(FEATURES[:-1]) - {"small chunks"}], ids=pair_name)
-def test_close_logprobs_in_half_precision_on_the_gpu_kernels(tiny, plain, features):
-    answers = generate(tiny, make_kernels("triton", TRITON_HALF), features, plain["grammar" in features])
+def test_close_logprobs_in_half_precision_on_the_gpu_kernels(tiny, plain, head, features):
+    answers = generate(tiny, make_kernels("triton", TRITON_HALF), features, plain, head)
     assert_logprobs_close(tiny, answers, 48 * torch.finfo(TRITON_HALF).eps)

@@ -7,6 +7,7 @@ from functools import cache
 import jsonschema
 import numpy as np
 import pytest
+import tokenizers
 from llguidance import LLMatcher
 
 from splitfire import RequestError
@@ -20,6 +21,7 @@ from splitfire.text.model import TextModel
 from support.checkpoints import EOS
 from support.schemas import CASES, TEXT, TOOLS, WHOLE, record, tool
 from support.scripted import grammar_tokenizer
+from support.templates import template_source, write_text_model
 
 TEMPLATES = ["kimi", "llama3_1", "llama4", "qwen3", "qwen3_coder", "deepseekv3", "deepseekv3_v5", "granite", "plain"]
 WEATHER = [TOOLS["get_weather"], TOOLS["get_time"]]
@@ -45,7 +47,7 @@ class Turn:
     def walk(self, rng, opening=""):
         """Random tokens that the grammar allows, leaning ever more toward those that close something."""
         matcher, tokens = self._matcher.deep_copy(), self.encode(opening)
-        assert matcher.consume_tokens(tokens)
+        assert all(matcher.compute_bitmask() and matcher.consume_token(token) for token in tokens), matcher.get_error()
         closers = '"', "}", "]", ")", ", ", "\n</parameter>\n", "</think>", "</", "label=", "<parameter=label>"
         endings = list(map(self.encode, (*closers, '"label"')))
         while len(tokens) < 3000 and not matcher.is_stopped():
@@ -243,7 +245,11 @@ def test_an_answer_that_opens_like_a_bare_call_has_to_be_one(text_folder, templa
 
 def test_raw_values_get_their_types_from_the_schema(text_folder):
     schema = record(
-        [], text=TEXT, whole=WHOLE, either={"anyOf": [WHOLE | {"minimum": 5}, TEXT]}, flag={"type": "boolean"}
+        [],
+        text=TEXT,
+        whole=WHOLE,
+        either={"anyOf": [WHOLE | {"minimum": 5}, TEXT, {"type": "array"}]},
+        flag={"type": "boolean"},
     )
     turn = Turn(text_folder("qwen3_coder"), [tool("f", schema)])
     for key, text, value in [
@@ -252,11 +258,34 @@ def test_raw_values_get_their_types_from_the_schema(text_folder):
         ("whole", "12", 12),
         ("either", "12", 12),
         ("either", "3", "3"),
+        ("either", '["a","b"]', ["a", "b"]),
         ("flag", "True", True),
         ("flag", "false", False),
     ]:
         answer = f"<tool_call>\n<function=f>\n<parameter={key}>\n{text}\n</parameter>\n</function>\n</tool_call>"
         assert turn.read(answer)[2] == [("f", {key: value})]
+
+
+def test_raw_values_are_typed_by_the_branch_that_the_call_took(text_folder):
+    schema = {"anyOf": [record(kind={"const": "id"}, v=WHOLE), record(kind={"const": "name"}, v=TEXT)]}
+    turn = Turn(text_folder("qwen3_coder"), [tool("f", schema)])
+    for call in (("f", {"kind": "name", "v": "123"}), ("f", {"kind": "id", "v": 123})):
+        assert turn.read(turn.model.dialect.format.forms[0].write([call]))[2] == [call]
+
+
+@pytest.mark.parametrize(
+    "limit", [{"maxLength": 255}, {"minLength": 3, "maxLength": 9999}, {"pattern": r"^[\s\S]{1,200}$"}]
+)
+def test_long_limits_on_raw_strings_with_a_real_vocabulary(real, tmp_path, limit):
+    base = tokenizers.Tokenizer.from_file(str(real / "tokenizer.json"))
+    turn = Turn(write_text_model(tmp_path, template_source("qwen3_coder"), base), [tool("f", record(a=TEXT | limit))])
+    turn.walk(random.Random(0), turn.model.dialect.format.forms[0].write([("f", {"a": "one\n</par\ntwo"})]))
+
+
+def test_raw_patterns_have_ascii_classes(text_folder):
+    turn = Turn(text_folder("qwen3_coder"), [tool("f", record(a=TEXT | {"pattern": r"^\d[\w/-]$"}))])
+    write = turn.model.dialect.format.forms[0].write
+    assert [turn.allows(write([("f", {"a": text})])) for text in ("1/", "1a", "١a", "1é")] == [True, True, False, False]
 
 
 UNENFORCEABLE = [
@@ -285,6 +314,13 @@ def test_what_cannot_be_enforced_is_left_out_unless_the_tool_is_strict(
         assert not turn.allows(form.write([("f", {"odd": allowed, "level": 4})]))
     with pytest.raises(RequestError, match=r"strict tool f cannot be enforced: \w"):
         Turn(text_folder(template), [tool("f", schema, strict=True)])
+
+
+@pytest.mark.parametrize("field", ["string", None, False])
+def test_a_property_that_is_no_schema_costs_the_others_nothing(text_folder, field):
+    turn = Turn(text_folder("qwen3"), [tool("f", record(odd=field, level=WHOLE) | {"type": "dict"})])
+    write = turn.model.dialect.format.forms[0].write
+    assert [turn.allows(write([("f", {"odd": 1, "level": level})])) for level in (3, "3")] == [True, False]
 
 
 @pytest.mark.parametrize("template", ["kimi", "llama4", "qwen3_coder"])

@@ -28,8 +28,10 @@ SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that on
 )
 def dry_run(request):
     pytest.importorskip("triton")
-    command = [sys.executable, ROOT / "tests/support/dry_run.py", *request.param.split()]
-    result = subprocess.run(command, env=ENV | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    command = [sys.executable, "-m", "support.dry_run", *request.param.split()]
+    result = subprocess.run(
+        command, env=ENV | {"TRITON_INTERPRET": "0"}, cwd=ROOT / "tests", capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
     case = {"architecture": int(request.param[:2]), "half": "16" in request.param, "experts": "moe" in request.param}
     return json.loads(result.stdout) | case

@@ -52,6 +52,7 @@ def render(folder, messages, **body):
         ("qwen3_coder", "qwen3-coder"),
         ("qwen3_5_think", "qwen3-coder"),
         ("deepseekv3", "deepseek-v3"),
+        ("deepseek_r1_distill", "deepseek-v3"),  # it keeps only the last system message
         ("deepseekv3_v4", "deepseek-v3"),
         ("deepseekv3_v5", "deepseek-v3.1"),
         ("granite", "granite"),
@@ -205,6 +206,17 @@ def test_the_tool_use_template_serves_conversations_with_tools(text_folder, tmp_
     assert render(tmp_path, history(), tools=WEATHER) == render(text_folder("qwen2_5"), history(), tools=WEATHER)
     assert render(tmp_path, history()[:2]).startswith("<|begin|><|turn|>")
     assert "Oslo" in render(tmp_path, history())
+
+
+def test_an_answer_that_quotes_the_end_of_reasoning_is_kept_whole(text_folder):
+    for content, kept in (
+        ("It ends with </think> here.", "It ends with </think> here."),
+        ("<think>Hm</think>Ok", "Ok"),
+    ):
+        messages = [
+            {"role": role, "content": content if role != "user" else "?"} for role in ("user", "assistant", "user")
+        ]
+        assert f"assistant\n{kept}<|im_end|>" in render(text_folder("qwen3"), messages)
 
 
 def test_half_an_emoji_in_past_arguments_is_mended(text_folder):

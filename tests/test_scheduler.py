@@ -10,6 +10,8 @@ from splitfire.protocol.request import Request
 from splitfire.scheduler.scheduler import Capacity, Scheduler
 from splitfire.scheduler.step import Outcome
 
+from support.drafts import Scripted
+
 PAGE = 4
 
 
@@ -29,8 +31,10 @@ def continuation(request):
 class Machine:
     """A step runs only when it is committed, which is as late as a real device could run it."""
 
-    def __init__(self, pages=64, slots=8, step_tokens=16, depth=1, drafter=None, clock=lambda: 0.0):
-        capacity = Capacity(pages, PAGE, slots, step_tokens, context=pages * PAGE, drafts=3)
+    def __init__(self, pages=64, slots=8, step_tokens=16, depth=1, drafter=None, looks_ahead=False, clock=lambda: 0.0):
+        capacity = Capacity(
+            pages, PAGE, slots, step_tokens, context=pages * PAGE, drafts=3, step_drafts=7, looks_ahead=looks_ahead
+        )
         self.scheduler = Scheduler(capacity, b"space", drafter, clock)
         self.depth, self.in_flight = depth, deque()
         self.memory, self.tables, self.tokens, self.lengths = {}, {}, {}, {}
@@ -96,8 +100,8 @@ class Machine:
 @pytest.mark.parametrize("seed", range(150))
 def test_random_arrivals_aborts_and_preemptions_conserve_pages(seed):
     rng = random.Random(seed)
-    drafter = rng.choice([None, lambda sequence: rng.choices(range(5), k=rng.randrange(5))])
-    machine = Machine(rng.randint(12, 40), rng.randint(1, 6), rng.randint(1, 24), rng.randint(1, 4), drafter)
+    drafter = rng.choice([None, Scripted(lambda *_: rng.choices(range(5), k=rng.randrange(5)))])
+    machine = Machine(rng.randint(12, 40), rng.randint(1, 6), rng.randint(1, 24), rng.randint(1, 4), drafter, seed % 2)
     prefixes = [rng.choices(range(5), k=rng.randrange(20)) for _ in range(3)]
     requests, aborted = [], set()
     for _ in range(300):

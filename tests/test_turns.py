@@ -158,6 +158,21 @@ def test_new_conversations_and_retries_are_no_misses(server):
         assert "cache_miss" not in ask(server, other)
 
 
+def test_requests_that_only_share_examples_or_a_short_answer_are_no_misses(server):
+    examples = [{"role": "user", "content": "Good."}, {"role": "assistant", "content": "positive"}]
+    for n in range(3):
+        assert "cache_miss" not in ask(server, [*examples, {"role": "user", "content": f"{n} {LONG}"}], "positive")
+    ask(server, opening(), "Done.")
+    other = [{"role": role, "content": text} for role, text in (("user", "A"), ("assistant", "Done."), ("user", LONG))]
+    assert "cache_miss" not in ask(server, other, tools=[])
+
+
+def test_tools_that_choice_none_hides_count_as_changed(text_folder):
+    with scripted(text_folder("granite")) as server:
+        reply = ask(server, following(opening(), ask(server, opening())), tool_choice="none")
+        assert reply["cache_miss"]["cause"] == "tools_changed"
+
+
 def test_every_api_reports_a_miss_in_its_own_terms(server):
     system, user = (message["content"] for message in opening())
     turns = [{"role": role, "content": text} for role, text in (("user", user), ("assistant", "Hi."), ("user", "?"))]

@@ -73,9 +73,12 @@ class LLM:
         device: str = "auto",
         dtype: str = "auto",
         kv_memory: str | int | None = None,
+        speculate: str = "auto",
+        draft: str | os.PathLike[str] | None = None,
         token_reuse: bool = True,
     ) -> None:
-        options, name = worker_options(device, dtype, context, kv_memory), os.fspath(model)
+        name, head = os.fspath(model), None if draft is None else os.fspath(draft)
+        options = worker_options(device, dtype, context, kv_memory, speculate, head)
         process, self._loop = WorkerProcess(), asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="splitfire", daemon=True).start()
         self._close = weakref.finalize(self, _shut_down, process, self._loop)

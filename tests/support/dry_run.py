@@ -4,6 +4,7 @@ Tensors live on torch's meta device, where reading a value raises, so a step tha
 device. Each Triton launch is compiled for the given architecture exactly as it would be specialised, but not run.
 """
 
+import contextlib
 import json
 import re
 import subprocess
@@ -21,17 +22,21 @@ from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 
 from splitfire.checkpoint.config import ModelConfig, RopeConfig
+from splitfire.checkpoint.draft import DraftConfig
 from splitfire.engine import runner as runner_module
 from splitfire.engine.build import warm_up
 from splitfire.engine.memory import Tuning, plan_memory
 from splitfire.engine.sampler import Masks
 from splitfire.kernels.gpu.kernels import GpuKernels
 from splitfire.layers.builder import Builder
-from splitfire.models import build_model
+from splitfire.models import build_model, eagle
 from splitfire.protocol.messages import WorkerOptions
 from splitfire.protocol.request import Request, Sampling
 from splitfire.scheduler.scheduler import Scheduler
-from splitfire.scheduler.step import Outcome
+from splitfire.scheduler.step import UNGUESSED, Outcome
+from splitfire.weights.loader import Stored
+
+from support.drafts import Scripted
 
 compiled = {}
 
@@ -87,7 +92,8 @@ def run_traffic(runner, capacity, vocab):
     waves += [[Request(str(n), [n] * (1 + n % 40), 4) for n in range(count)] for count in (1, 2, 17, 64)]
     waves += [[Request(str(n), [n] * 33, 4, everything, logprobs=20) for n in range(256)]]
     steps = 0
-    for drafter in (None, lambda sequence: [6, 7]):
+    guesses = Scripted(lambda sequence, _: [UNGUESSED] * (1 + sequence.slot % 3))
+    for drafter in (None, Scripted(lambda *_: [6, 7]), guesses)[: 2 + bool(runner.drafting)]:
         scheduler = Scheduler(capacity, b"", drafter)
         for wave in waves:
             for request in wave:
@@ -97,6 +103,13 @@ def run_traffic(runner, capacity, vocab):
                 scheduler.commit(step, runner.sample(runner.forward(step), masks).outcomes())
                 steps += 1
     return steps
+
+
+def add_head(model):
+    stored = {"midlayer.hidden_norm.weight": None, "d2t": Stored((32000,), "I64", torch.zeros(32000))}
+    eagle.draft_files, eagle.open_tensors = lambda folder: [], lambda files: contextlib.nullcontext(stored)
+    model.add_head(None, DraftConfig(replace(model.config, num_hidden_layers=1), (0, 1, 2), 32000, 4096))
+    model.head.target_ids = model.head.target_ids.to("meta")
 
 
 def main(architecture, family, dtype, heads, kv_heads, head_size):
@@ -110,9 +123,11 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
     kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), head_size, heads // kv_heads)
     kernels.processors = 132
     model = build_model(Builder(kernels), config)
+    if family == "llama":
+        add_head(model)
     plan = plan_memory(model, Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), free=80 << 30)
     with Memory() as memory:
-        for weight in model.weights:
+        for weight in model.weights + (model.head.weights if model.head else []):
             weight.load(lambda piece: torch.empty(piece.own_shape, device="meta"))
         weights = memory.total
         runner = runner_module.Runner(model, plan.capacity, vocab)

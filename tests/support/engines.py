@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.draft import read_draft_config
 from splitfire.engine.build import build_engine
 from splitfire.engine.memory import Tuning, plan_memory
 from splitfire.kernels.cpu.kernels import CpuKernels
@@ -15,8 +16,14 @@ from splitfire.layers.builder import Builder
 from splitfire.models import build_model
 from splitfire.parallel.mesh import Mesh
 from splitfire.protocol.messages import Start, WorkerOptions
+from splitfire.speculate.cost import StepCost
+from splitfire.speculate.eagle import Eagle
+from splitfire.speculate.forced import Forced
+from splitfire.speculate.speculator import Speculator
+from splitfire.speculate.suffix import Suffix
 
 from support.checkpoints import EOS, VOCAB
+from support.drafts import FREE, Scripted
 
 CPU = torch.device("cpu")
 HAS_GPU = torch.cuda.is_available()
@@ -41,12 +48,20 @@ def make_kernels(name, dtype, head_size=16, group=2):
 
 
 def make_engine(
-    folder, kernels, *, depth=1, step_tokens=256, kv_tokens=2048, slots=8, drafter=None, mesh=None, vocab=VOCAB
+    folder, kernels, *, depth=1, step_tokens=256, kv_tokens=2048, slots=8, mesh=None, guess=None, sources=(), draft=None
 ):
+    """`guess` scripts drafts. `sources` names real drafters, which here find that every draft pays."""
     model = build_model(Builder(kernels, mesh or Mesh()), read_model_config(folder))
-    options = WorkerOptions(kv_bytes=kv_tokens // kernels.page_size * model.kv_spec.page_bytes)
-    plan = plan_memory(model, Tuning(slots, step_tokens, depth, drafts=4 if drafter else 0), options, free=1 << 40)
-    engine = build_engine(model, Start(str(folder), vocab, [EOS], options), plan, depth, b"test", drafter)
+    if draft:
+        model.add_head(draft, read_draft_config(draft, model.config))
+    options = WorkerOptions(kv_bytes=model.kv_spec.bytes_for(kv_tokens))
+    plan = plan_memory(model, Tuning(slots, step_tokens, depth, 4 if guess or sources else 0), options, free=1 << 40)
+    engine = build_engine(model, Start(str(folder), VOCAB, [EOS], options), plan, depth, b"test")
+    matchers = engine.grammars.matchers
+    host = [source for source in (Forced(matchers), Suffix()) if source.name in sources]
+    speculator = Speculator(host, Eagle() if "eagle3" in sources else None, matchers, StepCost(FREE))
+    speculator.timed = lambda *times: None
+    engine.scheduler.drafter = Scripted(guess, speculator) if guess else speculator
     for cache in engine.runner.caches:  # as a GPU's fresh memory may be
         cache.keys.fill_(torch.nan)
         cache.values.fill_(torch.nan)

@@ -48,9 +48,9 @@ def template_source(name):
     return {"kimi": KIMI, "plain": TEMPLATE}.get(name) or _installed("trl", f"trl/chat_templates/{name}.jinja")
 
 
-def write_text_model(folder, source):
+def write_text_model(folder, source, base=None):
     """As in the real models, markers with bars are special tokens, and the others are merely added."""
-    tokenizer = tokenizers.Tokenizer.from_str(tiny_tokenizer().to_str())
+    tokenizer = tokenizers.Tokenizer.from_str((base or tiny_tokenizer()).to_str())
     for spelling in sorted(set(_TOKEN.findall(source + "<|python_tag|>"))):
         tokenizer.add_tokens([tokenizers.AddedToken(spelling, special="|" in spelling, normalized=False)])
     tokenizer.save(str(folder / "tokenizer.json"))

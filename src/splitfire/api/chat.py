@@ -17,6 +17,7 @@ class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | None = None
 
 
 class _Function(Struct):
@@ -41,7 +42,7 @@ class _Message(Struct):
 
 class _Tool(Struct):
     function: Json
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 class _Named(Struct, tag="function"):
@@ -96,10 +97,15 @@ def _choice(asked: ConversationBody) -> ToolChoice:
 
 def _message(message: _Message, origin: str) -> Message:
     calls = message.tool_calls or () if message.role == "assistant" else ()
+    content, reasoning = message.content or "", message.reasoning_content
+    reasoning = message.reasoning if reasoning is None else reasoning
+    if isinstance(content, list):
+        reasoning = "".join(part.thinking or "" for part in content) or reasoning
+        content = "".join(_text(part) for part in content if part.type != "thinking")
     return Message(
         "system" if message.role == "developer" else message.role,
-        "".join(map(_text, message.content)) if isinstance(message.content, list) else message.content or "",
-        message.reasoning if message.reasoning_content is None else message.reasoning_content,
+        content,
+        reasoning,
         tuple(ToolCall(one.id or "", one.function.name, turn.arguments_text(one.function.arguments)) for one in calls),
         message.tool_call_id,
         message.name,

@@ -111,3 +111,5 @@ class Usage:
     cached_tokens: int
     reasoning_tokens: int = 0
     cache_miss: CacheMiss | None = None
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0

@@ -23,8 +23,8 @@ def function_tool(function: dict[str, Any], *, strict: object = False) -> Tool:
         raise RequestError("A tool's name should be up to 128 letters, digits and any of _-.:/@+", param="tools")
     if not isinstance(function.get("description", ""), str):
         raise RequestError(f"The description of the tool {name} should be text.", param="tools")
-    types = parameters.get("type", "object") if isinstance(parameters, dict) else None
-    if "object" not in (types if isinstance(types, list) else [types]):
+    types = parameters.get("type") if isinstance(parameters, dict) else None
+    if not isinstance(parameters, dict) or types in ("string", "number", "integer", "boolean", "array"):
         raise RequestError(f"The parameters of the tool {name} should be the schema of an object.", param="tools")
     check_size(function, "tools")
     return Tool(name, parameters or {"properties": {}}, strict is True, function)

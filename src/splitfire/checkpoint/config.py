@@ -104,7 +104,11 @@ class _Eos(Struct):
 
 def read_model_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
-    raw = {key: value for key, value in read_json(path).items() if value is not None}
+    return model_config(read_json(path), path)
+
+
+def model_config(values: dict[str, Any], path: Path) -> ModelConfig:
+    raw = {key: value for key, value in values.items() if value is not None}
     family = raw.get("model_type")
     if not isinstance(family, str) or family not in FAMILY_DEFAULTS:
         raise SplitfireError(f"{path}: model_type {family!r} is not supported; these are: {', '.join(FAMILY_DEFAULTS)}")

@@ -1,10 +1,13 @@
 """Turns MODEL into a folder, downloading it from the Hugging Face hub if it is a name there."""
 
+import contextlib
 import logging
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.draft import draft_files
 from splitfire.checkpoint.files import indexed_shards, weight_files
 from splitfire.errors import SplitfireError, first_line
 
@@ -25,29 +28,42 @@ _SMALL_FILES = [
 
 
 def locate(model: str) -> Path:
-    folder = Path(model).expanduser()
-    if model and folder.is_dir():
+    return _folder(model) or _cached(model, _model_files) or _download(model)
+
+
+def locate_draft(draft: str) -> Path:
+    if folder := _folder(draft) or _cached(draft, draft_files):
+        return folder
+    log.info("Downloading %s", draft)
+    folder = _fetch(draft, ["config.json", "model.safetensors"])
+    return folder if (folder / "model.safetensors").exists() else _fetch(draft, ["pytorch_model.bin"])
+
+
+def _folder(name: str) -> Path | None:
+    """None if it is a hub name."""
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
         return folder.absolute()
     if folder.is_file():
-        raise SplitfireError(f"{model} is a file: give the folder that holds config.json and the weights")
-    if not _HUB_NAME.fullmatch(model):
-        raise SplitfireError(f"there is no folder {model!r}, and that is not a hub name such as OWNER/MODEL")
-    return _cached(model) or _download(model)
+        raise SplitfireError(f"{name} is a file: give the folder that holds config.json and the weights")
+    if not _HUB_NAME.fullmatch(name):
+        raise SplitfireError(f"there is no folder {name!r}, and that is not a hub name such as OWNER/MODEL")
+    return None
 
 
-def _cached(name: str) -> Path | None:
+def _cached(name: str, files: Callable[[Path], list[Path]]) -> Path | None:
     """A complete earlier download. Using it without asking the hub keeps start-up quick, and works offline."""
     from huggingface_hub import try_to_load_from_cache
 
-    try:
+    with contextlib.suppress(SplitfireError, ValueError):
         config = try_to_load_from_cache(name, "config.json")
-        if not isinstance(config, str):
-            return None
-        folder = Path(config).parent
-        weight_files(folder)
-    except (SplitfireError, ValueError):
-        return None
-    return folder if all((folder / file).exists() for file in ("tokenizer.json", "tokenizer_config.json")) else None
+        if isinstance(config, str) and all(path.exists() for path in files(Path(config).parent)):
+            return Path(config).parent
+    return None
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return [*weight_files(folder), folder / "tokenizer.json", folder / "tokenizer_config.json"]
 
 
 def _download(name: str) -> Path:

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.draft import draft_files
 from splitfire.checkpoint.files import weight_files
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -18,6 +19,11 @@ def fingerprint(folder: Path) -> str:
     """A digest of the config and the weights. It reads every byte the first time that it meets a local folder."""
     digests = sorted(_file_digest(path.resolve()) for path in weight_files(folder))
     return hashlib.sha256(msgspec.json.encode([read_model_config(folder), digests])).hexdigest()
+
+
+def draft_fingerprint(folder: Path) -> str:
+    files = [folder / "config.json", *draft_files(folder)]
+    return hashlib.sha256("".join(_file_digest(path.resolve()) for path in files).encode()).hexdigest()
 
 
 def _file_digest(path: Path) -> str:

@@ -28,6 +28,8 @@ def chat(
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     kv_memory: flags.KvMemory = None,
+    speculate: flags.Speculate = "auto",
+    draft: flags.Draft = None,
 ) -> None:
     """Talk to a model in the terminal. /clear starts again, Ctrl-C stops an answer and Ctrl-D leaves."""
     options: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens}
@@ -37,7 +39,9 @@ def chat(
         return
     from splitfire.llm import LLM
 
-    with LLM(model, context=context, device=device, dtype=dtype, kv_memory=kv_memory) as llm:
+    with LLM(
+        model, context=context, device=device, dtype=dtype, kv_memory=kv_memory, speculate=speculate, draft=draft
+    ) as llm:
         _converse(partial(llm.stream, **options), opening)
 
 

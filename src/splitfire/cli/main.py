@@ -7,6 +7,7 @@ import typer
 
 from splitfire.cli.chat import chat
 from splitfire.cli.serve import serve
+from splitfire.cli.train_draft import train_draft
 from splitfire.errors import SplitfireError
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(chat)
+app.command()(train_draft)
 
 
 def main() -> None:

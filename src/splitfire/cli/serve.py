@@ -20,10 +20,12 @@ def serve(
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     kv_memory: flags.KvMemory = None,
+    speculate: flags.Speculate = "auto",
+    draft: flags.Draft = None,
     token_reuse: Annotated[bool, Option(help="Keep earlier turns' token ids instead of tokenising again.")] = True,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""
-    options = worker_options(device, dtype, context, kv_memory)
+    options = worker_options(device, dtype, context, kv_memory, speculate, draft)
     if api_key is not None and not api_key.strip():
         raise SplitfireError("--api-key is empty: give a key, or leave the flag out to serve without one")
     listener = _bind(host, port)

@@ -9,7 +9,7 @@ import traceback
 from concurrent.futures import Future
 from pathlib import Path
 
-from splitfire.checkpoint.identity import fingerprint
+from splitfire.checkpoint.identity import draft_fingerprint, fingerprint
 from splitfire.engine.link import GatewayLink
 from splitfire.errors import SplitfireError
 from splitfire.protocol.messages import Failed, Start
@@ -19,14 +19,15 @@ def main(descriptor: int) -> None:
     logging.basicConfig(format="%(message)s")
     link = GatewayLink(socket.socket(fileno=descriptor))
     received: Future[Start] = Future()
-    weights_id: Future[str] = Future()
+    digests: Future[tuple[str, str]] = Future()
 
     def identify() -> None:
         message = link.inbox.get()
         assert isinstance(message, Start)
         received.set_result(message)
         try:
-            weights_id.set_result(fingerprint(Path(message.folder)))
+            draft = draft_fingerprint(Path(message.options.draft)) if message.options.draft else ""
+            digests.set_result((fingerprint(Path(message.folder)), draft))
         except (OSError, SplitfireError):
             return  # the loader says what is wrong with the files
 
@@ -36,7 +37,7 @@ def main(descriptor: int) -> None:
     from splitfire.engine.worker import Worker
 
     try:
-        engine, ready = start_engine(received.result(), weights_id)
+        engine, ready = start_engine(received.result(), digests)
     except SplitfireError as error:
         link.send(Failed(str(error)))
         return

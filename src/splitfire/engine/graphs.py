@@ -1,7 +1,6 @@
 """Replays small steps from graphs, each captured the first time that its size comes up."""
 
 import logging
-from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,34 +13,36 @@ from splitfire.kernels.reference import Kernels
 
 log = logging.getLogger(__name__)
 
-_INPUTS = ("ids", "slots", "positions", "short_tiles")
-
 
 class Graphs:
-    def __init__(self, kernels: Kernels, forward: Callable[[Batch], Tensor]) -> None:
+    """`forward` takes a batch and any tensors that have a row for each of its tokens."""
+
+    def __init__(self, kernels: Kernels, forward: Callable[..., list[Tensor]]) -> None:
         self._kernels = kernels
         self._forward = forward
-        self._sizes = kernels.graph_sizes
-        self._captured: dict[int, tuple[Batch, Callable[[], Tensor]]] = {}
+        self._captured: dict[int, tuple[list[Tensor], Callable[[], list[Tensor]]]] = {}
 
-    def size_for(self, tokens: int) -> int | None:
-        """What to pad a step's tokens and short tiles to, or None if it has to run eagerly."""
-        index = bisect_left(self._sizes, tokens)
-        return self._sizes[index] if index < len(self._sizes) else None
-
-    def run(self, batch: Batch) -> Tensor:
-        size = len(batch.ids)
+    def run(self, batch: Batch, *more: Tensor) -> list[Tensor]:
+        """The results are good until any graph runs again."""
+        if not batch.fits_graph:
+            return self._forward(batch, *more)
+        size, inputs = len(batch.ids), [batch.ids, batch.slots, batch.positions, batch.short_tiles, *more]
         if size not in self._captured:
-            own = replace(batch, **{name: getattr(batch, name).clone() for name in _INPUTS})
+            own = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+            own_batch = replace(batch, ids=own[0], slots=own[1], positions=own[2], short_tiles=own[3])
+
+            def forward() -> list[Tensor]:
+                return self._forward(own_batch, *own[4:])
+
             try:
-                self._captured[size] = own, self._kernels.capture(lambda: self._forward(own))
+                self._captured[size] = own, self._kernels.capture(forward)
             except torch.OutOfMemoryError:  # the allocator cannot empty its cache while capturing, so try again later
                 torch.cuda.empty_cache()
-                return self._forward(batch)
+                return self._forward(batch, *more)
             except RuntimeError as error:
                 log.warning("Capturing a graph failed, so steps of its size will run eagerly: %s", first_line(error))
-                self._captured[size] = own, lambda: self._forward(own)
+                self._captured[size] = own, forward
         own, replay = self._captured[size]
-        for name in _INPUTS:
-            getattr(own, name).copy_(getattr(batch, name))
+        for fixed, tensor in zip(own, inputs, strict=True):
+            fixed.copy_(tensor)
         return replay()

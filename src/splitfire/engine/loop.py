@@ -1,6 +1,8 @@
 """The engine's one loop: plan a step and launch it, then commit the oldest once enough are in flight."""
 
+import time
 from collections import deque
+from collections.abc import Callable
 
 from llguidance import LLMatcher
 
@@ -12,14 +14,23 @@ from splitfire.scheduler.step import Step
 
 
 class Engine:
-    """At depth 2 the host plans and reports one step while the device runs another."""
+    """At depth 2 the host plans and reports one step while the device runs another, unless the drafter prefers not."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, grammars: Grammars, depth: int) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        grammars: Grammars,
+        depth: int,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self.grammars = grammars
         self._depth = depth
-        self._in_flight: deque[tuple[Step, Launched]] = deque()
+        self._in_flight: deque[tuple[Step, Launched, float]] = deque()  # with the seconds that launching took
+        self._clock = clock
+        self._mark_s = 0.0  # since when the oldest step in flight has had the device to itself
 
     def add(self, request: Request, matcher: LLMatcher | None = None) -> None:
         """Raises ValueError for a request that cannot run. Without a matcher, any grammar is compiled here."""
@@ -35,20 +46,28 @@ class Engine:
 
     def turn(self) -> list[Event]:
         events: list[Event] = []
+        while self._in_flight and self.scheduler.drafter.wants_tokens:
+            events += self._commit_oldest()
+        started_s = self._clock()
         if step := self.scheduler.plan():
+            self._mark_s = self._mark_s if self._in_flight else started_s
             forward, masks = self.runner.forward(step), None
+            launching_s = self._clock() - started_s
             if self.grammars.constrain(step.rows):  # masks need the last tokens; the forward pass runs meanwhile
                 while self._in_flight:
                     events += self._commit_oldest()
+                forward.guesses.reveal()
                 masks = self.grammars.masks(step.rows)
-            self._in_flight.append((step, self.runner.sample(forward, masks)))
+            started_s = self._clock()
+            launched = self.runner.sample(forward, masks)
+            self._in_flight.append((step, launched, launching_s + self._clock() - started_s))
         if len(self._in_flight) >= (self._depth if step else 1):
             events += self._commit_oldest()
         return events
 
     def _commit_oldest(self) -> list[Event]:
-        step, launched = self._in_flight.popleft()
-        outcomes = launched.outcomes()
+        step, launched, launching_s = self._in_flight.popleft()
+        outcomes, arrived_s = launched.outcomes(), self._clock()
         if self.grammars.matchers:
             for row, outcome in zip(step.rows, outcomes, strict=True):
                 self.grammars.advance(row.request.id, outcome)
@@ -56,4 +75,7 @@ class Engine:
         for event in events:
             if event.finish:
                 self.grammars.matchers.pop(event.id, None)
+        now_s = self._clock()
+        self.scheduler.drafter.timed(step, now_s - self._mark_s, launching_s + now_s - arrived_s)
+        self._mark_s = now_s
         return events

@@ -19,7 +19,12 @@ class Tuning:
     slots: int
     step_tokens: int
     depth: int
-    drafts: int = 0
+    drafts: int = 0  # for one request in a step
+
+    @property
+    def step_drafts(self) -> int:
+        """Each needs a row of logits, and a fuller step seldom gains from more."""
+        return max(self.slots, 4 * self.drafts) if self.drafts else 0
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,8 @@ def plan_memory(model: Decoder, tuning: Tuning, options: WorkerOptions, free: in
     if options.context and options.context > config.max_context:
         raise SplitfireError(f"--context is {options.context:,} but the model's is {config.max_context:,}: lower it")
     context = options.context or config.max_context
-    weights, step = sum(weight.nbytes for weight in model.weights), _step_bytes(model, tuning, context)
+    weights = sum(weight.nbytes for weight in [*model.weights, *(model.head.weights if model.head else ())])
+    step = _step_bytes(model, tuning, context)
     room = free - weights - step - _table_bytes(model, tuning, context) - on_gpu * _GPU_RESERVE
     if room < 2 * spec.page_bytes:
         raise SplitfireError(
@@ -64,12 +70,17 @@ def plan_memory(model: Decoder, tuning: Tuning, options: WorkerOptions, free: in
             f"KV memory holds {tokens:,} tokens but --context is {context:,}: lower it or raise --kv-memory"
         )
     context = min(context, tokens)
-    capacity = Capacity(pages, spec.page_size, tuning.slots, tuning.step_tokens, context, tuning.drafts)
+    drafting = tuning.drafts, tuning.step_drafts, bool(model.head)
+    capacity = Capacity(pages, spec.page_size, tuning.slots, tuning.step_tokens, context, *drafting)
     return MemoryPlan(capacity, weights, (pages + 1) * spec.page_bytes, _table_bytes(model, tuning, context), step)
 
 
 def _table_bytes(model: Decoder, tuning: Tuning, context: int) -> int:
-    return 4 * context * model.config.head_size + Slots.bytes_for(tuning.slots, context, model.kv_spec.page_size)
+    size = 4 * context * model.config.head_size + Slots.bytes_for(tuning.slots, context, model.kv_spec.page_size)
+    if head := model.head:
+        states = (tuning.slots + 1) * head.config.layer.hidden_size * model.kernels.activation_dtype.itemsize
+        size += 4 * context * head.config.layer.head_size + states
+    return size
 
 
 def _step_bytes(model: Decoder, tuning: Tuning, context: int) -> int:
@@ -79,8 +90,8 @@ def _step_bytes(model: Decoder, tuning: Tuning, context: int) -> int:
         model.kernels.exact_dtype.itemsize,
     )
     forward = tuning.step_tokens * model.widest * activation
-    draws = min(tuning.slots * (1 + tuning.drafts), tuning.step_tokens)
+    draws = min(tuning.slots + tuning.step_drafts, tuning.step_tokens)
     # Logits and the copy that logprobs come from, beside the temporaries of one block of penalties.
     sample = (2 * draws + 6 * BLOCK_ROWS) * config.vocab_size * exact + BLOCK_ROWS * context * 16
     indices = 32 * tuning.step_tokens
-    return indices + max(forward, sample + tuning.step_tokens * config.hidden_size * activation)
+    return indices + max(forward, sample + (1 + len(model.taps)) * tuning.step_tokens * config.hidden_size * activation)

@@ -1,26 +1,42 @@
-"""Launches a step on the device, forward and then sample, without waiting for it or for the steps before it."""
+"""Launches a step on the device, (draft, forward, sample) without waiting for it or for the steps before it."""
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from splitfire.engine import logprobs
+from splitfire.engine.drafting import Drafting
 from splitfire.engine.graphs import Graphs
 from splitfire.engine.sampler import BLOCK_ROWS, Draws, Masks, Sampler
 from splitfire.engine.slots import Slots
 from splitfire.engine.transfer import Download, upload
-from splitfire.kernels.batch import Batch, Ints, cut_tiles, ramps
+from splitfire.kernels.batch import Batch, Ints, ramps
 from splitfire.layers.rope import rope_table
 from splitfire.models.decoder import Decoder
 from splitfire.protocol.request import Logprob
 from splitfire.scheduler.scheduler import Capacity
-from splitfire.scheduler.step import Outcome, Row, Step
+from splitfire.scheduler.step import UNGUESSED, Outcome, Row, Step
 
 _BROKEN = "the model produced logits that are not finite: check its weights, or use a wider --dtype"
+
+
+@dataclass
+class Guesses:
+    """The drafts that the head made on the device, on their way to the host."""
+
+    rows: list[Row]
+    ids: Download | None  # of the whole batch
+
+    def reveal(self) -> None:
+        """Fill them in to the rows. This waits for the head, but not for the forward pass."""
+        if self.ids:
+            (ids,), self.ids = self.ids.wait(), None
+            for row, end in zip(self.rows, accumulate(row.width for row in self.rows), strict=True):
+                row.drafts = ids[end - len(row.drafts) : end]
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,8 @@ class Forward:
     widths: Ints
     batch: Batch
     hidden: Tensor
+    taps: list[Tensor]
+    guesses: Guesses
 
 
 @dataclass(frozen=True)
@@ -42,8 +60,10 @@ class Launched:
     download: Download  # the tokens, then three tensors of logprobs for each entry below
     has_logprobs: bool
     scores_prompts: bool
+    guesses: Guesses
 
     def outcomes(self) -> list[Outcome]:
+        self.guesses.reveal()
         tokens, *scores = self.download.wait()
         drawn = iter(logprobs.unpack(scores[:3]) if self.has_logprobs else ())
         prompts = iter(logprobs.unpack(scores[-3:]) if self.scores_prompts else ())
@@ -72,13 +92,14 @@ class Runner:
         self._model = model
         self._device = kernels.device
         self._vocab_size = vocab_size
-        self._tile_tokens = [rows // model.group or 1 for rows in kernels.tile_rows]
         self.caches = model.kv_spec.allocate(capacity.pages + 1, kernels)  # the last is the spare slot's
         self.cos_sin = rope_table(config.rope, config.head_size, capacity.context, self._device)
-        self.slots = Slots(capacity, self._device)
+        self.slots = Slots(capacity, kernels, model.group)
         self._sampler = Sampler(kernels, capacity.slots, self.slots.tokens)
-        self._eager = partial(model.forward, caches=self.caches, cos_sin=self.cos_sin)
-        self._graphs = Graphs(kernels, self._eager)
+        self._graphs = Graphs(kernels, partial(model.forward, caches=self.caches, cos_sin=self.cos_sin))
+        self.drafting = None
+        if model.head:
+            self.drafting = Drafting(model.head, kernels, self.caches[-1], self.slots, self._sampler, vocab_size)
 
     @torch.inference_mode()
     def forward(self, step: Step, *, eager: bool = False) -> Forward:
@@ -87,65 +108,74 @@ class Runner:
             self._sampler.admit(admission.slot, admission.request)
         slots = np.array([row.slot for row in step.rows], np.int32)
         widths = np.array([row.width for row in step.rows], np.int32)
-        self._place_drafts(step.rows)
-
-        token_slots, offsets = np.repeat(slots, widths), ramps(widths)
-        short, long = cut_tiles(widths, *self._tile_tokens)
-        size = None if eager or len(long) else self._graphs.size_for(len(offsets))
-        if size and size > len(short):
-            # Padding tokens write to the spare slot's page, and belong to no tile: their results are never read.
-            token_slots = np.concatenate([token_slots, np.full(size - len(offsets), self.slots.spare)])
-            offsets = np.concatenate([offsets, np.zeros(size - len(offsets), np.int32)])
-            short = np.concatenate([short, np.zeros((size - len(short), 2), np.int32)])
-        on_slots, on_offsets, *tiles = upload(self._device, token_slots, offsets, short, long)
-        positions = self.slots.lengths[on_slots] + on_offsets
-        ids = self.slots.tokens[on_slots, positions]
-        batch = Batch(ids, on_slots, positions, tiles[0], tiles[1], self.slots.page_table)
-        return Forward(step.rows, slots, widths, batch, self._graphs.run(batch) if size else self._eager(batch))
+        guessing = self._place_drafts(step.rows)
+        if self.drafting and guessing:
+            self.drafting.guess(slots[guessing], widths[guessing] - 1, eager=eager)
+        batch = self.slots.batch(slots, widths, eager=eager)
+        ids = Download(self._device, [batch.ids]) if guessing else None
+        hidden, *taps = self._graphs.run(batch)
+        return Forward(step.rows, slots, widths, batch, hidden, taps, Guesses(step.rows, ids))
 
     @torch.inference_mode()
     def sample(self, forward: Forward, masks: Masks | None = None) -> Launched:
         """Sample after each row's last token and after each of its drafts, then advance the rows' exact lengths."""
-        rows, batch, ends = forward.rows, forward.batch, np.cumsum(forward.widths)
+        rows, ends = forward.rows, np.cumsum(forward.widths)
         counts = np.array([len(row.drafts) + 1 if row.samples else 0 for row in rows], np.int32)
-        draw_slots = np.repeat(forward.slots, counts)
-        picks, on_draw_slots, on_slots, advances = upload(
-            self._device, np.repeat(ends - counts, counts) + ramps(counts), draw_slots, forward.slots, forward.widths
+        draw_slots, starts = np.repeat(forward.slots, counts), ends - forward.widths
+        picks, on_draw_slots, on_slots, on_starts, advances = upload(
+            self._device,
+            np.repeat(ends - counts, counts) + ramps(counts),
+            draw_slots,
+            forward.slots,
+            starts,
+            forward.widths,
         )
         tokens, scores = picks, []
         if len(picks):
-            logits = self._model.logits(forward.hidden[picks])
-            wanted = np.flatnonzero(np.repeat([row.request.logprobs is not None for row in rows], counts))
-            on_wanted = upload(self._device, wanted)[0] if len(wanted) else None
-            unadjusted = None if on_wanted is None else logits[on_wanted]
-            longest = max(row.start + row.width for row in rows)
-            draws = Draws(draw_slots, batch.positions[picks], longest)
-            tokens = self._sampler.sample(logits[:, : self._vocab_size], draws, masks)
-            valid = tokens.clamp(min=0)  # a failed row may already be in the next step
-            self.slots.tokens[on_draw_slots, draws.positions + 1] = valid
-            if unadjusted is not None:
-                del logits
-                scores = logprobs.score(unadjusted, valid[on_wanted], _most_alternatives(rows), self._vocab_size)
+            draws = Draws(draw_slots, forward.batch.positions[picks], max(row.start + row.width for row in rows))
+            tokens, *scores = self._draw(forward.hidden[picks], rows, counts, draws, masks)
+            # A failed row may already be in the next step.
+            self.slots.tokens[on_draw_slots, draws.positions + 1] = tokens.clamp(min=0)
             if counts.max() > 1:
-                advances = advances - self._count_rejected(rows, counts, tokens)
+                advances = advances - self._count_rejected(forward, counts, tokens)
         self.slots.lengths.index_add_(0, on_slots, advances)
-        prompt_scores = self._score_prompts(forward, (ends - forward.widths).tolist())
+        prompt_scores = self._score_prompts(forward, starts.tolist())
         download = Download(self._device, [tokens, *scores, *prompt_scores])
-        return Launched(rows, download, bool(scores), bool(prompt_scores))
+        if self.drafting:
+            self.drafting.absorb(forward.batch, forward.taps, on_slots, on_starts + advances - 1)
+        return Launched(rows, download, bool(scores), bool(prompt_scores), forward.guesses)
 
-    def _place_drafts(self, rows: list[Row]) -> None:
-        drafts = [(row.slot, row.count + n, token) for row in rows if row.drafts for n, token in enumerate(row.drafts)]
+    def _draw(self, hidden: Tensor, rows: list[Row], counts: Ints, draws: Draws, masks: Masks | None) -> list[Tensor]:
+        """The tokens, then the logprobs of those whose requests want them."""
+        logits = self._model.logits(hidden)
+        wanted = np.flatnonzero(np.repeat([row.request.logprobs is not None for row in rows], counts))
+        on_wanted = upload(self._device, wanted)[0] if len(wanted) else None
+        unadjusted = None if on_wanted is None else logits[on_wanted]
+        tokens = self._sampler.sample(logits[:, : self._vocab_size], draws, masks)
+        del logits
+        if unadjusted is None:
+            return [tokens]
+        chosen = tokens[on_wanted].clamp(min=0)
+        return [tokens, *logprobs.score(unadjusted, chosen, _most_alternatives(rows), self._vocab_size)]
+
+    def _place_drafts(self, rows: list[Row]) -> list[int]:
+        """Send the drafts that the host made, and return which rows have theirs still to be guessed."""
+        drafted = [(n, row) for n, row in enumerate(rows) if row.drafts]
+        drafts = [(row.slot, row.count + n, one) for _, row in drafted for n, one in enumerate(row.drafts) if one >= 0]
         if drafts:
             slots, offsets, tokens = upload(self._device, *np.array(drafts).T)
             self.slots.tokens[slots, self.slots.lengths[slots] + offsets] = tokens
+        return [n for n, row in drafted if row.drafts[0] == UNGUESSED]
 
-    def _count_rejected(self, rows: list[Row], counts: Ints, tokens: Tensor) -> Tensor:
+    def _count_rejected(self, forward: Forward, counts: Ints, tokens: Tensor) -> Tensor:
         """A draft holds if it is the token that was sampled in its place, and so is every draft before it."""
-        most = int(counts.max()) - 1
-        drafts = [row.drafts + [-2] * (most - len(row.drafts)) for row in rows]  # no token is -2
-        draws = np.minimum((np.cumsum(counts) - counts)[:, None] + np.arange(most), len(tokens) - 1)
-        on_drafts, on_draws, offered = upload(self._device, drafts, draws, np.maximum(counts - 1, 0))
-        return offered - (tokens[on_draws] == on_drafts).cumprod(dim=1).sum(dim=1).int()
+        offered, places = np.maximum(counts - 1, 0), np.arange(int(counts.max()) - 1)
+        real = places < offered[:, None]
+        draws = ((np.cumsum(counts) - counts)[:, None] + places) * real
+        drafts = ((np.cumsum(forward.widths) - offered)[:, None] + places) * real
+        on_real, on_draws, on_drafts, on_offered = upload(self._device, real, draws, drafts, offered)
+        held = (tokens[on_draws] == forward.batch.ids[on_drafts]) * on_real
+        return on_offered - held.cumprod(dim=1).sum(dim=1).int()
 
     def _score_prompts(self, forward: Forward, starts: list[int]) -> list[Tensor]:
         blocks = []

@@ -77,8 +77,12 @@ class Sampler:
         top_k = self._top_k[draws.slots]
         for rows in _blocks((top_k > 0) & (top_k < logits.shape[1])):
             self._keep_top_k(logits, rows, top_k[rows])
-        controls, seeds = upload(self._device, self._controls[draws.slots], self._seeds[draws.slots])
-        return self._kernels.sample(logits, controls, seeds, draws.positions)
+        return self.draw(logits, draws.slots, draws.positions)
+
+    def draw(self, logits: Tensor, slots: Ints, positions: Tensor) -> Tensor:
+        """With temperature, top_p, min_p and each position's noise, but no other adjustment."""
+        controls, seeds = upload(self._device, self._controls[slots], self._seeds[slots])
+        return self._kernels.sample(logits, controls, seeds, positions)
 
     def _add_biases(self, logits: Tensor, slots: Ints) -> None:
         biased = [(row, *self._biases[slot]) for row, slot in enumerate(slots.tolist()) if slot in self._biases]

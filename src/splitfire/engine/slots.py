@@ -1,9 +1,13 @@
 """Each running request's state on the device, so that a step can be launched before the last one has ended."""
 
+from bisect import bisect_left
+
 import numpy as np
 import torch
 
 from splitfire.engine.transfer import upload
+from splitfire.kernels.batch import Batch, Ints, cut_tiles, ramps
+from splitfire.kernels.reference import Kernels
 from splitfire.scheduler.scheduler import Capacity
 from splitfire.scheduler.step import Step
 
@@ -11,8 +15,11 @@ from splitfire.scheduler.step import Step
 class Slots:
     """One more slot than the scheduler knows of takes a graph's padding. It stays empty and has its own page."""
 
-    def __init__(self, capacity: Capacity, device: torch.device) -> None:
-        self.spare = capacity.slots
+    def __init__(self, capacity: Capacity, kernels: Kernels, group: int) -> None:
+        self._spare = capacity.slots
+        self._device = device = kernels.device
+        self._graph_sizes = kernels.graph_sizes
+        self._tile_tokens = [rows // group or 1 for rows in kernels.tile_rows]
         rows, columns = capacity.slots + 1, -(-capacity.context // capacity.page_size)
         self.tokens = torch.zeros((rows, capacity.context), dtype=torch.int32, device=device)
         self.lengths = torch.zeros(rows, dtype=torch.int32, device=device)  # of the KV, exactly
@@ -23,11 +30,27 @@ class Slots:
         return 4 * (slots + 1) * (context + 1 + -(-context // page_size))
 
     def update(self, step: Step) -> None:
-        device = self.tokens.device
         for admission in step.admissions:
-            tokens, computed = upload(device, admission.tokens, [admission.computed])
+            tokens, computed = upload(self._device, admission.tokens, [admission.computed])
             self.tokens[admission.slot, : len(tokens)] = tokens
             self.lengths[admission.slot : admission.slot + 1] = computed
         if step.new_pages:
-            slots, places, pages = upload(device, *np.array(step.new_pages).T)
+            slots, places, pages = upload(self._device, *np.array(step.new_pages).T)
             self.page_table[slots, places] = pages
+
+    def batch(self, slots: Ints, widths: Ints, *, shift: int = 0, eager: bool = False) -> Batch:
+        """That many tokens of each slot, from `shift` past the end of its KV. It is padded if a graph can take it."""
+        token_slots, offsets = np.repeat(slots, widths), ramps(widths) + shift
+        short, long = cut_tiles(widths, *self._tile_tokens)
+        index = bisect_left(self._graph_sizes, len(offsets))
+        fits_graph = not eager and not len(long) and index < len(self._graph_sizes)
+        if fits_graph and (size := self._graph_sizes[index]) > len(short):
+            # Padding tokens write to the spare slot's page, and belong to no tile: their results are never read.
+            token_slots = np.concatenate([token_slots, np.full(size - len(offsets), self._spare)])
+            offsets = np.concatenate([offsets, np.zeros(size - len(offsets), np.int32)])
+            short = np.concatenate([short, np.zeros((size - len(short), 2), np.int32)])
+        on_slots, on_offsets, *tiles = upload(self._device, token_slots, offsets, short, long)
+        positions = self.lengths[on_slots] + on_offsets
+        return Batch(
+            self.tokens[on_slots, positions], on_slots, positions, tiles[0], tiles[1], self.page_table, fits_graph
+        )

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.draft import read_draft_config
 from splitfire.engine.build import build_engine, default_tuning, warm_up
 from splitfire.engine.host import free_bytes, usable_threads
 from splitfire.engine.loop import Engine
@@ -24,7 +25,8 @@ from splitfire.protocol.messages import Ready, Start
 log = logging.getLogger(__name__)
 
 
-def start_engine(start: Start, weights_id: Future[str]) -> tuple[Engine, Ready]:
+def start_engine(start: Start, digests: Future[tuple[str, str]]) -> tuple[Engine, Ready]:
+    """`digests` are of the weights and of the draft head."""
     config, options = read_model_config(Path(start.folder)), start.options
     device = choose_device(options.device)
     dtype = choose_dtype(options.dtype, config, device)
@@ -34,7 +36,9 @@ def start_engine(start: Start, weights_id: Future[str]) -> tuple[Engine, Ready]:
     if device.type == "cuda" or isinstance(kernels, CpuKernels):
         torch.set_num_threads(1)  # torch's idle threads spin, on cores that the kernels and the gateway need
     model = build_model(Builder(kernels), config)
-    tuning = default_tuning(model)
+    if options.draft:
+        model.add_head(Path(options.draft), read_draft_config(Path(options.draft), config))
+    tuning = default_tuning(model, speculate=options.speculate)
     plan = plan_memory(model, tuning, options, free_bytes(device))
     capacity = plan.capacity
     if capacity.context < (options.context or config.max_context):
@@ -48,10 +52,11 @@ def start_engine(start: Start, weights_id: Future[str]) -> tuple[Engine, Ready]:
     except torch.OutOfMemoryError:
         raise SplitfireError("the GPU ran out of memory while loading: lower --kv-memory") from None
 
-    def adopt(digest: Future[str]) -> None:
-        engine.scheduler.space = namespace(weights=f"{digest.result()} {dtype}", kv_layout=model.kv_spec.layout)
+    def adopt(_: object) -> None:
+        weights, draft = digests.result()
+        engine.scheduler.space = namespace(weights=f"{weights} {dtype}", draft=draft, kv_layout=model.kv_spec.layout)
 
-    weights_id.add_done_callback(adopt)
+    digests.add_done_callback(adopt)
     gc.freeze()  # a full collection would walk all that torch imported, in the middle of someone's stream
     dtype_name = str(dtype).removeprefix("torch.")
     return engine, Ready(capacity.context, capacity.pages, capacity.page_size, str(device), dtype_name, kernels.name)

@@ -61,7 +61,8 @@ class Generation:
         cached = sum(min(w.cached_tokens for w in writers[first : first + n]) for first in range(0, len(writers), n))
         generated = sum(len(writer.generated) for writer in writers)
         reasoning = sum(writer.reasoning_tokens for writer in writers)
-        return Usage(sum(map(len, self.prompt_ids)), generated, cached, reasoning, self._cache_miss)
+        drafts = sum(writer.accepted_drafts for writer in writers), sum(writer.rejected_drafts for writer in writers)
+        return Usage(sum(map(len, self.prompt_ids)), generated, cached, reasoning, self._cache_miss, *drafts)
 
     async def read(self) -> list[Choice]:
         """Wait for what is new. Raises RequestError if the job has failed."""

@@ -66,13 +66,20 @@ class Metrics(Collector):
         waiting = GaugeMetricFamily(_PREFIX + "num_requests_waiting", "Requests queued.", labels=labels)
         usage = GaugeMetricFamily(_PREFIX + "kv_cache_usage_perc", "Share of KV pages leased, 0 to 1.", labels=labels)
         preemptions = CounterMetricFamily(_PREFIX + "num_preemptions", "Requests pre-empted.", labels=labels)
+        drafted, accepted = (
+            CounterMetricFamily(f"{_PREFIX}spec_decode_num_{name}_tokens", about, labels=[*labels, "drafter"])
+            for name, about in (("draft", "Drafts checked."), ("accepted", "Drafts that held."))
+        )
         for worker in self._fleet:
             names, load = [self._model_name, worker.id], worker.load
             running.add_metric(names, load.running)
             waiting.add_metric(names, load.waiting)
             usage.add_metric(names, load.pages_leased / worker.ready.pages)
             preemptions.add_metric(names, load.preemptions)
-        yield from (running, waiting, usage, preemptions)
+            for drafter, (checked, held) in load.drafts.items():
+                drafted.add_metric([*names, drafter], checked)
+                accepted.add_metric([*names, drafter], held)
+        yield from (running, waiting, usage, preemptions, drafted, accepted)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -7,16 +7,18 @@ has most messages in common with. Only hashes are kept, never text.
 import json
 import threading
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
 from splitfire.api.job import CacheMiss
-from splitfire.text.conversation import Conversation, Message
+from splitfire.text.conversation import Conversation, Message, Tool
 from splitfire.text.encoder import shared_length
 
 MEMORY_BYTES = 64 << 20
 _BLOCK = 16  # tokens to a hash
+_UNIQUE_CHARACTERS = 40  # a shorter answer may well recur in another conversation
 _LEAST_TOKENS = 128  # a loss is worth explaining from two of the largest pages ...
 _LEAST_SHARE = 0.1  # ... and this share of what could have been reused
 
@@ -38,24 +40,25 @@ class Turns:
         self._lock = threading.Lock()
         self._by_anchor: LRUCache[tuple[str, int], _Turn] = LRUCache(MEMORY_BYTES, _size)
 
-    def begin(self, conversation: Conversation, ids: "array[int]", salt: str) -> "OpenTurn":
-        messages = conversation.messages
-        tools = hash(json.dumps([tool.function for tool in conversation.tools]))
-        turn = _Turn(tools, hash(repr(conversation.template_options)), tuple(map(hash, messages)), _blocks(ids), ())
-        answers = {_answer_hash(message) for message in messages if message.role == "assistant"}
-        marks = answers.union(turn.messages)
+    def begin(self, conversation: Conversation, tools: Sequence[Tool], ids: "array[int]", salt: str) -> "OpenTurn":
+        """`tools` are those that the prompt shows."""
+        messages, declared = conversation.messages, hash(json.dumps([tool.function for tool in tools]))
+        turn = _Turn(declared, hash(repr(conversation.template_options)), tuple(map(hash, messages)), _blocks(ids), ())
+        answers = {_answer_hash(message): message for message in messages if message.role == "assistant"}
+        marks = {*answers, *turn.messages}
         with self._lock:
-            found = [self._by_anchor.get((salt, mark)) for mark in marks]
+            found = {id(one): one for mark in marks if (one := self._by_anchor.get((salt, mark)))}
 
-        def shared(other: _Turn) -> tuple[int, int]:
-            count = sum(map(marks.__contains__, other.messages))
-            return count + (other.answer in answers), count - len(other.messages)
+        def likeness(other: _Turn) -> tuple[int, int]:
+            """Its first figure is 0 for a turn that cannot be the predecessor."""
+            count, answer = sum(map(marks.__contains__, other.messages)), answers.get(other.answer)
+            goes_on = len(messages) > len(other.messages) or turn.messages[-1] == other.messages[-1]
+            alike = (answers and goes_on and 2 * count >= len(other.messages)) or other.messages == turn.messages
+            unique = answer and (answer.calls or len(answer.content) >= _UNIQUE_CHARACTERS)
+            return (count + bool(answer) if alike or (unique and goes_on) else 0), count - len(other.messages)
 
-        previous = max({id(one): one for one in found if one}.values(), key=shared, default=None)
-        if previous and previous.answer not in answers:  # then only likeness ties them, and a first turn has none
-            alike = answers and 2 * shared(previous)[0] >= len(previous.messages)
-            previous = previous if alike or previous.messages == turn.messages else None
-        return OpenTurn(self, salt, conversation, ids, turn, previous)
+        previous = max(found.values(), key=likeness, default=None)
+        return OpenTurn(self, salt, conversation, ids, turn, previous if previous and likeness(previous)[0] else None)
 
     def remember(self, salt: str, anchors: list[int], turn: _Turn) -> None:
         if _size(turn) <= self._by_anchor.maxsize:

@@ -67,7 +67,8 @@ def prepare(job: Job, model: TextModel, turns: Turns, context: int) -> Prepared:
         encoded = model.encoder.encode(text, options.cache_salt)
         prompt_ids = [_fitting(encoded.ids.tolist(), model, context, "messages")]
         plan = plan_answer(conversation, text, schema, model.dialect, model.trials)
-        chat = Chat(plan, encoded, turns.begin(conversation, encoded.ids, options.cache_salt))
+        tools = model.prompter.shown_tools(conversation)
+        chat = Chat(plan, encoded, turns.begin(conversation, tools, encoded.ids, options.cache_salt))
         grammar = answer_grammar(plan)
     else:
         prompt_ids = [_fitting(_ids(prompt, model, context), model, context, "prompt") for prompt in job.prompts]

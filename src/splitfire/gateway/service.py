@@ -4,7 +4,10 @@ import asyncio
 import time
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from splitfire.api.job import Job
+from splitfire.checkpoint.hub import locate_draft
 from splitfire.errors import SplitfireError
 from splitfire.gateway.generation import Generation
 from splitfire.gateway.link import WorkerLink
@@ -29,6 +32,8 @@ class Gateway:
     @classmethod
     async def start(cls, name: str, model: TextModel, process: WorkerProcess, options: WorkerOptions) -> Self:
         link = WorkerLink("worker-0", process.pid)
+        if options.draft is not None:
+            options = replace(options, draft=str(locate_draft(options.draft)))
         try:
             await link.start(process.socket, Start(str(model.folder), model.vocab_size, sorted(model.eos_ids), options))
         except ConnectionError:

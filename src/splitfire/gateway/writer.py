@@ -17,6 +17,7 @@ class ChoiceWriter:
         self.generated: list[int] = []
         self.reasoning_tokens = 0
         self.cached_tokens = 0
+        self.accepted_drafts = self.rejected_drafts = 0
         self._index = index
         self._tokenizer = tokenizer
         asked, plan = job.prompts[prompt], prepared.chat and prepared.chat.plan
@@ -51,6 +52,9 @@ class ChoiceWriter:
             self._write_token(token, delta)
             if self._stops.hit:
                 break
+        accepted = min(len(delta.token_ids), len(event.tokens) - 1)  # a stop string may leave some unused
+        self.accepted_drafts += accepted
+        self.rejected_drafts += event.drafts - accepted
         if event.finish and not self._stops.hit:
             text = self._detokenizer.flush()
             self._write_parsed(self._parser.finish(text) if self._parser else Parsed(content=text), delta)

@@ -19,6 +19,7 @@ class Batch:
     short_tiles: Tensor  # [tiles, 2]: first token and count, for requests with few tokens; a count of 0 is padding
     long_tiles: Tensor  # [tiles, 2]: the same, for prompt chunks
     page_table: Tensor  # [slots, pages per request]
+    fits_graph: bool = False  # its tokens and short tiles are padded to one of the kernels' graph sizes
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -80,6 +80,10 @@ class Kernels:
             residual.add_(update, alpha=scale)
         return _normalise(residual.to(self.exact_dtype), weight, eps).to(residual.dtype)
 
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """A new tensor with their columns side by side."""
+        return torch.cat(list(parts), dim=1)
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.to(self.exact_dtype).chunk(2, dim=1)
         return (functional.silu(gate) * up).to(gate_up.dtype)
@@ -145,7 +149,7 @@ class Kernels:
         tokens = scaled.masked_fill(~kept, -math.inf).argmax(dim=1)
         return torch.where(top[:, 0].isfinite(), tokens, -1).int()
 
-    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, forward: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         """Return a cheaper way to call `forward` again on the same input tensors.
 
         `forward` may be run here, and must do all its work through these kernels. Its result is good until the next

@@ -11,9 +11,12 @@ from splitfire.kernels.reference import Kernels
 
 @dataclass(frozen=True)
 class KvPart:
-    """A run of layers that cache the same shape: for "gqa", keys and values of [heads, page_size, head_size]."""
+    """A run of layers that cache the same shape: keys and values of [heads, page_size, head_size].
 
-    kind: Literal["gqa"]
+    A draft head's row depends on the token after it too, so a page's last one depends on a token outside the page.
+    """
+
+    kind: Literal["gqa", "draft"]
     layers: int
     heads: int
     head_size: int
@@ -31,6 +34,9 @@ class KvSpec:
         """On this rank."""
         per_token = sum(2 * part.layers * len(part.own_heads) * part.head_size for part in self.parts)
         return per_token * self.page_size * self.dtype.itemsize
+
+    def bytes_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size) * self.page_bytes
 
     @property
     def layout(self) -> str:

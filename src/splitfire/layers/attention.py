@@ -11,7 +11,15 @@ from splitfire.weights.formats import Piece
 
 class Attention:
     def __init__(
-        self, build: Builder, name: str, config: ModelConfig, *, qkv_bias: bool, out_bias: bool, head_norm: bool = False
+        self,
+        build: Builder,
+        name: str,
+        config: ModelConfig,
+        *,
+        qkv_bias: bool,
+        out_bias: bool,
+        head_norm: bool = False,
+        inputs: int | None = None,
     ) -> None:
         size, hidden = config.head_size, config.hidden_size
         heads = build.mesh.share(config.num_attention_heads, "attention heads")
@@ -19,7 +27,7 @@ class Attention:
         queries = config.num_attention_heads * size, range(heads.start * size, heads.stop * size)
         keys = config.kv_heads * size, range(kv_heads.start * size, kv_heads.stop * size)
         projections = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = SplitOutputs(build, projections, hidden, qkv_bias)
+        self._qkv = SplitOutputs(build, projections, inputs or hidden, qkv_bias)
         self._out = SplitInputs(build, f"{name}.o_proj", hidden, *queries, out_bias)
         self._norms = [build.vector(Piece(f"{name}.{which}_norm.weight", (size,))) for which in "qk" if head_norm]
         self._kernels = build.kernels
@@ -30,6 +38,10 @@ class Attention:
         self.widest = 2 * (len(heads) + len(kv_heads)) * size  # activations alive at once, per token
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor) -> Tensor:
-        norm = HeadNorm(self._norms[0].tensor, self._norms[1].tensor, self._eps) if self._norms else None
-        q = self._kernels.rope_and_cache(self._qkv(x), batch, cache, cos_sin, norm)
+        q = self.remember(x, batch, cache, cos_sin)
         return self._out(self._kernels.attention(q, batch, cache, self._scale))
+
+    def remember(self, x: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor) -> Tensor:
+        """Write the tokens' keys and values, and return their queries."""
+        norm = HeadNorm(self._norms[0].tensor, self._norms[1].tensor, self._eps) if self._norms else None
+        return self._kernels.rope_and_cache(self._qkv(x), batch, cache, cos_sin, norm)

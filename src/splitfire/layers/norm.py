@@ -9,9 +9,9 @@ from splitfire.weights.formats import Piece
 class RmsNorm:
     def __init__(self, build: Builder, name: str, size: int, eps: float) -> None:
         self._kernels = build.kernels
-        self._weight = build.vector(Piece(f"{name}.weight", (size,)))
+        self.weight = build.vector(Piece(f"{name}.weight", (size,)))
         self._eps = eps
 
     def __call__(self, residual: Tensor, update: Tensor | None, scale: float = 1) -> Tensor:
         """Add `scale` times `update` to `residual` in place, and return the sum normalised."""
-        return self._kernels.rms_norm(residual, update, self._weight.tensor, self._eps, scale)
+        return self._kernels.rms_norm(residual, update, self.weight.tensor, self._eps, scale)

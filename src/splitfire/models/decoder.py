@@ -1,11 +1,13 @@
 """The decoder stack that every family shares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch import Tensor
 
 from splitfire.checkpoint.config import ModelConfig
+from splitfire.checkpoint.draft import DraftConfig
 from splitfire.kernels.batch import Batch, LayerCache
 from splitfire.kv.spec import KvPart, KvSpec
 from splitfire.layers.attention import Attention
@@ -13,6 +15,7 @@ from splitfire.layers.builder import Builder
 from splitfire.layers.experts import Experts
 from splitfire.layers.mlp import GatedMlp
 from splitfire.layers.norm import RmsNorm
+from splitfire.models.eagle import EagleHead
 from splitfire.weights.formats import Piece
 
 Family = Callable[[Builder, str, ModelConfig], tuple[Attention, GatedMlp | Experts]]
@@ -32,35 +35,48 @@ class Decoder:
             return RmsNorm(build, name, config.hidden_size, config.rms_norm_eps)
 
         table = config.vocab_size, config.hidden_size
-        self._embedding = build.matrix(Piece("model.embed_tokens.weight", table))
+        self.embedding = build.matrix(Piece("model.embed_tokens.weight", table))
         self._blocks = [
             _Block(
                 norm(f"{name}.input_layernorm"), norm(f"{name}.post_attention_layernorm"), *family(build, name, config)
             )
             for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers))
         ]
-        self._norm = norm("model.norm")
-        self._head = self._embedding if config.tie_word_embeddings else build.matrix(Piece("lm_head.weight", table))
+        self.norm = norm("model.norm")
+        self.output = self.embedding if config.tie_word_embeddings else build.matrix(Piece("lm_head.weight", table))
 
         attention = self._blocks[0].attention
         self.config = config
         self.kernels = build.kernels
         self.weights = build.weights
+        self.head: EagleHead | None = None
+        self.taps: tuple[int, ...] = ()
+        self._mesh = build.mesh
         self.group = attention.group  # query heads to each KV head
         self.widest = 3 * config.hidden_size + max(max(b.attention.widest, b.mlp.widest) for b in self._blocks)
         part = KvPart("gqa", config.num_hidden_layers, config.kv_heads, config.head_size, attention.kv_heads)
         self.kv_spec = KvSpec((part,), self.kernels.page_size, self.kernels.kv_dtype)
 
-    def forward(self, batch: Batch, caches: list[LayerCache], cos_sin: Tensor) -> Tensor:
-        """The final hidden state of each of the batch's tokens."""
-        residual, scale = self._embedding.look_up(batch.ids), self.config.embedding_multiplier - 1
+    def add_head(self, folder: Path, config: DraftConfig) -> None:
+        """Its KV becomes the last layer of every page."""
+        self.head = EagleHead(Builder(self.kernels, self._mesh), folder, config, self.embedding, self.output)
+        self.taps = config.taps
+        self.kv_spec = replace(self.kv_spec, parts=(*self.kv_spec.parts, self.head.kv_part))
+        self.widest = max(self.widest + len(self.taps) * self.config.hidden_size, self.head.widest)
+
+    def forward(self, batch: Batch, caches: list[LayerCache], cos_sin: Tensor) -> list[Tensor]:
+        """The final hidden state of each of the batch's tokens, then the residual stream entering each of `taps`."""
+        residual, scale = self.embedding.look_up(batch.ids), self.config.embedding_multiplier - 1
         update = residual if scale else None  # the first norm multiplies the embedding, by adding it to itself
-        for block, cache in zip(self._blocks, caches, strict=True):
+        tapped = {}
+        for index, (block, cache) in enumerate(zip(self._blocks, caches, strict=False)):
             update = block.attention(block.attention_norm(residual, update, scale), batch, cache, cos_sin)
+            if index in self.taps:
+                tapped[index] = self.kernels.join([residual])
             scale = self.config.residual_multiplier
             update = block.mlp(block.mlp_norm(residual, update, scale))
-        return self._norm(residual, update, scale)
+        return [self.norm(residual, update, scale), *(tapped.get(index, residual) for index in self.taps)]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self._head.multiply(hidden).to(self.kernels.exact_dtype)
+        logits = self.output.multiply(hidden).to(self.kernels.exact_dtype)
         return logits if self.config.logits_scaling == 1 else logits.div_(self.config.logits_scaling)

@@ -18,6 +18,8 @@ class WorkerOptions(Struct, frozen=True):
     dtype: str = "auto"
     context: int | None = None
     kv_bytes: int | None = None
+    speculate: bool = True
+    draft: str | None = None  # an EAGLE-3 head; by the time that a worker sees it, a folder
 
 
 class Start(Struct, tag=True):
@@ -36,7 +38,7 @@ class Abort(Struct, tag=True):
 
 
 class Load(Struct, frozen=True):
-    """A worker's state. The last two are totals since it started."""
+    """A worker's state. The last three are totals since it started."""
 
     running: int = 0
     waiting: int = 0
@@ -44,6 +46,7 @@ class Load(Struct, frozen=True):
     pages_cached: int = 0
     prefilled_tokens: int = 0
     preemptions: int = 0
+    drafts: dict[str, tuple[int, int]] = {}  # for each drafter, tokens checked and accepted
 
 
 class Ready(Struct, tag=True):

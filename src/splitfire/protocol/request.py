@@ -51,6 +51,7 @@ class Event(Struct, omit_defaults=True):
     tokens: list[int] = []
     logprobs: list[Logprob] = []
     prompt_logprobs: list[Logprob] = []  # for the next prompt tokens; the prompt's first has none
+    drafts: int = 0  # how many were checked; all tokens but the last are those that held
     cached_tokens: int | None = None  # this and `queued_s` come with the first token
     queued_s: float | None = None
     finish: FinishReason | None = None

@@ -14,6 +14,7 @@ class PagePool:
         self._holders = [0] * size
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.following = [0] * size  # the token that came after each cached page's
 
     @property
     def available(self) -> int:
@@ -62,14 +63,14 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: bytes, following: int) -> None:
         """Make a leased page, full of committed tokens, findable."""
         if (twin := self._page_of.get(key)) is not None:
             if twin not in self._idle:
                 return
             self._free.append(self._evict(twin))  # the leased copy cannot be evicted before the pages that follow it
         self._page_of[key] = page
-        self._key_of[page] = key
+        self._key_of[page], self.following[page] = key, following
 
     def check(self, held: Iterable[int]) -> None:
         """Raise unless the books balance, given one entry in `held` for each lease that should exist."""

@@ -1,18 +1,16 @@
 """One rule for prefill, decode, cache hits and drafts: move each request's computed tokens toward its known ones."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from splitfire.protocol.messages import Load
 from splitfire.protocol.request import Event, Request
+from splitfire.scheduler.drafter import Drafter
 from splitfire.scheduler.pages import PagePool
 from splitfire.scheduler.sequence import Sequence
 from splitfire.scheduler.step import Admission, Outcome, Row, Step
-
-# Guesses the tokens that will follow the one that a decoding sequence feeds in next.
-Drafter = Callable[[Sequence], list[int]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,8 @@ class Capacity:
     step_tokens: int
     context: int
     drafts: int = 0  # per request and step
+    step_drafts: int = 0
+    looks_ahead: bool = False  # a page's last row of KV depends on the token after the page
 
 
 class Scheduler:
@@ -42,7 +42,7 @@ class Scheduler:
         self.capacity = capacity
         self.space = space  # the page-key namespace of requests added from now on
         self.pool = PagePool(capacity.pages)
-        self._drafter = drafter
+        self.drafter = drafter or Drafter()
         self._clock = clock
         self._open: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
@@ -52,6 +52,8 @@ class Scheduler:
         self._promised: dict[bytes, Sequence] = {}  # prompt pages that a running sequence has yet to commit
         self._prefilled_tokens = 0
         self._preemptions = 0
+        self._drafted: Counter[str] = Counter()
+        self._accepted: Counter[str] = Counter()
 
     @property
     def idle(self) -> bool:
@@ -65,6 +67,7 @@ class Scheduler:
             pages_cached=self.pool.cached,
             prefilled_tokens=self._prefilled_tokens,
             preemptions=self._preemptions,
+            drafts={source: (count, self._accepted[source]) for source, count in self._drafted.items()},
         )
 
     def add(self, request: Request) -> None:
@@ -104,6 +107,8 @@ class Scheduler:
                     budget -= self._add_row(step, sequence, budget)
                 else:
                     starved = True
+        if self.capacity.drafts and step.rows and not starved:  # a prompt under way keeps half of the budget
+            budget -= self._add_drafts(step, budget // 2 if prefilling or self._waiting else budget)
         for sequence in prefilling:
             if budget and sequence in self._running:
                 budget -= self._add_row(step, sequence, budget)
@@ -146,25 +151,37 @@ class Scheduler:
     def _add_row(self, step: Step, sequence: Sequence, budget: int) -> int:
         """Plan as much of the sequence as the budget allows, and return the tokens used."""
         assert sequence.slot is not None
-        request, start, size = sequence.request, sequence.planned, self.capacity.page_size
+        request, start = sequence.request, sequence.planned
         pending = max(1, len(sequence.tokens) - start)  # if the host knows of none, one is being sampled
         count = min(pending, budget)
-        drafts = []
-        if self._drafter and pending == 1:
-            room = (len(sequence.pages) + self.pool.available) * size
-            most = min(self.capacity.drafts, budget - 1, sequence.limit - start - 2, room - start - 1)
-            drafts = self._drafter(sequence)[:most] if most > 0 else []
         scored_to = min(start + count, len(request.prompt) - 1) if request.score_prompt else 0
         scores = range(max(start, sequence.scored), scored_to)
-        row = Row(request, sequence.slot, start, count, drafts, count == pending, scores)
-        if (missing := -(-(start + row.width) // size) - len(sequence.pages)) > 0:
+        step.rows.append(Row(request, sequence.slot, start, count, count == pending, scores))
+        self._advance(step, sequence, count)
+        return count
+
+    def _add_drafts(self, step: Step, budget: int) -> int:
+        """Extend the step's rows, which all decode, into what pages and budget are left. Returns the tokens used."""
+        capacity, sequences = self.capacity, [self._slots[row.slot] for row in step.rows]
+        left = budget = min(budget, capacity.step_drafts)
+        limits = [min(capacity.drafts, budget, sequence.limit - sequence.planned - 1) for sequence in sequences]
+        drafts = self.drafter.propose(sequences, step.rows, limits)
+        for sequence, row, draft in zip(sequences, step.rows, drafts, strict=True):
+            if draft.tokens:
+                count = min(left, (len(sequence.pages) + self.pool.available) * capacity.page_size - sequence.planned)
+                row.drafts, row.sources = draft.tokens[:count], draft.sources[:count]
+                self._advance(step, sequence, len(row.drafts))
+                left -= len(row.drafts)
+        return budget - left
+
+    def _advance(self, step: Step, sequence: Sequence, count: int) -> None:
+        assert sequence.slot is not None
+        sequence.ahead += count
+        if (missing := -(-sequence.planned // self.capacity.page_size) - len(sequence.pages)) > 0:
             sequence.pages += self.pool.allocate(missing)
         for place in range(sequence.pages_sent, len(sequence.pages)):
             step.new_pages.append((sequence.slot, place, sequence.pages[place]))
         sequence.pages_sent = len(sequence.pages)
-        sequence.ahead += row.width
-        step.rows.append(row)
-        return row.width
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
         """Admit in order of arrival. Only a request whose prefix is on its way lets later ones pass."""
@@ -189,6 +206,9 @@ class Scheduler:
         keys = sequence.keys[: sequence.reusable_pages]
         hits = self.pool.find(keys)
         sequence.awaits = keys[len(hits)] if len(hits) < len(keys) else None
+        following = sequence.tokens[len(hits) * self.capacity.page_size]
+        if hits and self.capacity.looks_ahead and self.pool.following[hits[-1]] != following:
+            hits.pop()  # its last row has to be redone, and others may be reading it
         return None if sequence.awaits in self._promised else hits
 
     def _admit(self, step: Step, sequence: Sequence, hits: list[int]) -> bool:
@@ -228,6 +248,11 @@ class Scheduler:
             if event.finish:
                 break
         event.logprobs = outcome.logprobs[: len(event.tokens)]
+        if row.drafts:
+            event.drafts, accepted = len(row.drafts), len(event.tokens) - 1
+            self._drafted.update(row.sources)
+            self._accepted.update(row.sources[:accepted])
+            self.drafter.verified(sequence, row, accepted)
         if row.count > 1 or row.start < len(request.prompt):
             self._prefilled_tokens += row.count
         sequence.scored += len(outcome.prompt_logprobs)
@@ -239,13 +264,15 @@ class Scheduler:
         while sequence.published < sequence.computed // self.capacity.page_size:
             sequence.hash_full_pages()
             key = sequence.keys[sequence.published]
-            self.pool.publish(sequence.pages[sequence.published], key)
+            following = sequence.tokens[(sequence.published + 1) * self.capacity.page_size]
+            self.pool.publish(sequence.pages[sequence.published], key, following)
             self._promised.pop(key, None)
             sequence.published += 1
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.done = True
         del self._open[sequence.request.id]
+        self.drafter.finished(sequence)
         if sequence in self._running:
             self._stop_running(sequence)
         else:

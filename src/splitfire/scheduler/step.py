@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from splitfire.protocol.request import FinishReason, Logprob, Request
 
+UNGUESSED = -1  # a draft that the device will make
+
 
 @dataclass(slots=True)
 class Admission:
@@ -23,9 +25,10 @@ class Row:
     slot: int
     start: int  # an upper bound on the first position; exact unless earlier drafts are in flight
     count: int
-    drafts: list[int]
     samples: bool  # false for a prompt chunk that is not the last
     scores: range  # the positions whose logits give prompt logprobs
+    drafts: list[int] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)  # who guessed each draft
 
     @property
     def width(self) -> int:

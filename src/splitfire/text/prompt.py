@@ -11,7 +11,7 @@ from splitfire.text.calls import typescript
 from splitfire.text.calls.dialect import Dialect
 from splitfire.text.calls.formats import END_THINK, THINK
 from splitfire.text.controls import Controls
-from splitfire.text.conversation import Conversation, Message, mend_surrogates
+from splitfire.text.conversation import Conversation, Message, Tool, mend_surrogates
 from splitfire.text.template import ChatTemplate, Plain
 
 _DECLARATION = """You can call these tools:
@@ -36,8 +36,9 @@ class Prompter:
         if taken := self._template.reserved & options.keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}.", param="chat_template_kwargs")
         messages = list(self._history(conversation.messages))
-        hidden = conversation.choice.mode == "none" and not dialect.can_forbid_calls
-        tools = [{"type": "function", "function": shield(tool.function)} for tool in conversation.tools if not hidden]
+        if not dialect.shows_every_system:
+            messages = _alternating(messages, keep_system=True)
+        tools = [{"type": "function", "function": shield(tool.function)} for tool in self.shown_tools(conversation)]
         if tools and not dialect.declares_tools:
             messages, tools = self._declare(tools, messages), []
         if tools and dialect.format.typescript:
@@ -47,6 +48,9 @@ class Prompter:
         if conversation.prefill:
             text += END_THINK * text.rstrip().endswith(THINK) + shield(conversation.prefill, but_markers=True)
         return text if text.isascii() else mend_surrogates(text)
+
+    def shown_tools(self, conversation: Conversation) -> tuple[Tool, ...]:
+        return conversation.tools if conversation.choice.mode != "none" or self._dialect.can_forbid_calls else ()
 
     def _render_somehow(self, messages: list[Plain], tools: list[Plain], options: Plain) -> str:
         """Some templates want roles to alternate, one system message or none, or every tool described."""
@@ -71,7 +75,9 @@ class Prompter:
                 yield {"role": "user", "content": "\n".join(_RESULT.format(shield(one.content)) for one in run)}
                 continue
             for message in run:
-                content = shield(message.content, but_markers=role in ("system", "assistant"))
+                # A template takes all before `</think>` for reasoning, even if an answer only quotes it.
+                quotes = END_THINK in message.content and not message.content.lstrip().startswith(THINK)
+                content = shield(message.content, but_markers=role == "system" or (role == "assistant" and not quotes))
                 plain: Plain = {"role": role, "content": content}
                 if message.calls:
                     shape = dialect.format.call_id or "{id}"

@@ -1,41 +1,58 @@
 """Streams a checkpoint into a model's weights, one at a time, after checking that all of them are there."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from splitfire.checkpoint.files import weight_files
 from splitfire.errors import SplitfireError, first_line
 from splitfire.sizes import format_size
 from splitfire.weights.formats import Piece, Weight
 
-_FLOATS = ("BF16", "F16", "F32", "F64")
+_FLOATS = ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64")
 _LINE_EVERY_BYTES = 2 << 30
 
 
-def load_weights(weights: Sequence[Weight], folder: Path) -> None:
+@dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    dtype: str
+    values: Any  # indexing reads them
+
+
+@contextmanager
+def open_tensors(files: list[Path]) -> Iterator[dict[str, Stored]]:
     with ExitStack() as stack:
-        slices: dict[str, Any] = {}
-        for path in weight_files(folder):
+        stored: dict[str, Stored] = {}
+        for path in files:
+            if path.suffix == ".bin":
+                stored |= _torch_tensors(path)
+                continue
             try:
                 file = stack.enter_context(safe_open(path, framework="pt"))
             except (SafetensorError, OSError) as error:
                 raise SplitfireError(f"{path} is damaged or incomplete: {first_line(error)}") from None
-            names = file.keys()
-            slices |= {name: file.get_slice(name) for name in names}
+            slices = {name: file.get_slice(name) for name in list(file.keys())}
+            stored |= {name: Stored(tuple(one.get_shape()), one.get_dtype(), one) for name, one in slices.items()}
+        yield stored
+
+
+def load_weights(weights: Sequence[Weight], files: list[Path]) -> None:
+    with open_tensors(files) as stored:
         for weight in weights:
             for piece in weight.pieces:
-                _check(piece, slices.get(piece.name), folder)
+                _check(piece, stored.get(piece.name), files[0].parent)
 
         def read(piece: Piece) -> Tensor:
-            tensor: Tensor = slices[piece.name][tuple(slice(part.start, part.stop) for part in piece.part) or ...]
+            tensor: Tensor = stored[piece.name].values[tuple(slice(one.start, one.stop) for one in piece.part) or ...]
             return tensor
 
         total, done = sum(weight.nbytes for weight in weights), 0
@@ -50,10 +67,19 @@ def load_weights(weights: Sequence[Weight], folder: Path) -> None:
                     print(f"Loading weights: {format_size(done)} of {format_size(total)}", file=sys.stderr)
 
 
-def _check(piece: Piece, stored: Any, folder: Path) -> None:
+def _torch_tensors(path: Path) -> dict[str, Stored]:
+    """Some draft heads are published only in this form. `weights_only` runs no code from the file."""
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+        return {name: Stored(tuple(t.shape), str(t.dtype).removeprefix("torch."), t) for name, t in tensors.items()}
+    except Exception:  # torch raises many kinds, and their advice is to turn that protection off
+        raise SplitfireError(f"{path} is damaged, or holds more than plain tensors") from None
+
+
+def _check(piece: Piece, stored: Stored | None, folder: Path) -> None:
     if stored is None:
         raise SplitfireError(f"the weight {piece.name} is missing from {folder}")
-    if (shape := tuple(stored.get_shape())) != piece.shape:
-        raise SplitfireError(f"the weight {piece.name} has shape {shape}, but config.json implies {piece.shape}")
-    if stored.get_dtype() not in _FLOATS:
-        raise SplitfireError(f"the weight {piece.name} is {stored.get_dtype()}: quantized weights are not supported")
+    if stored.shape != piece.shape:
+        raise SplitfireError(f"the weight {piece.name} has shape {stored.shape}, but config.json implies {piece.shape}")
+    if stored.dtype not in _FLOATS:
+        raise SplitfireError(f"the weight {piece.name} is {stored.dtype}: quantized weights are not supported")

@@ -15,13 +15,14 @@ from splitfire.text.conversation import Message, Tool, ToolCall, ToolChoice
 
 class _Block(Struct):
     type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    tool_name: str | None = None
     input: Json | None = None
     tool_use_id: str | None = None
-    content: "str | list[_Block] | None" = None
+    content: "str | list[_Block] | Json | None" = None
     is_error: bool | None = None
 
 
@@ -106,6 +107,7 @@ def _choice(choice: _Choice) -> ToolChoice:
 
 def _translate(message: _Message, origin: str) -> Iterator[Message]:
     blocks = [_Block("text", message.content)] if isinstance(message.content, str) else message.content
+    blocks = [block for block in blocks if not block.type.endswith(("_tool_use", "_tool_result"))]  # Anthropic's own
 
     def of_type(*types: str) -> list[_Block]:
         return [block for block in blocks if block.type in types]
@@ -116,8 +118,11 @@ def _translate(message: _Message, origin: str) -> Iterator[Message]:
         )
 
     if message.role == "assistant":
-        reasoning = "".join(block.thinking for block in of_type("thinking")) or None
-        calls = tuple(ToolCall(block.id, block.name, turn.arguments_text(block.input)) for block in of_type("tool_use"))
+        reasoning = "".join(block.thinking or "" for block in of_type("thinking")) or None
+        calls = tuple(
+            ToolCall(block.id or "", block.name or "", turn.arguments_text(block.input))
+            for block in of_type("tool_use")
+        )
         yield Message(
             "assistant", text_beside("thinking", "redacted_thinking", "tool_use"), reasoning, calls, origin=origin
         )
@@ -129,9 +134,11 @@ def _translate(message: _Message, origin: str) -> Iterator[Message]:
         yield Message(message.role, text, origin=origin)
 
 
-def _text(content: str | list[_Block] | None, between: str) -> str:
+def _text(content: str | list[_Block] | Json | None, between: str) -> str:
+    if isinstance(content, dict):
+        raise RequestError("A tool_result's content should be text or a list of blocks.", param="messages")
     if not isinstance(content, list):
         return content or ""
-    if other := next((block.type for block in content if block.type != "text"), None):
+    if other := next((block.type for block in content if block.type not in ("text", "tool_reference")), None):
         raise turn.not_text(other, "messages")
-    return between.join(block.text for block in content)
+    return between.join(block.text or block.tool_name or "" for block in content)

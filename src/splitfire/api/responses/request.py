@@ -37,7 +37,7 @@ class _Tool(Struct):
 
 
 class _Item(Struct):
-    type: str = "message"
+    type: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[_Part] | None = None
     summary: list[_Part] | None = None
@@ -91,7 +91,10 @@ class Declared:
 def read_request(body: Json) -> tuple[Body, Job, dict[str, Declared]]:
     if field := next(filter(body.get, _NEED_STATE), None):
         raise RequestError(f"{field} is not supported, since nothing is stored: send the whole history.", param=field)
-    asked = convert(body | {"n": None}, Body)
+    given = body.get("input")
+    asked = convert(
+        body | {"n": None, "input": list(map(_portable, given)) if isinstance(given, list) else given}, Body
+    )
     items = [_Item(role="user", content=asked.input)] if isinstance(asked.input, str) else asked.input
     added = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
     declared = _declare([*asked.tools, *added])
@@ -104,6 +107,13 @@ def read_request(body: Json) -> tuple[Body, Job, dict[str, Declared]]:
     messages = _messages(asked.instructions, items)
     conversation = turn.conversation(messages, [one.tool for one in declared], _choice(asked), options)
     return asked, Job([conversation], asked, asked.max_output_tokens), {one.tool.name: one for one in declared}
+
+
+def _portable(item: Any) -> Any:
+    """A call to one of OpenAI's own kinds of tool, which the model is never offered, becomes an empty item."""
+    kind = str(item.get("type")) if isinstance(item, dict) else ""
+    built_in = kind.endswith(("_call", "_output")) and not kind.startswith(("function_call", "custom_tool_call"))
+    return {"type": "additional_tools"} if built_in else item
 
 
 def _flat_name(name: str | None, namespace: str | None) -> str:
@@ -160,7 +170,7 @@ def _continues(turn_so_far: Message, item: Message) -> bool:
 
 
 def _message(item: _Item, origin: str) -> Message | None:
-    if item.type == "message":
+    if item.type in (None, "message"):
         if item.role is None:
             raise RequestError("A message in input has no role.", param="input")
         text = _text(item.content, "" if item.role == "assistant" else "\n")
@@ -177,9 +187,9 @@ def _message(item: _Item, origin: str) -> Message | None:
         return Message("assistant", calls=(call,), origin=origin)
     if item.type in ("function_call_output", "custom_tool_call_output"):
         return Message("tool", _text(item.output, "\n"), call_id=item.call_id, origin=origin)
-    if item.type == "additional_tools" or item.type.endswith(("_call", "_output")):  # of the tools that are left out
+    if item.type == "additional_tools":
         return None
-    raise RequestError(f"Input items of type {item.type[:40]} are not supported.", param="input")
+    raise RequestError(f"Input items of type {item.type:.40} are not supported.", param="input")
 
 
 def _text(content: str | list[_Part] | None, between: str) -> str:

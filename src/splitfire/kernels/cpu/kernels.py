@@ -1,6 +1,6 @@
 """The kernels as instructions for the C library: run one by one, or recorded and replayed as a single call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -90,6 +90,13 @@ class CpuKernels(Kernels):
         self._emit(Op.NORM, residual, update, weight, out, *out.shape, *strides, float(eps), float(scale))
         return out
 
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self._empty(len(parts[0]), sum(widths))
+        for part, columns in zip(parts, out.split(widths, dim=1), strict=True):
+            self._emit(Op.COPY, part, columns, *part.shape, part.stride(0), out.stride(0))
+        return out
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         out = self._empty(len(gate_up), gate_up.shape[1] // 2)
         self._emit(Op.SILU_MUL, gate_up, out, *out.shape, gate_up.stride(0))
@@ -117,14 +124,16 @@ class CpuKernels(Kernels):
         self._emit(Op.SAMPLE, logits, controls, seeds, positions, out, *logits.shape, logits.stride(0))
         return out
 
-    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, forward: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         self._recording = []
         try:
             out, program = forward(), b"".join(self._recording)
         finally:
             self._recording = None
 
-        def replay(_inputs: object = forward) -> Tensor:  # the program holds addresses; `forward` holds the tensors
+        def replay(
+            _inputs: object = forward,
+        ) -> list[Tensor]:  # the program holds addresses; `forward` holds the tensors
             self._library.run(program)
             return out
 

@@ -27,6 +27,7 @@ class Op(IntEnum):
     ROUTE = 8
     ROUTED_LINEAR = 9
     COMBINE = 10
+    COPY = 11
 
 
 def usable_builds() -> list[str]:

@@ -46,7 +46,7 @@ class GpuKernels(Kernels):
     def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         return sampling.sample(logits, controls, seeds, positions)
 
-    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, forward: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         if self.device.type != "cuda":
             return forward
         # `torch.cuda.graph` would wait for the device and empty the allocator's cache, stalling every stream.
@@ -63,7 +63,7 @@ class GpuKernels(Kernels):
         finally:
             main.wait_stream(side)
 
-        def replay(_inputs: object = forward) -> Tensor:  # the graph holds addresses; `forward` holds the tensors
+        def replay(_inputs: object = forward) -> list[Tensor]:  # the graph holds addresses; `forward` holds the tensors
             graph.replay()
             return out
 

@@ -1,5 +1,6 @@
 """One tool's arguments in one syntax: the Lark rules that hold them to its schema, and how to read a raw value."""
 
+import contextlib
 import json
 import re
 import time
@@ -20,6 +21,8 @@ from splitfire.text.trial import GrammarTrials
 _DEADLINE_S = 20
 _MOST_UNORDERED = 64  # a rule's parameter has this many bits
 _BEYOND_FIELDS = {"allOf", "enum", "minProperties", "maxProperties", "patternProperties"}
+# JSON Schema's classes are ASCII, and Lark's are not.
+_IN_LARK = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\D": "[^0-9]", r"\w": "[0-9A-Z_a-z]", r"\W": "[^0-9A-Z_a-z]"}
 ANY = "/(?s:.*)/"
 
 
@@ -30,11 +33,10 @@ class Arguments:
         self.name = name
         self.rules: list[str] = []
         self.unenforced: set[str] = set()  # keywords that this syntax has no way to hold to
-        self.fields: dict[str, list[Any]] = {}  # each key's schemas
+        self.keys: dict[str, None] = {}
         self._schema = schema
         self._syntax = syntax
         self._shapes = Shapes(schema)
-        self._others: list[Any] = []
         shapes = self._shapes.of(schema)
         if syntax is JSON and not all(map(_is_just_fields, shapes)):  # then keys have to come in the schema's order
             self.rules.append(f"{name}: {json_rule(schema, fixed_spacing=True)}")
@@ -42,13 +44,31 @@ class Arguments:
             options = " | ".join(self._object(f"{name}_{n}", shape) for n, shape in enumerate(shapes))
             self.rules.append(f"{name}: {literal(syntax.open)} ({options}) {literal(syntax.close)}")
 
-    def read(self, key: str, text: str) -> str:
-        """The JSON for a value that was written raw. Where it could be a string or something else, it is the latter."""
-        shapes = [shape for field in self.fields.get(key, self._others) for shape in self._shapes.of(field)]
-        others, value = [shape for shape in shapes if shape["type"] != "string"], PYTHON_CONSTANTS.get(text, text)
-        if others and (len(others) == len(shapes) or _accepts(self._json({"anyOf": others}), value)):
-            return value
+    def read(self, raw: dict[str, str]) -> dict[str, str]:
+        """The JSON for values that were written raw, typed by the first of the schema's shapes that they fit."""
+        shapes = self._shapes.of(self._schema)
+        readings = [{key: self._typed(field_of(shape, key), text) for key, text in raw.items()} for shape in shapes]
+        for shape, values in zip(shapes, readings, strict=True) if len(shapes) > 1 else ():
+            fits = (self._accepts(field_of(shape, key), value) for key, value in values.items())
+            if raw.keys() >= set(shape.get("required", [])) and all(fits):
+                return values
+        return readings[0]
+
+    def _typed(self, field: Any, text: str) -> str:
+        """Where it could be a string or something else, it is the latter."""
+        shapes = self._shapes.of(field)
+        if others := [shape for shape in shapes if shape["type"] != "string"]:
+            with contextlib.suppress(ValueError, RecursionError):
+                value = PYTHON_CONSTANTS.get(text, text)
+                spaced = json.dumps(json.loads(value), ensure_ascii=False)
+                if len(others) == len(shapes) or self._accepts({"anyOf": others}, spaced):
+                    return value
         return json.dumps(text, ensure_ascii=False)
+
+    def _accepts(self, field: Any, value: str) -> bool:
+        matcher = LLMatcher(_byte_tokenizer(), f"start: {self._json(field)}", log_level=0)
+        data = list(value.encode(errors="replace"))
+        return field is not False and matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
 
     def _object(self, name: str, shape: Schema) -> str:
         syntax, required = self._syntax, shape.get("required", [])
@@ -58,12 +78,11 @@ class Arguments:
             raise ValueError("it requires too many keys, or one that it forbids")
         steps = []  # each field's rule, the keys seen after it, and when it may come
         for bit, key in enumerate(keys):
-            self.fields.setdefault(key, []).append(field := field_of(shape, key))
+            self.keys[key], field = None, field_of(shape, key)
             self.rules.append(f"{name}_k{bit}: {literal(syntax.key(key))} {self._value(f'{name}_v{bit}', field)}")
             tracked = bit < _MOST_UNORDERED  # an optional key beyond these may repeat, and then its last value stands
             steps.append((f"{name}_k{bit}", *((f"set_bit({bit})", f" %if bit_clear({bit})") if tracked else ("_", ""))))
         if (others := shape.get("additionalProperties", not keys)) is not False:
-            self._others.append(others)
             taken = "".join(f" & ~{literal(key)}" for key in _named_keys(shape) if key)
             key = f"{literal(syntax.before_key)} (/[A-Za-z_][A-Za-z0-9_.-]{{0,63}}/{taken}) {literal(syntax.after_key)}"
             self.rules += [
@@ -94,11 +113,8 @@ class Arguments:
                 options.append(f"{literal(spelling)} {after}")
         if strings:
             # One terminal with its ending, which it cannot contain, so that the lexer knows where it stops.
-            ending = syntax.after_value.rstrip()
             texts = " | ".join(map(self._raw_string, strings))
-            self.rules.append(
-                f"{name.upper()}: (({texts}) & {without(ending)} & ~({literal(ending.lstrip())} {ANY})) {after}"
-            )
+            self.rules.append(f"{name.upper()}: (({texts}) & {_no_line_starts(syntax.after_value.strip())}) {after}")
             options.append(name.upper())
         if not options:
             raise ValueError("an argument has no valid value")
@@ -111,7 +127,7 @@ class Arguments:
             limits.append(f"({' | '.join(map(literal, shape['enum']))})")
         if pattern := shape.get("pattern"):
             before, after = ("" if anchor in pattern.replace("[^", "") else ANY for anchor in "^$")
-            escaped = re.sub(r"\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), pattern)
+            escaped = re.sub(r"\\.|[/\n]", lambda found: _IN_LARK.get(found[0], found[0]), pattern)
             limits.append(f"({before} /(?:{escaped})/ {after})")
         return f"({' & '.join(limits)})"
 
@@ -174,9 +190,13 @@ def without(text: str) -> str:
     return f"~({ANY} {literal(text)} {ANY})"
 
 
-def _accepts(rule: str, text: str) -> bool:
-    matcher, data = LLMatcher(_byte_tokenizer(), f"start: {rule}", log_level=0), list(text.encode())
-    return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
+def _no_line_starts(text: str) -> str:
+    """A terminal without negation, which beside a limit on length would exhaust llguidance's lexer."""
+    line = ""
+    for character in reversed(text):
+        code = f"\\x{ord(character):02x}"
+        line = f"(?:[^{code}\\n][^\\n]*{line and f'|{code}{line}'})?"
+    return f"/{line}(?:\\n{line})*/"
 
 
 @cache

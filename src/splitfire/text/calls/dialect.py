@@ -20,6 +20,7 @@ _TOOLS = [
     for name, _ in _CALLS
 ]
 _QUESTION = {"role": "user", "content": "QUESTION"}
+_RULE = {"role": "system", "content": "RULE"}
 _ANY_BLANKS = 1 << 30
 
 
@@ -61,6 +62,8 @@ class Dialect:
         self.declares_tools = bool(known) and "DECLARED" in self._try([_QUESTION])
         self.replay = self._find_replay(known) if known else None  # None where the template would spoil past calls
         self.shows_results = bool(known) and "RESULT" in self._try(self._history(self.replay, "")[:3])
+        shown = self._try([_RULE, _RULE, _QUESTION, _RULE, _QUESTION]).count("RULE")
+        self.shows_every_system = shown not in (1, 2)  # with none, it has refused them or has no such role
         self.spellings = self.format.markers | ({THINK, END_THINK} if self.reasons else set())
         self.markers = Markers(self.spellings, tokenizer)
         self.forms = [form.translate(self.markers.mark) for form in self.format.forms]

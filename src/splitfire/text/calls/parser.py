@@ -166,15 +166,16 @@ class AnswerParser:
         values: dict[str, str] = {}
         while not (yield from self._accept(form.after_arguments)):
             yield from self._accept(syntax.between)
-            for key in arguments.fields:
+            for key in arguments.keys:
                 if (yield from self._accept(syntax.key(key))):
                     break
             else:
                 key = (yield from self._until(syntax.after_key)).removeprefix(syntax.before_key)
             if syntax.raw_strings:
-                values[key] = arguments.read(key, (yield from self._until(syntax.after_value)))
+                values[key] = yield from self._until(syntax.after_value)
             else:
                 values[key] = PYTHON_CONSTANTS.get(text := (yield from self._json()), text)
+        values = arguments.read(values) if syntax.raw_strings else values
         return "{" + ", ".join(f"{json.dumps(key, ensure_ascii=False)}: {text}" for key, text in values.items()) + "}"
 
     def _json(self) -> Reading[str]:

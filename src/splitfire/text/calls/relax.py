@@ -15,15 +15,15 @@ _SKELETON = {"type", "properties", "required", "items", "enum", "const", "anyOf"
 def relaxations(schema: Schema, enforces: Callable[[Schema], bool]) -> Iterator[Schema]:
     """The first allows nothing that the schema forbids. `enforces` tries out a small schema."""
     exact = _rewrite(schema | {"type": "object"}, lambda node: {k: v for k, v in node.items() if k not in _ANNOTATIONS})
-    if (
-        exact.get("properties") == {}
-        and exact.keys() <= {"type", "properties", "required"}
-        and not exact.get("required")
-    ):
+    if {"required": []} | exact == {"type": "object", "properties": {}, "required": []}:
         exact["additionalProperties"] = False  # a tool without arguments
     yield _closed(exact)
 
     def loosen(node: Schema) -> Schema:
+        if isinstance(fields := node.get("properties"), dict):  # one that is no schema, or a required `false`
+            needed = node["required"] if isinstance(node.get("required"), list) else []
+            sound = {k: v for k, v in fields.items() if isinstance(v, dict) or (v is False and k not in needed)}
+            node = node | {"properties": {name: sound.get(name, {}) for name in fields}}
         kept = {key: value for key, value in node.items() if _is_enforceable(key, value, exact, enforces)}
         if "oneOf" in kept:
             kept.setdefault("anyOf", kept.pop("oneOf"))

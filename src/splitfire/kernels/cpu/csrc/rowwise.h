@@ -1,4 +1,4 @@
-/* The operations that treat each token on its own: RMS norm and the gated activation. */
+/* The operations that treat each token on its own: RMS norm, the gated activation and copying. */
 #pragma once
 #include "vector.h"
 
@@ -54,4 +54,16 @@ static void silu_mul_run(const SiluMul *op, i64 task, i64 tasks) {
             store_some(op->out + token * size + i, size - i, silu * up);
         }
     }
+}
+
+typedef struct {
+    const float *from;
+    float *to;
+    i64 tokens, size, from_stride, to_stride;
+} Copy;
+
+static i64 copy_tasks(const Copy *op, i64 threads) { return CEIL_DIV(op->tokens, TASK_TOKENS); }
+
+static void copy_run(const Copy *op, i64 task, i64 tasks) {
+    EACH_TOKEN(op, task) memcpy(op->to + token * op->to_stride, op->from + token * op->from_stride, op->size * 4);
 }

@@ -1,0 +1,59 @@
+"""Writes prompts about Python's standard library, to train a draft head on and to test it with.
+
+Usage: python benchmarks/stdlib_prompts.py FOLDER [COUNT]
+
+Every tenth module goes whole to held-out.jsonl, and the others to train.jsonl.
+"""
+
+import ast
+import json
+import random
+import sys
+import sysconfig
+import textwrap
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "turtledemo"}
+
+
+def functions(held_out: bool, least: int = 120, most: int = 420) -> list[str]:
+    """The distinct functions of that many characters, shuffled."""
+    root, found = Path(sysconfig.get_path("stdlib")), set()
+    for top in root.iterdir():
+        if top.name not in SKIPPED and (zlib.crc32(top.stem.encode()) % 10 == 0) == held_out:
+            paths = [
+                path for path in (top, *top.rglob("*.py")) if path.suffix == ".py" and SKIPPED.isdisjoint(path.parts)
+            ]
+            found |= {source for path in paths for source in _functions_in(path) if least <= len(source) <= most}
+    return random.Random(0).sample(sorted(found), len(found))
+
+
+def _functions_in(path: Path) -> Iterator[str]:
+    text = path.read_text(errors="replace")
+    lines = text.split("\n")
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.FunctionDef):
+            yield textwrap.dedent("\n".join(lines[node.lineno - 1 : node.end_lineno]))
+
+
+def prompt(number: int, source: str) -> str:
+    if number % 2:
+        return f"Explain this function:\n\n```python\n{source}\n```"
+    lines = source.split("\n")
+    opening = "\n".join(lines[: (len(lines) + 1) // 2])
+    return f"Continue this code:\n\n```python\n{opening}\n```"
+
+
+def main(folder: Path, count: int) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    training = functions(held_out=False)
+    held_out = [source for source in functions(held_out=True) if source not in set(training)]
+    for name, sources in (("train", training[:count]), ("held-out", held_out[:100])):
+        lines = [json.dumps({"messages": [{"role": "user", "content": prompt(*pair)}]}) for pair in enumerate(sources)]
+        (folder / f"{name}.jsonl").write_text("\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 2000)

@@ -1,0 +1,40 @@
+"""`splitfire train-draft`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from splitfire.cli import flags
+from splitfire.errors import SplitfireError
+from splitfire.gateway.process import worker_options
+
+
+def train_draft(
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub name or a folder.")],
+    data: Annotated[Path, Option(metavar="FILE", help="JSONL: on each line, `messages` and perhaps `tools`.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Where the head goes. A run that was cut short goes on there.")],
+    held_out: Annotated[Path | None, Option(metavar="FILE", help="To report on. Default: 5% of the data.")] = None,
+    max_tokens: Annotated[int, Option(min=2, help="Most tokens in an answer.")] = 512,
+    temperature: Annotated[float, Option(min=0, max=100, help="Of the answers.")] = 0,
+    epochs: Annotated[int, Option(min=1, help="Passes over the data.")] = 4,
+    unroll: Annotated[int, Option(min=1, max=15, help="Guesses in a row to train for.")] = 7,
+    draft_vocab: Annotated[int, Option(min=2, help="How many of the commonest tokens it can guess.")] = 32000,
+    learning_rate: Annotated[float, Option(min=0, max=1, help="At its peak.")] = 2e-3,
+    context: Annotated[int, Option(metavar="N", help="Most tokens in a conversation and its answer.")] = 4096,
+    device: flags.Device = "auto",
+) -> None:
+    """Train an EAGLE-3 draft head on a model's own answers."""
+    worker_options(device, "auto", context, None)  # only to check them
+    from splitfire.training.run import train
+    from splitfire.training.settings import Settings
+
+    recipe = max_tokens, temperature, epochs, unroll, draft_vocab, learning_rate
+    try:
+        report = train(Settings(model, data, out, held_out, *recipe, context, device))
+    except OSError as error:
+        raise SplitfireError(f"cannot write to {out}: {error.strerror or error}") from None
+    depths = ", ".join(f"{share:.0%}" for share in report["accepted_by_depth"])
+    print(f"Held out: {report['conversations']:,} conversations, {report['tokens']:,} tokens")
+    print(f"{report['tokens_per_step']:.2f} tokens a step with {unroll} guesses; accepted at each depth: {depths}")
+    print(f"Serve it with: splitfire serve {model} --draft {out}")

@@ -1,0 +1,64 @@
+"""Runs an EAGLE-3 head on the device. Its guesses go straight into the slots, so the host need not wait for them."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitfire.engine.graphs import Graphs
+from splitfire.engine.sampler import Sampler
+from splitfire.engine.slots import Slots
+from splitfire.kernels.batch import Batch, Ints, LayerCache
+from splitfire.kernels.reference import Kernels
+from splitfire.layers.rope import rope_table
+from splitfire.models.eagle import EagleHead
+
+
+class Drafting:
+    def __init__(
+        self, head: EagleHead, kernels: Kernels, cache: LayerCache, slots: Slots, sampler: Sampler, vocab_size: int
+    ) -> None:
+        layer, (rows, context), device = head.config.layer, slots.tokens.shape, kernels.device
+        cos_sin = rope_table(layer.rope, layer.head_size, context, device)
+        self._absorb = Graphs(kernels, partial(head.absorb, cache=cache, cos_sin=cos_sin))
+        self._forward = Graphs(kernels, partial(head.forward, cache=cache, cos_sin=cos_sin))
+        self._head = head
+        self._kernels = kernels
+        self._slots = slots
+        self._sampler = sampler
+        self._vocab_size = vocab_size
+        # Of each slot's last computed token, from which its next guesses start.
+        self._states = torch.zeros((rows, layer.hidden_size), dtype=kernels.activation_dtype, device=device)
+
+    @torch.inference_mode()
+    def absorb(self, batch: Batch, taps: list[Tensor], slots: Tensor, lasts: Tensor) -> None:
+        """Call once a step's tokens are sampled. `lasts` is the index in the batch of each row's last token to hold."""
+        following = self._slots.tokens[batch.slots, batch.positions + 1]
+        (states,) = self._absorb.run(replace(batch, ids=following), *taps)
+        self._states[slots] = states[lasts]
+
+    @torch.inference_mode()
+    def guess(self, slots: Ints, counts: Ints, *, eager: bool = False) -> None:
+        """Write that many guesses after each slot's newest token."""
+        order = np.argsort(-counts, kind="stable")  # so that the rows still going are always the first ones
+        slots, counts, states = slots[order], counts[order], None
+        for depth in range(counts[0]):
+            going = slots[counts > depth]
+            batch = self._slots.batch(going, np.ones_like(going), shift=depth - 1, eager=eager)
+            batch = replace(batch, ids=self._slots.tokens[batch.slots, batch.positions + 1])
+            states = self._states[batch.slots] if states is None else states[: len(batch.ids)]
+            states, logits = self._forward.run(batch, states)
+            own_slots, positions = batch.slots[: len(going)], batch.positions[: len(going)]
+            # With the very noise that the target will use there, a guess matches whenever the two mostly agree.
+            tokens = self._sampler.draw(self._spread(logits[: len(going)]), going, positions + 1)
+            self._slots.tokens[own_slots, positions + 2] = tokens.clamp(min=0)
+
+    def _spread(self, logits: Tensor) -> Tensor:
+        """From the head's vocabulary to the target's."""
+        logits = logits.to(self._kernels.exact_dtype)
+        if (ids := self._head.target_ids) is not None:
+            shape = len(logits), self._head.config.layer.vocab_size
+            logits = logits.new_full(shape, -torch.inf).index_copy_(1, ids, logits)
+        return logits[:, : self._vocab_size]

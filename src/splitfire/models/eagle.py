@@ -1,0 +1,91 @@
+"""An EAGLE-3 head: one layer that guesses the target's later tokens from what its layers saw."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from splitfire.checkpoint.draft import DraftConfig, draft_files
+from splitfire.errors import SplitfireError
+from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kv.spec import KvPart
+from splitfire.layers.attention import Attention
+from splitfire.layers.builder import Builder
+from splitfire.layers.mlp import GatedMlp
+from splitfire.layers.norm import RmsNorm
+from splitfire.weights.formats import Matrix, Piece
+from splitfire.weights.loader import Stored, load_weights, open_tensors
+
+
+class EagleHead:
+    """Its row at position t pairs a state at t with token t + 1, and predicts token t + 2."""
+
+    def __init__(self, build: Builder, folder: Path, config: DraftConfig, embedding: Matrix, output: Matrix) -> None:
+        """It borrows the target's `embedding` and `output` if it has none of its own."""
+        self._files = draft_files(folder)
+        with open_tensors(self._files) as stored:
+            self.target_ids = _target_ids(stored.get("d2t"), config, folder)  # None where they are its own
+        layer, hidden, tapped = config.layer, config.layer.hidden_size, config.target_hidden_size
+        name = next((one for one in ("midlayer", "layers.0") if f"{one}.hidden_norm.weight" in stored), None)
+        if name is None:
+            raise SplitfireError(f"{folder} is not an EAGLE-3 head: it has no hidden_norm weight")
+
+        def norm(name: str, size: int = hidden) -> RmsNorm:
+            return RmsNorm(build, name, size, layer.rms_norm_eps)
+
+        def table(name: str, rows: int, targets: Matrix) -> Matrix:
+            borrows = name not in stored and (rows, hidden) == (layer.vocab_size, tapped)
+            return targets if borrows else build.matrix(Piece(name, (rows, hidden)))
+
+        self._embedding = table("embed_tokens.weight", layer.vocab_size, embedding)
+        self._output = table("lm_head.weight", config.draft_vocab_size, output)
+        self._tap_norms = [norm(f"fc_norm.{n}", tapped) for n in range(len(config.taps)) if config.fc_norm]
+        self._joint_norm = norm("input_norm", len(config.taps) * tapped) if config.norm_before_fc else None
+        self._fc = build.matrix(Piece("fc.weight", (hidden, len(config.taps) * tapped)))
+        self._token_norm, self._state_norm = norm(f"{name}.input_layernorm"), norm(f"{name}.hidden_norm")
+        bias, head_norm = layer.attention_bias, f"{name}.self_attn.q_norm.weight" in stored
+        self._attention = Attention(
+            build, f"{name}.self_attn", layer, qkv_bias=bias, out_bias=bias, head_norm=head_norm, inputs=2 * hidden
+        )
+        self._mlp_norm, self._norm = norm(f"{name}.post_attention_layernorm"), norm("norm")
+        self._mlp = GatedMlp(build, f"{name}.mlp", hidden, layer.intermediate_size, layer.mlp_bias)
+        self._kernels = build.kernels
+        self.config = config
+        self.weights = build.weights
+        self.kv_part = KvPart("draft", 1, layer.kv_heads, layer.head_size, self._attention.kv_heads)
+        self.widest = 3 * len(config.taps) * tapped + 5 * hidden + self._attention.widest  # per token, in `absorb`
+
+    def load(self) -> None:
+        load_weights(self.weights, self._files)
+        if self.target_ids is not None:
+            self.target_ids = self.target_ids.to(self._kernels.device)
+
+    def absorb(self, batch: Batch, *taps: Tensor, cache: LayerCache, cos_sin: Tensor) -> list[Tensor]:
+        """Write the KV of tokens that the target has seen, and return their states. `batch.ids` are the next tokens."""
+        normed = [norm(tap, None) for norm, tap in zip(self._tap_norms, taps, strict=False)]
+        features = self._kernels.join(normed or taps)
+        states = self._fc.multiply(self._joint_norm(features, None) if self._joint_norm else features)
+        self._attention.remember(self._pair(batch, self._state_norm(states, None)), batch, cache, cos_sin)
+        return [states]
+
+    def forward(self, batch: Batch, states: Tensor, *, cache: LayerCache, cos_sin: Tensor) -> list[Tensor]:
+        """The next states, and logits over the head's own vocabulary. `states` may be overwritten."""
+        normed = self._state_norm(states, None)
+        update = self._attention(self._pair(batch, normed), batch, cache, cos_sin)
+        residual = normed if self.config.norm_before_residual else states
+        out = self._norm(residual, self._mlp(self._mlp_norm(residual, update)))
+        return [out if self.config.norm_output else residual, self._output.multiply(out)]
+
+    def _pair(self, batch: Batch, normed_states: Tensor) -> Tensor:
+        return self._kernels.join([self._token_norm(self._embedding.look_up(batch.ids), None), normed_states])
+
+
+def _target_ids(offsets: Stored | None, config: DraftConfig, folder: Path) -> Tensor | None:
+    size, vocab_size = config.draft_vocab_size, config.layer.vocab_size
+    if offsets is None and size == vocab_size:
+        return None
+    if offsets is None or offsets.shape == (size,):
+        ids: Tensor = torch.arange(size) + (offsets.values[...].long() if offsets else 0)
+        if ids.min() >= 0 and ids.max() < vocab_size:
+            return ids
+    raise SplitfireError(f"the draft head in {folder} does not fit: its d2t does not map into the model's vocabulary")

@@ -1,0 +1,1 @@
+"""Guesses tokens for the target to check, as many as pay."""

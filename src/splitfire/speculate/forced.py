@@ -1,0 +1,27 @@
+"""Drafts the tokens that a request's grammar leaves no choice about."""
+
+from collections.abc import Mapping
+
+from llguidance import LLMatcher
+
+from splitfire.scheduler.sequence import Sequence
+from splitfire.speculate.source import Chain, Odds, Source
+
+
+class Forced(Source):
+    """It has to come first in a chain."""
+
+    name = "forced"
+
+    def __init__(self, matchers: Mapping[str, LLMatcher]) -> None:
+        self._matchers = matchers
+        self._odds = Odds(0.998)  # short of certain only where forced text can be tokenised in two ways
+
+    def extend(self, sequence: Sequence, chain: Chain, crowd: int) -> None:
+        if matcher := self._matchers.get(sequence.request.id):
+            for token in matcher.compute_ff_tokens():
+                if not chain.offer(token, self.name, self._odds.chance(1.0)):
+                    break
+
+    def verified(self, sequence: Sequence, depth: int, held: bool) -> None:
+        self._odds.count(held)

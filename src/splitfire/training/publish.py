@@ -1,0 +1,61 @@
+"""Saves a trained head in the layout of the `speculators` library."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from splitfire.checkpoint.draft import FORMAT
+from splitfire.models.decoder import Decoder
+from splitfire.training.settings import Settings, replacing
+from splitfire.training.student import Student, inner_size
+
+
+def publish(student: Student, target: Decoder, settings: Settings, architectures: object) -> None:
+    """The config goes last, and without it the folder does not load."""
+    (settings.out / "config.json").unlink(missing_ok=True)
+    tensors = student.published()
+    with replacing(settings.out / "model.safetensors") as path:
+        save_file(tensors, path, {"format": "pt"})
+    write_json(settings.out / "config.json", _config(target, settings, architectures, len(tensors["d2t"])))
+
+
+def write_json(path: Path, value: object) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def _config(target: Decoder, settings: Settings, architectures: object, draft_vocab_size: int) -> dict[str, Any]:
+    config = target.config
+    layer = {
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": inner_size(target),
+        "num_attention_heads": config.num_attention_heads,
+        "num_key_value_heads": config.kv_heads,
+        "head_dim": config.head_size,
+        "max_position_embeddings": config.max_context,
+        "rms_norm_eps": config.rms_norm_eps,
+        "rope_theta": config.rope.rope_theta,
+    }
+    return {
+        "architectures": ["Eagle3Speculator"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {
+            "algorithm": "eagle3",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": settings.unroll}],
+            "default_proposal_method": "greedy",
+            "verifier": {"name_or_path": settings.model, "architectures": architectures},
+        },
+        "transformer_layer_config": layer,
+        "draft_vocab_size": draft_vocab_size,
+        "eagle_aux_hidden_state_layer_ids": target.taps,
+        "fc_norm": True,
+        "norm_before_residual": True,
+        "norm_output": True,
+        "dtype": "bfloat16",
+        "splitfire_format": FORMAT,
+    }
