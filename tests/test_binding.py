@@ -77,7 +77,7 @@ def scripted_guess(features, known):
     spoilt = ("wrong drafts" in features) * (0.3 if "good drafts" in features else 1)
 
     def draft(sequence, position):
-        following = known[sequence.request.id].tokens[position - len(sequence.request.prompt) :] + [9] * 4
+        following = known[sequence.request.id].tokens[position - len(sequence.request.prompt) :] + [EOS] * 4
         return [rng.randrange(VOCAB) if rng.random() < spoilt else token for token in following[: rng.randrange(5)]]
 
     return draft if features & {"good drafts", "wrong drafts"} else None
@@ -181,6 +181,17 @@ def test_same_tokens_in_float64(tiny, plain, head, features):
         assert values(answer) == pytest.approx(values(expected[name]), abs=1e-9)
     if "good drafts" in features:
         assert max(answer.longest_event for answer in answers.values()) > 1
+
+
+@pytest.mark.parametrize("most", [1, 2, 3, 4])
+def test_drafts_that_run_past_the_end_of_a_grammar_leave_it_as_it_was(tiny, plain, most):
+    """The answer's last few tokens and an end token are drafted, but the first draft is one that the model rejects."""
+    request, expected = workload(grammar=True)[1], plain[1]["sampled"]
+    for ending in ("null}", '"x"}', "1}"):
+        drafts = [*tiny_tokenizer().encode(ending, add_special_tokens=False).ids, EOS][-most - 1 :]
+        engine = make_engine(tiny, make_kernels("torch", torch.float64), guess=lambda *_, drafts=drafts: drafts)
+        answer = run(engine, [request])[request.id]
+        assert (answer.tokens, answer.finish) == (expected.tokens, "stop")
 
 
 def assert_logprobs_close(folder, answers, tolerance):

@@ -27,6 +27,7 @@ HEADS = {
     "specforge, borrowing the output": ("specforge", {"draft_vocab": 0, "layer": {"rope_theta": 500}}),
     "speculators": ("speculators", {"norm_before_residual": True, "taps": [0, 4]}),
     "speculators, joint norm": ("speculators", {"norm_before_fc": True, "layer": {"model_type": "qwen3"}}),
+    "speculators, sliding": ("speculators", {"layer": {"use_sliding_window": True, "sliding_window": 2048}}),
     "speculators, narrower": ("speculators", {"fc_norm": True, "norm_output": True, "hidden": 50}),
 }
 
@@ -188,5 +189,7 @@ def test_bad_training_data_is_named_before_anything_is_written(deep, tmp_path, t
 
 
 def test_training_overwrites_no_other_folder(deep, tmp_path):
-    with pytest.raises(SplitfireError, match="not from an earlier run"):
-        train(settings(deep, conversations(tmp_path / "data"), deep))
+    (tmp_path / "training").mkdir()
+    for out in (deep, tmp_path):
+        with pytest.raises(SplitfireError, match="not from an earlier run"):
+            train(settings(deep, conversations(tmp_path / "training/data"), out))

@@ -68,6 +68,16 @@ def test_costs_are_learnt_through_noise_and_stalls():
     assert cost.of(Parts(1, 1, 700, 0, 0)) == pytest.approx(4.9e-3, rel=0.1)
 
 
+def test_a_cost_that_was_overrated_is_doubted_while_it_goes_untried():
+    cost = StepCost(CPU_PRIOR)
+    for n in range(20):
+        cost.observe(Parts(1, 1, 0, n % 2, 0), 0.01 + 0.012 * (n % 2))
+    assert cost.each.head_pass > 0.004
+    for _ in range(1500):
+        cost.observe(Parts(1, 1, 0, 0, 0), 0.01)
+    assert cost.each.head_pass < 0.0015
+
+
 class Device:
     """Stands in for the runner. Each request's answer is given, and the head guesses right with a given chance."""
 

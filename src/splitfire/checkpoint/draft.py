@@ -42,9 +42,10 @@ def read_draft_config(folder: Path, target: ModelConfig) -> DraftConfig:
     if (kind := raw.get("speculators_model_type", "eagle3")) != "eagle3":
         raise SplitfireError(f"{folder} is a draft of type {kind!r}, but only EAGLE-3 heads are supported")
     layer = raw.get("transformer_layer_config", raw)
-    if not isinstance(layer, dict) or layer.get("kv_lora_rank") or "sliding_attention" in str(layer.get("layer_types")):
+    if not isinstance(layer, dict) or layer.get("kv_lora_rank"):
         raise SplitfireError(f"{path}: only a head with plain grouped-query attention is supported")
-    layer = model_config({"model_type": "llama"} | layer, path)
+    # A head that was trained with a sliding window sees all of a longer context. That can only cost it some guesses.
+    layer = model_config({"model_type": "llama"} | layer | {"use_sliding_window": False}, path)
     sizes = {"draft_vocab_size": layer.vocab_size, "target_hidden_size": layer.hidden_size}
     nested = raw.get("eagle_config")
     values: dict[str, Any] = sizes | (nested if isinstance(nested, dict) else {}) | raw

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import draft_files
-from splitfire.checkpoint.files import indexed_shards, weight_files
+from splitfire.checkpoint.files import INDEX, indexed_shards, weight_files
 from splitfire.errors import SplitfireError, first_line
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    "model.safetensors.index.json",
+    INDEX,
 ]
 
 
@@ -35,8 +35,10 @@ def locate_draft(draft: str) -> Path:
     if folder := _folder(draft) or _cached(draft, draft_files):
         return folder
     log.info("Downloading %s", draft)
-    folder = _fetch(draft, ["config.json", "model.safetensors"])
-    return folder if (folder / "model.safetensors").exists() else _fetch(draft, ["pytorch_model.bin"])
+    folder = _fetch(draft, ["config.json", "model.safetensors", INDEX])
+    if (folder / "model.safetensors").exists():
+        return folder
+    return _fetch(draft, indexed_shards(folder) or ["pytorch_model.bin"])
 
 
 def _folder(name: str) -> Path | None:

@@ -1,5 +1,6 @@
 """`splitfire train-draft`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -26,14 +27,13 @@ def train_draft(
 ) -> None:
     """Train an EAGLE-3 draft head on a model's own answers."""
     worker_options(device, "auto", context, None)  # only to check them
+    if math.isnan(temperature) or not learning_rate > 0:
+        raise SplitfireError("--temperature should be a number, and --learning-rate one above 0")
     from splitfire.training.run import train
     from splitfire.training.settings import Settings
 
     recipe = max_tokens, temperature, epochs, unroll, draft_vocab, learning_rate
-    try:
-        report = train(Settings(model, data, out, held_out, *recipe, context, device))
-    except OSError as error:
-        raise SplitfireError(f"cannot write to {out}: {error.strerror or error}") from None
+    report = train(Settings(model, data, out, held_out, *recipe, context, device))
     depths = ", ".join(f"{share:.0%}" for share in report["accepted_by_depth"])
     print(f"Held out: {report['conversations']:,} conversations, {report['tokens']:,} tokens")
     print(f"{report['tokens_per_step']:.2f} tokens a step with {unroll} guesses; accepted at each depth: {depths}")

@@ -48,10 +48,12 @@ class Grammars:
                 # A draft that the grammar forbids will be rejected, so the draws after it need no mask.
                 own, allowed = [matcher.compute_bitmask()], matcher.validate_tokens(row.drafts) if row.drafts else 0
                 for draft in row.drafts[:allowed]:
+                    if draft in self._eos_ids:  # nothing follows it, and a grammar that has ended does not count it
+                        break
                     matcher.consume_token(draft)
                     own.append(matcher.compute_bitmask())
-                if allowed:
-                    matcher.rollback(allowed)
+                if len(own) > 1:
+                    matcher.rollback(len(own) - 1)
                 draws += range(first, first + len(own))
                 bits += [np.frombuffer(mask.ljust(self._mask_bytes, b"\0"), np.int32) for mask in own]
             first += len(row.drafts) + 1 if row.samples else 0

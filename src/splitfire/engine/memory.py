@@ -45,7 +45,7 @@ def plan_memory(model: Decoder, tuning: Tuning, options: WorkerOptions, free: in
     context = options.context or config.max_context
     weights = sum(weight.nbytes for weight in [*model.weights, *(model.head.weights if model.head else ())])
     step = _step_bytes(model, tuning, context)
-    room = free - weights - step - _table_bytes(model, tuning, context) - on_gpu * _GPU_RESERVE
+    room = free - weights - step - _table_bytes(model, tuning, context) - on_gpu * _gpu_reserve(model)
     if room < 2 * spec.page_bytes:
         raise SplitfireError(
             f"the model needs {format_size(free - room)} before any KV, but {format_size(free)} of "
@@ -73,6 +73,13 @@ def plan_memory(model: Decoder, tuning: Tuning, options: WorkerOptions, free: in
     drafting = tuning.drafts, tuning.step_drafts, bool(model.head)
     capacity = Capacity(pages, spec.page_size, tuning.slots, tuning.step_tokens, context, *drafting)
     return MemoryPlan(capacity, weights, (pages + 1) * spec.page_bytes, _table_bytes(model, tuning, context), step)
+
+
+def _gpu_reserve(model: Decoder) -> int:
+    """Each graph of a draft head keeps its inputs and its logits."""
+    head, kernels = model.head, model.kernels
+    kept = head.config.draft_vocab_size + (2 * len(model.taps) + 3) * model.config.hidden_size if head else 0
+    return _GPU_RESERVE + sum(kernels.graph_sizes) * kept * kernels.activation_dtype.itemsize
 
 
 def _table_bytes(model: Decoder, tuning: Tuning, context: int) -> int:

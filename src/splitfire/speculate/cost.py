@@ -7,6 +7,7 @@ import numpy as np
 _NOISE = 0.1  # of one step's time
 _DRIFT = 0.02  # of all costs together, in a step: a busy host slows everything alike
 _OWN_DRIFT = 0.005  # of each alone
+_DOUBT = 0.002  # how far the costs move back toward the prior, in a step
 _SURPRISE = 0.3  # the most error that is believed of one step
 _STALL = 3  # a step that many times too slow has captured a graph or lost its core
 
@@ -48,6 +49,8 @@ class StepCost:
             self._unit_s *= min(surprise, 1.1)
             surprise = 1
         error = predicted * min(surprise - 1, _SURPRISE)
+        # Without changing this step's prediction. A cost that was once overrated would else never be tried again.
+        ratios = ratios + _DOUBT * (predicted / weights.sum() - ratios)
         drift = _DRIFT**2 * np.outer(ratios, ratios) + (_OWN_DRIFT * ratios.mean()) ** 2 * np.eye(len(ratios))
         spread = (self._covariance + drift) @ weights
         gain = spread / (weights @ spread + (_NOISE * predicted) ** 2)

@@ -31,12 +31,23 @@ _LINE_EVERY_S = 30
 
 def train(settings: Settings) -> dict[str, Any]:
     """Returns the report on the held-out conversations."""
-    if settings.out.exists() and not settings.work.is_dir() and (settings.out.is_file() or any(settings.out.iterdir())):
+    try:
+        return _train(settings)
+    except torch.OutOfMemoryError:
+        raise SplitfireError("the GPU ran out of memory: lower --context, --unroll or --draft-vocab") from None
+    except OSError as error:
+        raise SplitfireError(f"cannot write to {settings.out}: {error.strerror or error}") from None
+
+
+def _train(settings: Settings) -> dict[str, Any]:
+    stamp = settings.work / "splitfire-train-draft"
+    if settings.out.exists() and not stamp.exists() and (settings.out.is_file() or any(settings.out.iterdir())):
         raise SplitfireError(f"{settings.out} exists and is not from an earlier run: choose another --out")
     text = TextModel(locate(settings.model), token_reuse=False)
     context = min(settings.context, read_model_config(text.folder).max_context)
     training, held_out = read_requests(settings, text, context)
     settings.work.mkdir(parents=True, exist_ok=True)
+    stamp.touch()
     target, weights = Target(text, settings.device, context), fingerprint(text.folder)
 
     # Files are named for all that decides their contents, so a run takes up only what is its own.
