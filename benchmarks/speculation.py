@@ -17,6 +17,8 @@ from splitfire import LLM
 
 Request = dict[str, Any]
 TOPICS = ["a lighthouse", "two rivals", "a lost key", "the last train", "a dry well", "an old map", "rain", "a debt"]
+# Bounded, or a small model runs on in loops, which would be easy to draft and flatter the result.
+KINDS = {"string": {"type": "string", "maxLength": 60}, "integer": {"type": "integer", "minimum": 0, "maximum": 999}}
 CALLS = {
     "read_file": ({"path": "string", "offset": "integer", "limit": "integer"}, "Read 40 lines of {path} from line 10."),
     "grep": ({"pattern": "string", "path": "string"}, "Search for {name} in {path}."),
@@ -42,11 +44,11 @@ def rewrite() -> list[Request]:
 def tool_calls() -> list[Request]:
     tools = []
     for name, (fields, _) in CALLS.items():
-        schema = {"type": "object", "properties": {key: {"type": kind} for key, kind in fields.items()}}
+        schema = {"type": "object", "properties": {key: KINDS[kind] for key, kind in fields.items()}}
         tools.append({"function": {"name": name, "parameters": schema | {"required": list(fields)}}})
     places = [("src/app/settings.py", "load_config"), ("tests/test_parser.py", "parse_header"), ("lib/io.py", "flush")]
     texts = [text.format(path=path, name=name) for path, name in places for _, text in CALLS.values()]
-    return [ask(text, tools=tools, tool_choice="required", parallel_tool_calls=False, max_tokens=100) for text in texts]
+    return [ask(text, tools=tools, tool_choice="required", parallel_tool_calls=False, max_tokens=200) for text in texts]
 
 
 def stories(count: int, tokens: int) -> list[Request]:

@@ -7,7 +7,7 @@ import numpy as np
 _NOISE = 0.1  # of one step's time
 _DRIFT = 0.02  # of all costs together, in a step: a busy host slows everything alike
 _OWN_DRIFT = 0.005  # of each alone
-_DOUBT = 0.002  # how far the costs move back toward the prior, in a step
+_DOUBT = 0.005  # how far the costs move back toward the prior, with each step seen
 _SURPRISE = 0.3  # the most error that is believed of one step
 _STALL = 3  # a step that many times too slow has captured a graph or lost its core
 

@@ -12,6 +12,7 @@ from splitfire.speculate.source import Chain, Source
 
 _MARGIN = 1.15  # on every cost, so that an error in one is not a loss
 _SAMPLED_ROWS = 4  # on which the host's drafters are tried while steps overlap
+_PLAIN_EVERY = 8  # one plain step in this many is learnt from: doing so takes 2% of a small model's step
 _MEMORY = 0.9  # of the running means, in a step
 
 
@@ -32,7 +33,7 @@ class Speculator(Drafter):
         self._speedup = 1.0  # over plain decoding
         self._host_saves_s = 0.0  # what the host's drafts save in a step, or would ...
         self._overlap_saves_s = 0.0  # ... and what overlap does
-        self._turn = 0
+        self._steps = 0
 
     def propose(self, sequences: list[Sequence], rows: list[Row], limits: list[int]) -> list[Draft]:
         each, count = self._cost.each, len(rows)
@@ -45,13 +46,16 @@ class Speculator(Drafter):
                 self._head.extend(sequence, chain, count)
 
         known = [n for n, row in enumerate(rows) if row.start < len(sequences[n].tokens)]
-        self._turn += _SAMPLED_ROWS
-        tried = known if len(known) == count else {*known, *((self._turn + n) % count for n in range(_SAMPLED_ROWS))}
+        first = self._steps * _SAMPLED_ROWS
+        tried = known if len(known) == count else {*known, *((first + n) % count for n in range(_SAMPLED_ROWS))}
         looked_up = {n: self._look_up(sequences[n], limits[n], price * each.token, count) for n in tried}
         advantage = sum(max(0, chain.gain() - guessed[n].gain()) for n, chain in looked_up.items() if chain.tokens)
         self._host_saves_s = _mean(self._host_saves_s, advantage * count / len(tried) / tokens_per_s)
         self.wants_tokens = self._host_saves_s > self._overlap_saves_s
 
+        if not any(chain.tokens for chain in (*guessed, *looked_up.values())):
+            self._speedup = _mean(self._speedup, 1)
+            return list(guessed)
         chains = _choose({n: looked_up[n] for n in known}, guessed, price * each.head_pass)
         expected = count + sum(sum(chain.chances) for chain in chains)
         step_s = self._cost.of(self._parts(rows, [chain.sources for chain in chains]))
@@ -67,6 +71,9 @@ class Speculator(Drafter):
             source.finished(sequence)
 
     def timed(self, step: Step, step_s: float, host_s: float) -> None:
+        self._steps += 1
+        if self._steps % _PLAIN_EVERY and self._steps > _PLAIN_EVERY and not any(row.drafts for row in step.rows):
+            return
         if step_s > 0 and not step.admissions and all(row.count == 1 for row in step.rows):
             self._cost.observe(self._parts(step.rows, [row.sources for row in step.rows]), step_s)
             self._overlap_saves_s = _mean(self._overlap_saves_s, min(host_s, step_s / 2))
