@@ -2,20 +2,38 @@
 
 Usage: python benchmarks/speculation.py [--model MODEL] [--draft HEAD] [--rounds N] [WORKLOAD ...]
 
-The two take turns on the same requests. Each round has its own cache salt, so it cannot draft from an earlier one.
+Two engines take turns, step by step, on the same requests, so that a busy host slows both alike. It runs on the
+CPU. Each round has its own cache salt, so it cannot draft from an earlier one.
 """
 
 import argparse
+import copy
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 from stdlib_prompts import functions, prompt
 
-from splitfire import LLM
+from splitfire.api.chat import ChatExchange
+from splitfire.api.completions import CompletionsExchange
+from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.draft import read_draft_config
+from splitfire.checkpoint.hub import locate, locate_draft
+from splitfire.engine.build import build_engine, default_tuning
+from splitfire.engine.host import free_bytes, usable_threads
+from splitfire.engine.loop import Engine
+from splitfire.engine.memory import plan_memory
+from splitfire.gateway.misses import Turns
+from splitfire.gateway.prepare import prepare
+from splitfire.kernels.choose import choose_device, choose_dtype, choose_kernels
+from splitfire.layers.builder import Builder
+from splitfire.models import build_model
+from splitfire.protocol.messages import Start, WorkerOptions
+from splitfire.protocol.request import Request
+from splitfire.text.model import TextModel
 
-Request = dict[str, Any]
+Body = dict[str, Any]
 TOPICS = ["a lighthouse", "two rivals", "a lost key", "the last train", "a dry well", "an old map", "rain", "a debt"]
 # Bounded, or a small model runs on in loops, which would be easy to draft and flatter the result.
 KINDS = {"string": {"type": "string", "maxLength": 60}, "integer": {"type": "integer", "minimum": 0, "maximum": 999}}
@@ -27,21 +45,22 @@ CALLS = {
 }
 
 
-def ask(text: str, **options: Any) -> Request:
+def ask(text: str, **options: Any) -> Body:
     return {"messages": [{"role": "user", "content": text}], "temperature": 0, **options}
 
 
-def rewrite() -> list[Request]:
+def rewrite() -> list[Body]:
     """The model is handed the first line of its answer, or one this small might describe the file instead."""
     requests = []
     for source in functions(held_out=True, least=900, most=1300)[:4]:
         opening, name = source.split("\n")[0], source.split("(")[0].split()[-1]
         text = f"# Before\n```python\n{source}\n```\n\n# After renaming {name} to run_{name}\n```python\n"
-        requests.append({"prompt": text + opening.replace(name, f"run_{name}"), "temperature": 0, "stop": "```"})
-    return [request | {"max_tokens": 300} for request in requests]
+        text += opening.replace(name, f"run_{name}")
+        requests.append({"prompt": text, "temperature": 0, "max_tokens": len(source) // 5})  # about to its end
+    return requests
 
 
-def tool_calls() -> list[Request]:
+def tool_calls() -> list[Body]:
     tools = []
     for name, (fields, _) in CALLS.items():
         schema = {"type": "object", "properties": {key: KINDS[kind] for key, kind in fields.items()}}
@@ -51,17 +70,17 @@ def tool_calls() -> list[Request]:
     return [ask(text, tools=tools, tool_choice="required", parallel_tool_calls=False, max_tokens=200) for text in texts]
 
 
-def stories(count: int, tokens: int) -> list[Request]:
+def stories(count: int, tokens: int) -> list[Body]:
     texts = (f"Write story number {n}, about {TOPICS[n % len(TOPICS)]}." for n in range(count))
     return [ask(text, temperature=1, seed=n, max_tokens=tokens, ignore_eos=True) for n, text in enumerate(texts)]
 
 
-def held_out() -> list[Request]:
+def held_out() -> list[Body]:
     return [ask(prompt(*pair), max_tokens=160) for pair in enumerate(functions(held_out=True)[:8])]
 
 
 # name: (requests, how many at once)
-WORKLOADS: dict[str, tuple[Callable[[], list[Request]], int]] = {
+WORKLOADS: dict[str, tuple[Callable[[], list[Body]], int]] = {
     "rewrite": (rewrite, 1),
     "tool-calls": (tool_calls, 1),
     "stories": (lambda: stories(8, 100), 1),
@@ -70,33 +89,49 @@ WORKLOADS: dict[str, tuple[Callable[[], list[Request]], int]] = {
 }
 
 
-def run(llm: LLM, requests: list[Request], salt: str) -> tuple[float, list[Any]]:
-    def one(request: Request) -> Any:
-        return (llm.generate if "prompt" in request else llm.chat)(**request, cache_salt=salt)
+def start(text: TextModel, draft: str | None) -> list[Engine]:
+    """Without speculation and with it, on one copy of the weights: two copies can differ in speed by 10%."""
+    config, device = read_model_config(text.folder), choose_device("cpu")
+    kernels = choose_kernels(device, choose_dtype("auto", config, device), config, usable_threads())
+    torch.set_num_threads(1)
+    models = [plain := build_model(Builder(kernels), config), copy.copy(plain)]
+    if draft:
+        models[1].add_head(head := locate_draft(draft), read_draft_config(head, config))
+    options, engines = WorkerOptions(context=2048, kv_bytes=models[1].kv_spec.bytes_for(1 << 15)), []
+    for model in models:
+        tuning = default_tuning(model, speculate=model is not plain)
+        plan = plan_memory(model, tuning, options, free_bytes(device))
+        start = Start(str(text.folder), text.vocab_size, sorted(text.eos_ids), options)
+        engines.append(build_engine(model, start, plan, tuning.depth, b""))
+    return engines
 
-    with ThreadPoolExecutor(len(requests)) as pool:
-        started = time.perf_counter()
-        results = list(pool.map(one, requests))
-        return time.perf_counter() - started, results
 
-
-def compare(name: str, off: LLM, auto: LLM, rounds: int) -> None:
+def compare(name: str, engines: list[Engine], text: TextModel, rounds: int) -> None:
     make, at_once = WORKLOADS[name]
-    requests = make()
-    groups = [requests[first : first + at_once] for first in range(0, len(requests), at_once)]
-    best, answers = {}, {}
+    seconds, tokens, steps = [0.0, 0.0], [0, 0], [0, 0]
+    answers: list[dict[str, list[int]]] = [{}, {}]
     for number in range(rounds):
-        for index, group in enumerate(groups):
-            for llm in (off, auto) if (number + index) % 2 else (auto, off):
-                seconds, answers[llm, index] = run(llm, group, f"{name} {number}")
-                best[llm, index] = min(seconds, best.get((llm, index), seconds))
-    off_s, auto_s = (sum(best[llm, index] for index in range(len(groups))) for llm in (off, auto))
-    plain, fast = ([one for index in range(len(groups)) for one in answers[llm, index]] for llm in (off, auto))
-    tokens = sum(one.usage.completion_tokens for one in fast)
-    steps = tokens - sum(one.usage.accepted_drafts for one in fast)
-    same = [one.token_ids for one in plain] == [one.token_ids for one in fast]
-    print(f"{name}: off {off_s:.2f} s, auto {auto_s:.2f} s, {off_s / auto_s:.3f}x;", end=" ")
-    print(f"{tokens} tokens, {tokens / steps:.2f} a step; {'the same' if same else 'DIFFERENT'} tokens", flush=True)
+        exchanges = [
+            (CompletionsExchange if "prompt" in body else ChatExchange)(body | {"cache_salt": f"{name} {number}"}, "")
+            for body in make()
+        ]
+        requests = [prepare(exchange.job, text, Turns(), 2048).requests[0] for exchange in exchanges]
+        for first in range(0, len(requests), at_once):
+            for side, engine in enumerate(engines):
+                started = time.perf_counter()
+                for request in requests[first : first + at_once]:
+                    engine.add(request)
+                seconds[side] += time.perf_counter() - started
+            while busy := [side for side, engine in enumerate(engines) if not engine.scheduler.idle]:
+                side, started = min(busy, key=tokens.__getitem__), time.perf_counter()
+                events = engines[side].turn()
+                seconds[side] += time.perf_counter() - started
+                for event in events:
+                    answers[side].setdefault(event.id, []).extend(event.tokens)
+                    tokens[side], steps[side] = tokens[side] + len(event.tokens), steps[side] + 1
+    same = "the same" if answers[0] == answers[1] else "DIFFERENT"
+    print(f"{name}: off {seconds[0]:.2f} s, auto {seconds[1]:.2f} s, {seconds[0] / seconds[1]:.3f}x;", end=" ")
+    print(f"{tokens[1]} tokens, {tokens[1] / steps[1]:.2f} a step; {same} tokens", flush=True)
 
 
 def main() -> None:
@@ -106,9 +141,12 @@ def main() -> None:
     parser.add_argument("--draft")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    with LLM(arguments.model, speculate="off") as off, LLM(arguments.model, draft=arguments.draft) as auto:
-        for name in arguments.workloads:
-            compare(name, off, auto, arguments.rounds)
+    text = TextModel(locate(arguments.model))
+    engines = start(text, arguments.draft)
+    for engine in engines:  # a server builds the grammars' tokenizer once, on another thread
+        engine.grammars.compile(Request("", [0], 1, grammar='start: "a"'))
+    for name in arguments.workloads:
+        compare(name, engines, text, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,12 @@ from safetensors.torch import load_file
 
 from splitfire import LLM, SplitfireError
 from splitfire.protocol.request import Request, Sampling
+from splitfire.scheduler.step import UNGUESSED
 from splitfire.training import fit
 from splitfire.training.run import train
 from splitfire.training.settings import Settings
 
-from support.checkpoints import VOCAB, edit_json, tiny_tokenizer, write_checkpoint
+from support.checkpoints import VOCAB, edit_json, oracle, tiny_tokenizer, write_checkpoint
 from support.engines import make_engine, make_kernels, run
 from support.heads import dense_logits, write_head
 from support.servers import ENV, SPLITFIRE
@@ -76,6 +77,19 @@ def test_draft_logits_match_a_dense_implementation(deep, tmp_path, name, kernels
     steps, _ = guessing(engine, Request("a", PROMPT, 5, GREEDY))
     theta, taps = options.get("layer", {}).get("rope_theta", 10000), options.get("taps", (2, 3, 4))
     assert_matches_dense(deep, tensors, steps, taps, theta=theta, **{k: v for k, v in options.items() if "norm" in k})
+
+
+@pytest.mark.parametrize("kernels", ["torch", "native"])
+def test_the_heads_kv_keeps_up_through_steps_without_guesses(deep, tmp_path, kernels):
+    tensors, kernels = write_head(tmp_path, "specforge"), make_kernels(kernels, torch.float32)
+    kernels.graph_sizes = (4, 8, 24)
+    engine = make_engine(
+        deep, kernels, draft=tmp_path, guess=lambda _, position: [UNGUESSED] * 2 * (position % 19 in (0, 3))
+    )
+    earlier = run(engine, [Request(str(n), PROMPT[n : 58 + n], 12 - n, GREEDY) for n in range(3)])["0"]
+    steps, answer = guessing(engine, Request("a", PROMPT[:58] + earlier.tokens, 40, GREEDY))
+    assert answer.cached_tokens == 64
+    assert_matches_dense(deep, tensors, steps, (2, 3, 4), 2e-4)
 
 
 def test_after_a_prefix_hit_the_heads_kv_is_right_whichever_token_follows(deep, tmp_path):
@@ -146,7 +160,9 @@ def test_a_trained_head_is_served_and_learns_what_it_was_shown(deep, tmp_path):
     steps, answer = guessing(engine, Request("a", prompt, len(served.token_ids), GREEDY))
     assert answer.tokens == served.token_ids and len(answer.tokens) > 3 * len(steps)
     flags = dict.fromkeys(("norm_before_residual", "norm_output"), True)
-    assert_matches_dense(deep, load_file(out / "model.safetensors"), steps, (2, 3, 4), size=16, eps=1e-6, **flags)
+    tensors = load_file(out / "model.safetensors")
+    assert torch.equal(tensors.pop("embed_tokens.weight"), oracle(deep).get_input_embeddings().weight.bfloat16())
+    assert_matches_dense(deep, tensors, steps, (2, 3, 4), size=16, eps=1e-6, **flags)
 
 
 def test_an_interrupted_run_ends_with_the_same_head(deep, tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ class DraftConfig(Struct, frozen=True):
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
-    splitfire_format: int = FORMAT
+    splitfire_format: int = 0  # if we trained it
 
 
 def default_taps(target: ModelConfig) -> tuple[int, ...]:

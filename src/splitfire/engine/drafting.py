@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from splitfire.engine.graphs import Graphs
 from splitfire.engine.sampler import Sampler
@@ -14,6 +15,9 @@ from splitfire.kernels.batch import Batch, Ints, LayerCache
 from splitfire.kernels.reference import Kernels
 from splitfire.layers.rope import rope_table
 from splitfire.models.eagle import EagleHead
+from splitfire.scheduler.step import Step
+
+OWED_TOKENS = 16
 
 
 class Drafting:
@@ -31,13 +35,39 @@ class Drafting:
         self._vocab_size = vocab_size
         # Of each slot's last computed token, from which its next guesses start.
         self._states = torch.zeros((rows, layer.hidden_size), dtype=kernels.activation_dtype, device=device)
+        self._owed: list[Tensor] = []  # [taps, rows, hidden] for each step that has yet to be absorbed
+        self._owed_slots: list[int] = []
 
-    @torch.inference_mode()
     def absorb(self, batch: Batch, taps: list[Tensor], slots: Tensor, lasts: Tensor) -> None:
         """Call once a step's tokens are sampled. `lasts` is the index in the batch of each row's last token to hold."""
+        self._states[slots] = self._run_absorb(batch, taps)[lasts]
+
+    def absorb_later(self, slots: Ints, taps: list[Tensor]) -> None:
+        """For a step of one token a row. A few such steps cost hardly more to absorb together than one does."""
+        self._owed.append(torch.stack(taps)[:, : len(slots)])
+        self._owed_slots = slots.tolist()
+        if len(self._owed) * len(slots) >= OWED_TOKENS:
+            self._catch_up()
+
+    def before(self, step: Step) -> None:
+        """Call before the slots change. What is owed can wait only while the same rows go on, a token at a time."""
+        rows = [(row.slot, row.width) for row in step.rows] if self._owed else []
+        if step.admissions or rows != [(slot, 1) for slot in self._owed_slots]:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        if not self._owed:
+            return
+        slots, steps = np.array(self._owed_slots, np.int32), len(self._owed)
+        taps, self._owed = torch.stack(self._owed, dim=2).flatten(1, 2), []  # by row, then by step
+        batch = self._slots.batch(slots, np.full_like(slots, steps), shift=-steps)
+        states = self._run_absorb(batch, list(functional.pad(taps, (0, 0, 0, len(batch.ids) - taps.shape[1]))))
+        lasts = slice(steps - 1, steps * len(slots), steps)
+        self._states[batch.slots[lasts]] = states[lasts]
+
+    def _run_absorb(self, batch: Batch, taps: list[Tensor]) -> Tensor:
         following = self._slots.tokens[batch.slots, batch.positions + 1]
-        (states,) = self._absorb.run(replace(batch, ids=following), *taps)
-        self._states[slots] = states[lasts]
+        return self._absorb.run(replace(batch, ids=following), *taps)[0]
 
     @torch.inference_mode()
     def guess(self, slots: Ints, counts: Ints, *, eager: bool = False) -> None:

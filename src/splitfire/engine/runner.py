@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from splitfire.engine import logprobs
-from splitfire.engine.drafting import Drafting
+from splitfire.engine.drafting import OWED_TOKENS, Drafting
 from splitfire.engine.graphs import Graphs
 from splitfire.engine.sampler import BLOCK_ROWS, Draws, Masks, Sampler
 from splitfire.engine.slots import Slots
@@ -103,6 +103,8 @@ class Runner:
 
     @torch.inference_mode()
     def forward(self, step: Step, *, eager: bool = False) -> Forward:
+        if self.drafting:
+            self.drafting.before(step)
         self.slots.update(step)
         for admission in step.admissions:
             self._sampler.admit(admission.slot, admission.request)
@@ -141,7 +143,9 @@ class Runner:
         self.slots.lengths.index_add_(0, on_slots, advances)
         prompt_scores = self._score_prompts(forward, starts.tolist())
         download = Download(self._device, [tokens, *scores, *prompt_scores])
-        if self.drafting:
+        if self.drafting and ends[-1] == len(rows) < OWED_TOKENS:
+            self.drafting.absorb_later(forward.slots, forward.taps)
+        elif self.drafting:
             self.drafting.absorb(forward.batch, forward.taps, on_slots, on_starts + advances - 1)
         return Launched(rows, download, bool(scores), bool(prompt_scores), forward.guesses)
 

@@ -37,7 +37,10 @@ class EagleHead:
             borrows = name not in stored and (rows, hidden) == (layer.vocab_size, tapped)
             return targets if borrows else build.matrix(Piece(name, (rows, hidden)))
 
-        self._embedding = table("embed_tokens.weight", layer.vocab_size, embedding)
+        # A head that we trained has an exact copy of the target's, which only other servers need.
+        self._embedding = (
+            embedding if config.splitfire_format else table("embed_tokens.weight", layer.vocab_size, embedding)
+        )
         self._output = table("lm_head.weight", config.draft_vocab_size, output)
         self._tap_norms = [norm(f"fc_norm.{n}", tapped) for n in range(len(config.taps)) if config.fc_norm]
         self._joint_norm = norm("input_norm", len(config.taps) * tapped) if config.norm_before_fc else None

@@ -62,7 +62,8 @@ class Student(nn.Module):
 
     def published(self) -> dict[str, Tensor]:
         groups = {"_attention": "layers.0.self_attn", "_mlp": "layers.0.mlp", "_norms": "layers.0"}
-        tensors = {"lm_head.weight": self._output}
+        every_id = torch.arange(len(self._label_of), dtype=torch.int32, device=self._output.device)
+        tensors = {"embed_tokens.weight": self._target.embedding.look_up(every_id), "lm_head.weight": self._output}
         for name, tensor in self.state_dict().items():
             group, _, rest = name.partition(".")
             tensors[f"{groups.get(group, group)}.{rest}"] = tensor
