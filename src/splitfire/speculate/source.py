@@ -87,9 +87,9 @@ class Record:
 
     def fade(self, sequence: Sequence, case: int, crowd: int) -> None:
         """Doubt a case that goes untried, so that it gets another try in the end."""
-        self._all[case].fade(1 - 0.002 / crowd)
+        self._all[case].fade(1 - 0.001 / crowd)
         if own := self._own.get(sequence):
-            own[case].fade(0.98)
+            own[case].fade(0.99)
 
     def forget(self, sequence: Sequence) -> None:
         self._own.pop(sequence, None)

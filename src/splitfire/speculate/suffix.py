@@ -22,6 +22,8 @@ _COPY_TOKENS = 1 << 14  # of a prompt, in one step
 _SCAN_TOKENS = 1 << 20  # searched in a step, on average
 _EDGE = -1  # before and after each text, and equal to no token
 _LEAD_TOKENS = 8  # of its prompt are kept with an answer, by which its start can be found
+_LONG_MATCH = 6
+_ALERT_TOKENS = 16  # after one, in which more copying is likely
 _LENGTHS = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # matches of these lengths and up have their own odds
 _PRIORS = (0.15, 0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.9, 0.95)
 
@@ -39,6 +41,7 @@ class _Own:
         self.text = np.empty(sequence.limit + 2, np.int32)
         self.first = self.end = len(sequence.tokens) + 1
         self.match: _Match | None = None
+        self.copied_at = self.end  # where it began, or last followed a long match
         self.rest = 0  # steps until it may search again
 
     def copy_more(self, tokens: list[int]) -> None:
@@ -67,8 +70,9 @@ class Suffix(Source):
             found = _search(own.text, own.first, end - 1, latest), _search(answers, 0, len(answers), latest)
             match = max(filter(None, found), key=lambda one: one.length, default=None)
             own.match = own.match if chain.tokens else match
-            # Where drafts are dear only a long match pays, and one of those can still be found a little later.
-            own.rest = crowd * (end - own.first + len(answers)) // _SCAN_TOKENS + int(8 * chain.price)
+            # Away from copying, or where drafts are dear, search less often: a long match is still found soon enough.
+            patience = int(8 * chain.price) + 4 * (own.end - own.copied_at > _ALERT_TOKENS)
+            own.rest = crowd * (end - own.first + len(answers)) // _SCAN_TOKENS + patience
         if match:
             last = match.following + chain.most
             tokens = match.text[match.following : min(last, end) if match.text is own.text else last].tolist()
@@ -99,6 +103,7 @@ class Suffix(Source):
             if tried := own.match:
                 own.match = _follow(tried, token)
                 self._record.count(sequence, _case(tried.length), bool(own.match))
+                own.copied_at = own.end if tried.length >= _LONG_MATCH else own.copied_at
         return own
 
 
