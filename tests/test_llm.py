@@ -27,9 +27,9 @@ def test_generate_takes_text_ids_and_batches(llm):
     one = llm.generate("hello", **OPTIONS)
     assert (one.text, one.finish_reason) == (tiny_tokenizer().decode(one.token_ids), "length")
     assert (one.usage.prompt_tokens, one.usage.completion_tokens) == (len(ids), 30)
-    assert llm.generate(ids, **OPTIONS) == one
+    assert llm.generate(ids, **OPTIONS).choices == one.choices
     batch = llm.generate(["other", "hello"], **OPTIONS)
-    assert batch[0] != one and batch[1] == one
+    assert batch[0].choices != one.choices and batch[1].choices == one.choices
 
 
 def test_a_batch_may_be_larger_than_the_queue(llm):

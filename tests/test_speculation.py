@@ -126,7 +126,7 @@ def speedup(machine, rows, answer, accuracy=None):
 
     def seconds(drafts):
         device, head = Device(answers, step_s, host_s, accuracy), None if accuracy is None else Eagle()
-        capacity = Capacity(20_000, 32, rows, 1 << 20, 2000, drafts, max(rows, 60))
+        capacity = Capacity(20_000, 32, rows, 1 << 20, 2000, drafts, 256 if machine == "gpu" else 64)
         scheduler = Scheduler(capacity, b"", Speculator([suffix.Suffix()], head, {}, StepCost(prior)))
         grammars = SimpleNamespace(matchers={}, constrain=lambda rows: False)
         engine, seen = Engine(scheduler, device, grammars, depth, lambda: device.now_s), {name: [] for name in answers}
@@ -147,7 +147,7 @@ def noise(rng):
 
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("rows", [1, 8, 64])
-@pytest.mark.parametrize("accuracy", [None, 0.0, 0.3])
+@pytest.mark.parametrize("accuracy", [None, 0.0, 0.3, 0.75])
 def test_drafts_that_do_not_pay_are_given_up(machine, rows, accuracy):
     assert speedup(machine, rows, noise, accuracy) > 0.97
 

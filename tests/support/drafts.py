@@ -16,8 +16,8 @@ class Scripted(Drafter):
     def wants_tokens(self):
         return self._others.wants_tokens
 
-    def propose(self, sequences, rows, limits):
-        drafts = self._others.propose(sequences, rows, limits)
+    def propose(self, sequences, rows, limits, budget):
+        drafts = self._others.propose(sequences, rows, limits, budget)
         for n, (sequence, row, most) in enumerate(zip(sequences, rows, limits, strict=True)):
             if not drafts[n].tokens or row.start % 2:
                 tokens = self._guess(sequence, row.start + 1)[:most]

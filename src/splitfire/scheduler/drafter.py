@@ -17,8 +17,8 @@ class Draft:
 class Drafter:
     wants_tokens = False  # whether the next plan should wait until every step in flight is committed
 
-    def propose(self, sequences: list[Sequence], rows: list[Row], limits: list[int]) -> list[Draft]:
-        """A draft for each row, no longer than its limit. The scheduler may shorten it further."""
+    def propose(self, sequences: list[Sequence], rows: list[Row], limits: list[int], budget: int) -> list[Draft]:
+        """A draft for each row, no longer than its limit. Beyond `budget` in all, the last rows lose theirs."""
         return [Draft() for _ in rows]
 
     def verified(self, sequence: Sequence, row: Row, accepted: int) -> None:

@@ -165,7 +165,7 @@ class Scheduler:
         capacity, sequences = self.capacity, [self._slots[row.slot] for row in step.rows]
         left = budget = min(budget, capacity.step_drafts)
         limits = [min(capacity.drafts, budget, sequence.limit - sequence.planned - 1) for sequence in sequences]
-        drafts = self.drafter.propose(sequences, step.rows, limits)
+        drafts = self.drafter.propose(sequences, step.rows, limits, budget)
         for sequence, row, draft in zip(sequences, step.rows, drafts, strict=True):
             if draft.tokens:
                 count = min(left, (len(sequence.pages) + self.pool.available) * capacity.page_size - sequence.planned)

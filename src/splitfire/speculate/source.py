@@ -89,7 +89,7 @@ class Record:
         """Doubt a case that goes untried, so that it gets another try in the end."""
         self._all[case].fade(1 - 0.001 / crowd)
         if own := self._own.get(sequence):
-            own[case].fade(0.99)
+            own[case].fade(1 - 0.01 * min(crowd, 6))  # a try is cheaper where others share its pass
 
     def forget(self, sequence: Sequence) -> None:
         self._own.pop(sequence, None)

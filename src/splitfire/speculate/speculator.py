@@ -13,6 +13,8 @@ from splitfire.speculate.source import Chain, Source
 _MARGIN = 1.15  # on every cost, so that an error in one is not a loss
 _SAMPLED_ROWS = 4  # on which the host's drafters are tried while steps overlap
 _PLAIN_EVERY = 8  # one plain step in this many is learnt from: doing so takes 2% of a small model's step
+_COMPARE_EVERY = 24  # drafted steps, after which a plain one is timed ...
+_SURE_SPEEDUP = 1.7  # ... unless they are expected to gain this much
 _MEMORY = 0.9  # of the running means, in a step
 
 
@@ -34,8 +36,9 @@ class Speculator(Drafter):
         self._host_saves_s = 0.0  # what the host's drafts save in a step, or would ...
         self._overlap_saves_s = 0.0  # ... and what overlap does
         self._steps = 0
+        self._drafted_steps = 0  # in a row
 
-    def propose(self, sequences: list[Sequence], rows: list[Row], limits: list[int]) -> list[Draft]:
+    def propose(self, sequences: list[Sequence], rows: list[Row], limits: list[int], budget: int) -> list[Draft]:
         each, count = self._cost.each, len(rows)
         plain_s = self._cost.of(Parts(1, count, sum(row.start for row in rows), 0, 0))
         tokens_per_s = self._speedup * count / plain_s
@@ -44,11 +47,13 @@ class Speculator(Drafter):
         if self._head:
             for sequence, chain in zip(sequences, guessed, strict=True):
                 self._head.extend(sequence, chain, count)
+            _keep_likeliest(guessed, budget)
 
         known = [n for n, row in enumerate(rows) if row.start < len(sequences[n].tokens)]
         first = self._steps * _SAMPLED_ROWS
         tried = known if len(known) == count else {*known, *((first + n) % count for n in range(_SAMPLED_ROWS))}
         looked_up = {n: self._look_up(sequences[n], limits[n], price * each.token, count) for n in tried}
+        _keep_likeliest(list(looked_up.values()), budget * len(tried) // count)
         advantage = sum(max(0, chain.gain() - guessed[n].gain()) for n, chain in looked_up.items() if chain.tokens)
         self._host_saves_s = _mean(self._host_saves_s, advantage * count / len(tried) / tokens_per_s)
         self.wants_tokens = self._host_saves_s > self._overlap_saves_s
@@ -57,9 +62,14 @@ class Speculator(Drafter):
             self._speedup = _mean(self._speedup, 1)
             return list(guessed)
         chains = _choose({n: looked_up[n] for n in known}, guessed, price * each.head_pass)
+        _keep_likeliest(chains, budget)
         expected = count + sum(sum(chain.chances) for chain in chains)
         step_s = self._cost.of(self._parts(rows, [chain.sources for chain in chains]))
-        self._speedup = _mean(self._speedup, max(1, expected / count * plain_s / step_s))
+        speedup = expected / count * plain_s / step_s
+        self._speedup = _mean(self._speedup, max(1, speedup))
+        # Steps that are all alike say nothing of what drafts cost, so where the gain is in doubt, leave a few plain.
+        if speedup < _SURE_SPEEDUP and self._drafted_steps >= min(_COMPARE_EVERY, 2 + self._steps // 4):
+            return [Draft() for _ in rows]
         return list(chains)
 
     def verified(self, sequence: Sequence, row: Row, accepted: int) -> None:
@@ -72,11 +82,14 @@ class Speculator(Drafter):
 
     def timed(self, step: Step, step_s: float, host_s: float) -> None:
         self._steps += 1
-        if self._steps % _PLAIN_EVERY and self._steps > _PLAIN_EVERY and not any(row.drafts for row in step.rows):
+        drafted = any(row.drafts for row in step.rows)
+        follows_drafts, self._drafted_steps = self._drafted_steps > 0, self._drafted_steps + 1 if drafted else 0
+        if not drafted and not follows_drafts and self._steps % _PLAIN_EVERY and self._steps > _PLAIN_EVERY:
             return
         if step_s > 0 and not step.admissions and all(row.count == 1 for row in step.rows):
             self._cost.observe(self._parts(step.rows, [row.sources for row in step.rows]), step_s)
-            self._overlap_saves_s = _mean(self._overlap_saves_s, min(host_s, step_s / 2))
+            saved_s = min(host_s, step_s / 2)
+            self._overlap_saves_s = _mean(self._overlap_saves_s or saved_s, saved_s)
 
     def _look_up(self, sequence: Sequence, most: int, price: float, crowd: int) -> Chain:
         chain = Chain(most=most, price=price)
@@ -104,6 +117,13 @@ def _choose(looked_up: dict[int, Chain], guessed: list[Chain], pass_price: float
     for chain, _ in rivals:
         chain.cut(passes)
     return [looked_up[n] if n in floors and floors[n] >= chain.gain() else chain for n, chain in enumerate(guessed)]
+
+
+def _keep_likeliest(chains: list[Chain], budget: int) -> None:
+    if sum(len(chain.tokens) for chain in chains) > budget:
+        ranked = sorted((-chance, depth, n) for n, one in enumerate(chains) for depth, chance in enumerate(one.chances))
+        for _, depth, n in ranked[budget:]:
+            chains[n].cut(depth)
 
 
 def _mean(mean: float, value: float) -> float:

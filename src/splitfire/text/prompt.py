@@ -36,7 +36,7 @@ class Prompter:
         if taken := self._template.reserved & options.keys():
             raise RequestError(f"chat_template_kwargs cannot set {min(taken)}.", param="chat_template_kwargs")
         messages = list(self._history(conversation.messages))
-        if not dialect.shows_every_system:
+        if not dialect.shows_every_system and any(message["role"] == "system" for message in messages[1:]):
             messages = _alternating(messages, keep_system=True)
         tools = [{"type": "function", "function": shield(tool.function)} for tool in self.shown_tools(conversation)]
         if tools and not dialect.declares_tools:
