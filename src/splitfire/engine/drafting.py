@@ -51,13 +51,12 @@ class Drafting:
 
     def before(self, step: Step) -> None:
         """Call before the slots change. What is owed can wait only while the same rows go on, a token at a time."""
-        rows = [(row.slot, row.width) for row in step.rows] if self._owed else []
-        if step.admissions or rows != [(slot, 1) for slot in self._owed_slots]:
-            self._catch_up()
+        if self._owed:
+            rows = [(row.slot, row.width) for row in step.rows]
+            if step.admissions or rows != [(slot, 1) for slot in self._owed_slots]:
+                self._catch_up()
 
     def _catch_up(self) -> None:
-        if not self._owed:
-            return
         slots, steps = np.array(self._owed_slots, np.int32), len(self._owed)
         taps, self._owed = torch.stack(self._owed, dim=2).flatten(1, 2), []  # by row, then by step
         batch = self._slots.batch(slots, np.full_like(slots, steps), shift=-steps)
@@ -66,8 +65,11 @@ class Drafting:
         self._states[batch.slots[lasts]] = states[lasts]
 
     def _run_absorb(self, batch: Batch, taps: list[Tensor]) -> Tensor:
-        following = self._slots.tokens[batch.slots, batch.positions + 1]
-        return self._absorb.run(replace(batch, ids=following), *taps)[0]
+        return self._absorb.run(self._with_next_ids(batch), *taps)[0]
+
+    def _with_next_ids(self, batch: Batch) -> Batch:
+        """The head pairs each position with the token after it."""
+        return replace(batch, ids=self._slots.tokens[batch.slots, batch.positions + 1])
 
     @torch.inference_mode()
     def guess(self, slots: Ints, counts: Ints, *, eager: bool = False) -> None:
@@ -76,8 +78,7 @@ class Drafting:
         slots, counts, states = slots[order], counts[order], None
         for depth in range(counts[0]):
             going = slots[counts > depth]
-            batch = self._slots.batch(going, np.ones_like(going), shift=depth - 1, eager=eager)
-            batch = replace(batch, ids=self._slots.tokens[batch.slots, batch.positions + 1])
+            batch = self._with_next_ids(self._slots.batch(going, np.ones_like(going), shift=depth - 1, eager=eager))
             states = self._states[batch.slots] if states is None else states[: len(batch.ids)]
             states, logits = self._forward.run(batch, states)
             own_slots, positions = batch.slots[: len(going)], batch.positions[: len(going)]

@@ -59,7 +59,7 @@ def plan_memory(model: Decoder, tuning: Tuning, options: WorkerOptions, free: in
         pages = options.kv_bytes // spec.page_bytes
     else:  # a GPU is ours to fill, but a host has other work
         context_pages = -(-context // spec.page_size)
-        host_share = max(_HOST_KV_BYTES, context_pages * spec.page_bytes)
+        host_share = max(_HOST_KV_BYTES, spec.bytes_for(context))
         pages = (room if on_gpu else min(host_share, room // 2)) // spec.page_bytes
         pages = min(pages, 4 * tuning.slots * context_pages)  # or a tiny model would get millions
     tokens = pages * spec.page_size
