@@ -97,6 +97,12 @@ def test_experts(name, dtype, tokens, experts, top_k, inputs):
     assert sorted(spoilt.order.tolist()) == list(range(tokens * top_k)) and spoilt.starts[-1] == tokens * top_k
 
 
+def layer_cache(kernels, pages, kv_heads, head_size):
+    """The middle one of three layers."""
+    memory = kernels.allocate_pages(pages, 3 * 2 * kv_heads * kernels.page_size * head_size).fill_(math.nan)
+    return kernels.layer_cache(memory.chunk(3, dim=1)[1], head_size)
+
+
 class Paged:
     """Requests on shuffled pages, each with `past` tokens in the cache and `width` new ones. The rest is NaN."""
 
@@ -104,10 +110,10 @@ class Paged:
         size, (past, widths) = kernels.page_size, np.array(spans, np.int32).T
         per_request = -(-int((past + widths).max()) // size)
         table = torch.randperm(len(spans) * per_request).view(len(spans), -1).int()
-        self.cache = kernels.allocate_cache(table.numel(), kv_heads, head_size)
+        self.cache = layer_cache(kernels, table.numel(), kv_heads, head_size)
         reference = self.reference = Kernels(CPU, torch.float64)
         reference.page_size = size
-        self.exact_cache = reference.allocate_cache(table.numel(), kv_heads, head_size)
+        self.exact_cache = layer_cache(reference, table.numel(), kv_heads, head_size)
         for ours, theirs in self.halves():
             theirs.fill_(math.nan)
             for pages, length in zip(table, past, strict=True):

@@ -62,9 +62,7 @@ def make_engine(
     speculator = Speculator(host, Eagle() if "eagle3" in sources else None, matchers, StepCost(FREE))
     speculator.timed = lambda *times: None
     engine.scheduler.drafter = Scripted(guess, speculator) if guess else speculator
-    for cache in engine.runner.caches:  # as a GPU's fresh memory may be
-        cache.keys.fill_(torch.nan)
-        cache.values.fill_(torch.nan)
+    engine.runner.memory.pages.fill_(255)  # NaN, as a GPU's fresh memory may be
     return engine
 
 

@@ -15,6 +15,7 @@ from splitfire.engine.sampler import BLOCK_ROWS, Draws, Masks, Sampler
 from splitfire.engine.slots import Slots
 from splitfire.engine.transfer import Download, upload
 from splitfire.kernels.batch import Batch, Ints, ramps
+from splitfire.kv.memory import PageMemory
 from splitfire.layers.rope import rope_table
 from splitfire.models.decoder import Decoder
 from splitfire.protocol.request import Logprob
@@ -92,7 +93,8 @@ class Runner:
         self._model = model
         self._device = kernels.device
         self._vocab_size = vocab_size
-        self.caches = model.kv_spec.allocate(capacity.pages + 1, kernels)  # the last is the spare slot's
+        self.memory = PageMemory(model.kv_spec, capacity.pages + 1, kernels)  # the last is the spare slot's
+        self.caches = self.memory.layers
         self.cos_sin = rope_table(config.rope, config.head_size, capacity.context, self._device)
         self.slots = Slots(capacity, kernels, model.group)
         self._sampler = Sampler(kernels, capacity.slots, self.slots.tokens)

@@ -16,6 +16,7 @@ _WIDEN_ELEMENTS = 1 << 19  # weights converted at a time: few enough to still be
 class Kernels:
     name = "torch"
     page_size = 32
+    transposes_keys = False  # whether a head's keys lie in a page as [head_size, page_size]
     tile_rows = (16, 256)  # (token, head) pairs in a short tile and in a long one
     graph_sizes: tuple[int, ...] = ()  # token counts worth capturing; a step is padded up to the next one
 
@@ -29,10 +30,16 @@ class Kernels:
         self.kv_dtype = torch.float16 if widen else dtype
         self.exact_dtype = torch.promote_types(dtype, torch.float32)  # for sums, rope and logits
 
-    def allocate_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
+    def allocate_pages(self, pages: int, elements: int) -> Tensor:
         """Pages start with arbitrary bits, so no kernel may let an unwritten position reach its result."""
-        shape = (2, pages, kv_heads, self.page_size, head_size)
-        return LayerCache(*torch.empty(shape, dtype=self.kv_dtype, device=self.device))
+        return torch.empty((pages, elements), dtype=self.kv_dtype, device=self.device)
+
+    def layer_cache(self, columns: Tensor, head_size: int) -> LayerCache:
+        """A view of the columns that one layer has in every page: its keys, then its values, each head by head."""
+        keys, values = columns.unflatten(1, (2, -1, self.page_size, head_size)).unbind(1)
+        if self.transposes_keys:
+            keys = keys.flatten(2).unflatten(2, (head_size, self.page_size)).transpose(2, 3)
+        return LayerCache(keys, values)
 
     def packed_bytes(self, outputs: int, inputs: int) -> int:
         return outputs * inputs * self.weight_dtype.itemsize

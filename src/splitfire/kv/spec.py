@@ -5,9 +5,6 @@ from typing import Literal
 
 import torch
 
-from splitfire.kernels.batch import LayerCache
-from splitfire.kernels.reference import Kernels
-
 
 @dataclass(frozen=True)
 class KvPart:
@@ -28,6 +25,7 @@ class KvSpec:
     parts: tuple[KvPart, ...]
     page_size: int
     dtype: torch.dtype
+    transposed_keys: bool
 
     @property
     def page_bytes(self) -> int:
@@ -42,11 +40,4 @@ class KvSpec:
     def layout(self) -> str:
         """A whole page's shape, for its key. It is the same on every rank, however the model is sharded."""
         parts = " ".join(f"{part.kind}:{part.layers}x{part.heads}x{part.head_size}" for part in self.parts)
-        return f"{parts} {self.page_size} {self.dtype}"
-
-    def allocate(self, pages: int, kernels: Kernels) -> list[LayerCache]:
-        return [
-            kernels.allocate_cache(pages, len(part.own_heads), part.head_size)
-            for part in self.parts
-            for _ in range(part.layers)
-        ]
+        return f"{parts} {self.page_size} {self.dtype}" + " transposed" * self.transposed_keys

@@ -55,7 +55,7 @@ class Decoder:
         self.group = attention.group  # query heads to each KV head
         self.widest = 3 * config.hidden_size + max(max(b.attention.widest, b.mlp.widest) for b in self._blocks)
         part = KvPart("gqa", config.num_hidden_layers, config.kv_heads, config.head_size, attention.kv_heads)
-        self.kv_spec = KvSpec((part,), self.kernels.page_size, self.kernels.kv_dtype)
+        self.kv_spec = KvSpec((part,), self.kernels.page_size, self.kernels.kv_dtype, self.kernels.transposes_keys)
 
     def add_head(self, folder: Path, config: DraftConfig) -> None:
         """Its KV becomes the last layer of every page."""

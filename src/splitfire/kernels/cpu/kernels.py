@@ -19,6 +19,7 @@ _TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 
 class CpuKernels(Kernels):
     page_size = _PANEL
+    transposes_keys = True
     tile_rows = (_MAX_QUERIES, _MAX_QUERIES)
     graph_sizes = tuple(range(1, 65))  # a recording is cheap and a padded row is not
 
@@ -34,10 +35,8 @@ class CpuKernels(Kernels):
     def supports(dtype: torch.dtype, head_size: int, group: int) -> bool:
         return dtype in _TYPES and head_size <= _MAX_HEAD and group <= _MAX_QUERIES
 
-    def allocate_cache(self, pages: int, kv_heads: int, head_size: int) -> LayerCache:
-        keys = self._arena.allocate((pages, kv_heads, head_size, _PANEL), self.kv_dtype)
-        values = self._arena.allocate((pages, kv_heads, _PANEL, head_size), self.kv_dtype)
-        return LayerCache(keys.transpose(2, 3), values)
+    def allocate_pages(self, pages: int, elements: int) -> Tensor:
+        return self._arena.allocate((pages, elements), self.kv_dtype)
 
     def packed_bytes(self, outputs: int, inputs: int) -> int:
         return super().packed_bytes(_whole_panels(outputs), inputs)
@@ -158,4 +157,5 @@ def _whole_panels(outputs: int) -> int:
 def _cache_fields(q: Tensor, batch: Batch, cache: LayerCache) -> tuple[Argument, ...]:
     _, kv_heads, _, head_size = cache.keys.shape
     tensors = cache.keys, cache.values, batch.slots, batch.positions, batch.page_table
-    return *tensors, _TYPES[cache.keys.dtype], batch.page_table.stride(0), q.shape[1] // head_size, kv_heads, head_size
+    strides = cache.keys.stride(0), batch.page_table.stride(0)
+    return *tensors, _TYPES[cache.keys.dtype], *strides, q.shape[1] // head_size, kv_heads, head_size

@@ -62,6 +62,7 @@ def _attend(
     positions: tl.tensor,
     page_table: tl.tensor,
     query_stride: int,
+    page_stride: int,
     table_stride: int,
     scale: float,
     KV_HEADS: tl.constexpr,
@@ -90,12 +91,12 @@ def _attend(
     top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row which sees nothing makes no NaN
     total, mixed = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
     for page in range(begin, clear_end):
-        at = (tl.load(table + page).to(tl.int64) * KV_HEADS + kv_head) * (PAGE * HEAD)
+        at = tl.load(table + page).to(tl.int64) * page_stride + kv_head * (PAGE * HEAD)
         top, total, mixed = _fold_page(
             q, keys + at, values + at, top, total, mixed, rows, PAGE, scale, HEAD, WIDTH, PAGE, False
         )
     for page in tl.range(clear_end, end, num_stages=1):
-        at = (tl.load(table + page).to(tl.int64) * KV_HEADS + kv_head) * (PAGE * HEAD)
+        at = tl.load(table + page).to(tl.int64) * page_stride + kv_head * (PAGE * HEAD)
         last_visible, written = start + rows // GROUP - page * PAGE, start + count - page * PAGE
         top, total, mixed = _fold_page(
             q, keys + at, values + at, top, total, mixed, last_visible, written, scale, HEAD, WIDTH, PAGE, True
@@ -159,7 +160,8 @@ def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, processo
         logs = torch.empty(part_rows, dtype=torch.float32, device=q.device)
         _attend[len(tiles), kv_heads, splits](
             q, cache.keys, cache.values, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
-            q.stride(0), batch.page_table.stride(0), scale * math.log2(math.e), *shape, page_size, rows,
+            q.stride(0), cache.keys.stride(0), batch.page_table.stride(0), scale * math.log2(math.e),
+            *shape, page_size, rows,
             num_warps=4,  # a long tile spills a few registers, but a similar kernel ran a quarter slower with eight
             num_stages=1 if _is_wide(head_size, q.dtype) else stages,
         )  # fmt: skip

@@ -67,6 +67,7 @@ def _rope_and_cache(
     slots: tl.tensor,
     positions: tl.tensor,
     page_table: tl.tensor,
+    page_stride: int,
     table_stride: int,
     eps: float,
     KV_HEADS: tl.constexpr,
@@ -99,7 +100,7 @@ def _rope_and_cache(
     tl.store(at + HALF, new_second, present & is_query)
 
     page = tl.load(page_table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64)
-    place = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * (2 * HALF) + dims + rows * 0
+    place = page * page_stride + (kv_head * PAGE + position % PAGE) * (2 * HALF) + dims + rows * 0
     tl.store(keys + place, new_first, present & is_key)
     tl.store(keys + place + HALF, new_second, present & is_key)
     tl.store(values + place, raw_first, present & is_value)
@@ -120,7 +121,7 @@ def rope_and_cache(qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor
     query_norm, key_norm, eps = (norm.query, norm.key, norm.eps) if norm else (qkv, qkv, 0.0)
     _rope_and_cache[len(qkv), kv_heads](
         qkv, cache.keys, cache.values, cos_sin, query_norm, key_norm,
-        batch.slots, batch.positions, batch.page_table, batch.page_table.stride(0), eps,
+        batch.slots, batch.positions, batch.page_table, cache.keys.stride(0), batch.page_table.stride(0), eps,
         kv_heads, group, half, triton.next_power_of_2(group + 2), triton.next_power_of_2(half), page_size,
         norm is not None, num_warps=1,  # one warp, so that no thread reads a query that another has rotated
     )  # fmt: skip

@@ -12,13 +12,13 @@
 typedef struct {
     char *keys, *values;
     const int32_t *slots, *positions, *page_table;
-    i64 type, table_stride, heads, kv_heads, head_size;
+    i64 type, page_stride, table_stride, heads, kv_heads, head_size;
 } Cache;
 
 /* The offset, in elements, of one head's part of the page that holds `position` for the request of `token`. */
 INLINE i64 page_offset(const Cache *c, i64 token, i64 position, i64 kv_head) {
     const i64 page = c->page_table[c->slots[token] * c->table_stride + position / PANEL];
-    return (page * c->kv_heads + kv_head) * PANEL * c->head_size;
+    return page * c->page_stride + kv_head * PANEL * c->head_size;
 }
 
 typedef struct {

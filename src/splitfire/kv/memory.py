@@ -1,0 +1,84 @@
+"""The device's pages, and copies to and from them that run beside the step loop."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from splitfire.kernels.reference import Kernels
+from splitfire.kv.spec import KvSpec
+
+Fence = torch.cuda.Event | None  # once it has passed, so have the steps before it; a CPU needs none
+
+_STAGING_BYTES = 16 << 20
+
+
+class PageMemory:
+    """A page is one run of bytes with every layer in it, so it moves in one piece, and is sent as it lies."""
+
+    def __init__(self, spec: KvSpec, count: int, kernels: Kernels) -> None:
+        elements = kernels.allocate_pages(count, spec.page_bytes // spec.dtype.itemsize)
+        layers = [part for part in spec.parts for _ in range(part.layers)]
+        columns = elements.split([2 * len(part.own_heads) * spec.page_size * part.head_size for part in layers], dim=1)
+        self.layers = [kernels.layer_cache(own, part.head_size) for own, part in zip(columns, layers, strict=True)]
+        self.pages = elements.view(torch.uint8)  # [count, page_bytes]
+        self.page_bytes = spec.page_bytes
+        # Of another priority than the streams that graphs are captured on, so never the same one.
+        self._stream = torch.cuda.Stream(self.pages.device, priority=-1) if self.pages.is_cuda else None
+
+    def fence(self) -> Fence:
+        """Call on the step loop's thread."""
+        return torch.cuda.current_stream(self.pages.device).record_event() if self._stream else None
+
+    def copy(self, source: Tensor, origins: Sequence[int], target: Tensor, places: Sequence[int]) -> None:
+        """Copy rows between this memory and another. It waits for the copy, but never for a step."""
+        with torch.cuda.stream(self._stream) if self._stream else torch.no_grad():
+            for origin, place, count in _runs(origins, places):
+                target[place : place + count].copy_(source[origin : origin + count], non_blocking=True)
+        if self._stream:
+            self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+
+    def reading(self, pages: Sequence[int]) -> Iterator[memoryview]:
+        """Each page's bytes, good until the next is asked for. On a CPU they are the page itself."""
+        for rows, own in self._in_host_memory(pages):
+            if rows is not self.pages:
+                self.copy(self.pages, own, rows, range(len(own)))
+            yield from _views(rows, own if rows is self.pages else range(len(own)))
+
+    def writing(self, pages: Sequence[int]) -> Iterator[memoryview]:
+        """A buffer to fill for each page. The pages hold what was written once the iterator has ended."""
+        for rows, own in self._in_host_memory(pages):
+            yield from _views(rows, own if rows is self.pages else range(len(own)))
+            if rows is not self.pages:
+                self.copy(rows, range(len(own)), self.pages, own)
+
+    def _in_host_memory(self, pages: Sequence[int]) -> Iterator[tuple[Tensor, Sequence[int]]]:
+        """The pages in groups, each with the host's rows that it passes through."""
+        if self.pages.is_cpu:
+            yield self.pages, pages
+            return
+        count = max(1, _STAGING_BYTES // self.page_bytes)
+        staging = torch.empty((count, self.page_bytes), dtype=torch.uint8, pin_memory=True)  # torch recycles these
+        for first in range(0, len(pages), count):
+            yield staging, pages[first : first + count]
+
+
+def wait_for(fence: Fence) -> None:
+    if fence:
+        fence.synchronize()
+
+
+def _views(rows: Tensor, indices: Sequence[int]) -> Iterator[memoryview]:
+    array = rows.numpy()
+    return (array[index].data for index in indices)
+
+
+def _runs(origins: Sequence[int], places: Sequence[int]) -> list[list[int]]:
+    """Origin, place and length of each stretch that is consecutive on both sides."""
+    runs: list[list[int]] = []
+    for origin, place in zip(origins, places, strict=True):
+        if runs and origin - runs[-1][0] == place - runs[-1][1] == runs[-1][2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([origin, place, 1])
+    return runs
