@@ -3,6 +3,7 @@
 A new feature joins by adding its name to FEATURES and its effect to `generate`.
 """
 
+import contextlib
 import itertools
 import json
 import random
@@ -12,7 +13,7 @@ import torch
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
-from splitfire.protocol.request import Request, Sampling
+from splitfire.protocol.request import Request, Sampling, Sources
 from splitfire.text.model import TextModel
 from splitfire.training.fit import Trainer
 from splitfire.training.publish import publish
@@ -22,6 +23,7 @@ from splitfire.training.target import Example, Target
 
 from support.checkpoints import EOS, VOCAB, oracle_logits, tiny_tokenizer
 from support.engines import HAS_GPU, TRITON_HALF, make_engine, make_kernels, run
+from support.peers import on_network
 
 FEATURES = [
     "depth 2",
@@ -38,6 +40,9 @@ FEATURES = [
     "grammar",
     "padded graphs",
     "resumption",
+    "handoff",
+    "peer's cache",
+    "mapped memory",
     "one at a time",
 ]
 PAIRS = [frozenset(pair) for pair in itertools.combinations_with_replacement(FEATURES, 2)]
@@ -88,6 +93,11 @@ def has_grammar(features):
 
 
 def generate(folder, kernels, features, plain=None, head=None):
+    with contextlib.ExitStack() as network:
+        return generate_within(network, folder, kernels, features, plain, head)
+
+
+def generate_within(network, folder, kernels, features, plain, head):
     requests, rng = workload(has_grammar(features)), random.Random(2)
     sources = [name for name in ("forced", "suffix", "eagle3") if f"{name} drafts" in features]
     if "padded graphs" in features:
@@ -106,31 +116,45 @@ def generate(folder, kernels, features, plain=None, head=None):
             draft=head if "eagle3" in sources else None,
         )
 
+    def connected():
+        return network.enter_context(on_network(new_engine(), mapped="mapped memory" in features))
+
     def disturb(turn, answers):
         if "pre-emption" in features and turn % 9 == 4 and turn < 90:
-            engine.scheduler.preempt(rng.choice(requests).id)
+            for one in (engine, *peers):
+                one.scheduler.preempt(rng.choice(requests).id)
         for request in requests if cuts else ():
             if len(answers[request.id].tokens) >= cuts[request.id]:
                 engine.abort(request.id)
 
-    engine, cuts = new_engine(), None
+    hands_over, warming = features & {"handoff", "mapped memory"}, [replace(one, max_tokens=1) for one in requests[:2]]
+    peers, hints, cuts = [], Sources(), None
+    if hands_over:
+        peers, hints = [prefiller := connected()], Sources(prefiller=prefiller.peer)
+    if "peer's cache" in features:
+        run(holder := connected(), warming)
+        peers, hints = [*peers, holder], replace(hints, holder=holder.peer, held_pages=2)
+    engine, requests = connected() if peers else new_engine(), [replace(one, sources=hints) for one in requests]
     if "cache hit" in features:
-        run(engine, [replace(request, max_tokens=1) for request in requests[:2]])
+        run(engine, warming)
     if "resumption" in features:
         cuts = {request.id: rng.randint(1, 12) for request in requests}
-    answers = run(engine, requests, disturb)
-    if "cache hit" in features:
+    answers = run(engine, requests, disturb, peers)
+    if "cache hit" in features or ("peer's cache" in features and "pre-emption" not in features):
         assert answers["greedy"].cached_tokens >= 64
+    if peers and not features & {"cache hit", "pre-emption"}:
+        assert engine.scheduler.load().received_pages
     if "pre-emption" in features and not features & {"one at a time", "resumption"}:
         assert engine.scheduler.load().preemptions
     if len(sources) == 1 and not features & {"resumption", "good drafts", "wrong drafts"}:
         checked, accepted = engine.scheduler.load().drafts[sources[0]]
         assert accepted and (sources == ["forced"] or accepted < checked)
     if cuts:  # another engine carries on from the tokens alone
-        engine, cuts, cut_short = new_engine(), None, [r for r in requests if not answers[r.id].finish]
+        engine, cuts = connected() if peers else new_engine(), None
+        cut_short = [r for r in requests if not answers[r.id].finish]
         assert cut_short
         resumed = [replace(r, generated=answers[r.id].tokens, score_prompt=False) for r in cut_short]
-        for request_id, rest in run(engine, resumed, disturb).items():
+        for request_id, rest in run(engine, resumed, disturb, peers).items():
             answer = answers[request_id]
             answer.tokens, answer.finish = answer.tokens + rest.tokens, rest.finish
             answer.logprobs += rest.logprobs

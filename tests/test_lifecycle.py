@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,8 +36,7 @@ def send(server, body):
 
 
 def aborts(server):
-    lines = [line for line in server.call("/metrics")[1].splitlines() if 'total{finished_reason="abort"' in line]
-    return sum(float(line.split()[-1]) for line in lines)
+    return server.metric('total{finished_reason="abort"')
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -79,8 +79,7 @@ def test_preempted_requests_resume_without_loss(tiny):
 
         alone = list(map(choices, bodies))
         assert list(pool.map(choices, bodies)) == alone
-        preemptions = next(line for line in server.call("/metrics")[1].splitlines() if "preemptions_total{" in line)
-        assert float(preemptions.split()[-1]) > 0
+        assert server.metric("preemptions_total{") > 0
 
 
 def test_health_fails_while_the_worker_is_frozen(server):
@@ -95,23 +94,42 @@ def test_health_fails_while_the_worker_is_frozen(server):
     assert server.call("/v1/completions", {"prompt": "x"})[0] == 200
 
 
-@pytest.mark.parametrize("ending", ["worker killed", "terminated"])
-def test_open_requests_are_told_when_the_server_ends(roomy, ending):
-    with serve(roomy) as server:
+def test_a_lone_worker_is_restarted_and_its_streams_go_on(server):
+    body = ENDLESS | {"max_tokens": 3000, "temperature": 0, "logit_bias": {"9": 100}, "return_token_ids": True}
+    pid, whole = server.worker()["pid"], send(server, body)
+    wait_for(lambda: server.worker()["running"] == 1)
+    os.kill(pid, signal.SIGKILL)
+    assert json.load(whole.getresponse())["choices"][0]["token_ids"] == [9] * 3000
+    assert server.worker()["pid"] != pid and "Restarting worker-0: it was ended by SIGKILL" in server.log
+
+
+def test_a_server_whose_worker_cannot_be_restarted_says_why_and_exits(roomy, tmp_path):
+    with serve(folder := shutil.copytree(roomy, tmp_path / "model")) as server:
+        stream = send(server, ENDLESS | {"stream": True})
+        wait_for(lambda: server.worker()["running"] == 1)
+        write_checkpoint(folder, dtype=torch.bfloat16, seed=1, max_position_embeddings=65536)
+        os.kill(server.worker()["pid"], signal.SIGKILL)
+        assert_told_of_the_end(stream)
+        assert server.process.wait(60) == 1 and "Traceback" not in server.log
+        assert "error: worker-0 cannot be restarted: it has other weights" in server.log
+
+
+def assert_told_of_the_end(stream):
+    *_, error, done = filter(None, stream.getresponse().read().decode().splitlines())
+    assert json.loads(error[6:])["error"]["type"] == "server_error" and done == "data: [DONE]"
+
+
+def test_sigterm_lets_open_requests_finish_and_a_second_one_does_not(roomy):
+    with serve(roomy, "--drain-seconds", "300") as server:
         pid, stream, whole = server.worker()["pid"], send(server, ENDLESS | {"stream": True}), send(server, ENDLESS)
-        wait_for(lambda: server.worker()["running"] == 2)
-        os.kill(*(pid, signal.SIGKILL) if ending == "worker killed" else (server.process.pid, signal.SIGTERM))
-        *_, error, done = filter(None, stream.getresponse().read().decode().splitlines())
-        assert json.loads(error[6:])["error"]["type"] == "server_error" and done == "data: [DONE]"
+        finite = send(server, ENDLESS | {"max_tokens": 3000})
+        wait_for(lambda: server.worker()["running"] == 3)
+        server.process.terminate()
+        wait_for(lambda: server.call("/health")[0] == 503)
+        assert server.call("/v1/completions", {"prompt": "x"})[0] == 503
+        assert json.load(finite.getresponse())["usage"]["completion_tokens"] == 3000
+        server.process.terminate()
+        assert_told_of_the_end(stream)
         assert whole.getresponse().status == 503
-        assert server.process.wait(60) == (ending == "worker killed")
+        assert server.process.wait(60) == 0
         assert not is_running(pid) and "Traceback" not in server.log
-        assert ("error: the worker was ended by SIGKILL" in server.log) == (ending == "worker killed")
-
-
-def test_the_worker_does_not_outlive_a_killed_gateway(tiny):
-    with serve(tiny) as server:
-        pid = server.worker()["pid"]
-        assert is_running(pid)
-        server.process.kill()
-        wait_for(lambda: not is_running(pid))

@@ -15,10 +15,12 @@ from splitfire.api.completions import read_prompts
 from splitfire.api.job import Alternatives, Choice, Job, Limit, Options, Prompt, Usage
 from splitfire.checkpoint.hub import locate
 from splitfire.errors import RequestError, SplitfireError
+from splitfire.gateway.fleet import Fleet, Limits
 from splitfire.gateway.generation import Generation
 from splitfire.gateway.prepare import MAX_CHOICES
-from splitfire.gateway.process import WorkerProcess, worker_options
-from splitfire.gateway.service import Gateway
+from splitfire.gateway.process import worker_options
+from splitfire.gateway.service import Gateway, start_message
+from splitfire.gateway.supervisor import Supervisor
 from splitfire.text.conversation import ToolCall, mend_surrogates
 from splitfire.text.model import TextModel
 
@@ -79,12 +81,12 @@ class LLM:
     ) -> None:
         name, head = os.fspath(model), None if draft is None else os.fspath(draft)
         options = worker_options(device, dtype, context, kv_memory, speculate, head)
-        process, self._loop = WorkerProcess(), asyncio.new_event_loop()
+        supervisor, self._loop = Supervisor(["both"]), asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="splitfire", daemon=True).start()
-        self._close = weakref.finalize(self, _shut_down, process, self._loop)
+        self._close = weakref.finalize(self, _shut_down, supervisor, self._loop)
         try:
-            text_model = TextModel(locate(name), token_reuse=token_reuse)
-            self._gateway = self._run(Gateway.start(name, text_model, process, options))
+            self._gateway = Gateway(name, TextModel(locate(name), token_reuse=token_reuse), Fleet(Limits()))
+            self._run(supervisor.start(self._gateway.fleet, start_message(self._gateway.model, options)))
         except BaseException:
             self.close()
             raise
@@ -192,6 +194,6 @@ def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
         runner.get_loop().run_forever()
 
 
-def _shut_down(process: WorkerProcess, loop: asyncio.AbstractEventLoop) -> None:
-    process.stop()
+def _shut_down(supervisor: Supervisor, loop: asyncio.AbstractEventLoop) -> None:
+    supervisor.stop()
     loop.call_soon_threadsafe(loop.stop)

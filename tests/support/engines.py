@@ -1,5 +1,6 @@
 """Builds engines in this process, on each set of kernels."""
 
+import time
 from dataclasses import dataclass, field
 
 import pytest
@@ -86,18 +87,32 @@ class Answer:
         self.finish, self.error = event.finish, event.error
 
 
-def run(engine, requests, after_turn=None):
-    """Each request's answer, by id."""
-    answers = {request.id: Answer() for request in requests}
+def run(engine, requests, after_turn=None, peers=()):
+    """Each request's answer, by id. The engine and its peers take turns."""
+    answers, engines = {request.id: Answer() for request in requests}, [engine, *peers]
     for request in requests:
         engine.add(request)
-    for turn in range(10_000):
-        if engine.scheduler.idle:
-            engine.scheduler.check()
-            assert engine.scheduler.pool.leased == 0
-            return answers
-        for event in engine.turn():
-            answers[event.id].take(event)
-        if after_turn:
+    turn, deadline_s = 0, time.monotonic() + 500
+    while not all(one.scheduler.idle for one in engines):
+        for one in engines:
+            for event in take_turn(one):
+                answers[event.id].take(event)
+        if all(one.blocked for one in engines):
+            time.sleep(0.0005)
+        elif after_turn:
             after_turn(turn, answers)
-    raise AssertionError("the engine makes no progress")
+        turn += not all(one.blocked for one in engines)
+        assert turn < 10_000 and time.monotonic() < deadline_s, "the engine makes no progress"
+    for one in engines:
+        one.scheduler.check()
+        assert one.scheduler.pool.leased == 0
+    return answers
+
+
+def take_turn(engine):
+    if not (pager := getattr(engine, "pager", None)):
+        return engine.turn()
+    pager.receive()
+    events = engine.turn()
+    pager.dispatch()
+    return events

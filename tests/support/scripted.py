@@ -8,21 +8,12 @@ import threading
 from aiohttp import web
 from llguidance import LLMatcher, LLTokenizer
 
-from splitfire.gateway.link import WorkerLink
+from splitfire.gateway.fleet import Fleet, Limits
 from splitfire.gateway.routes import build_app
 from splitfire.gateway.service import Gateway
-from splitfire.protocol.messages import (
-    HEADER,
-    Load,
-    Ready,
-    Report,
-    Start,
-    Submit,
-    WorkerOptions,
-    decode_to_worker,
-    frame,
-)
+from splitfire.protocol.messages import Identity, Load, Ready, Report, Submit, decode_to_worker
 from splitfire.protocol.request import Event
+from splitfire.protocol.wire import HEADER, frame
 from splitfire.text.encoder import shared_length
 from splitfire.text.model import TextModel
 
@@ -30,6 +21,12 @@ from support.checkpoints import EOS
 from support.servers import Endpoint
 
 PAGE = 16
+
+
+def make_ready(name="worker", role="both", **fields):
+    sizes = {"context": 1 << 20, "pages": 1 << 20, "page_size": PAGE, "step_tokens": 512}
+    identity = Identity("weights", "tokenizer", "", "float32", "layout")
+    return Ready(id=name, role=role, pid=0, device="cpu", kernels="none", **sizes | {"identity": identity} | fields)
 
 
 def grammar_tokenizer(folder):
@@ -69,37 +66,35 @@ class ScriptedServer(Endpoint):
 
     async def _work(self, connection):
         reader, writer = await asyncio.open_connection(sock=connection)
-        writer.write(frame(Ready(self._context, 1 << 20, PAGE, "cpu", "float32", "scripted")))
 
         async def beat():
             while True:
-                writer.write(frame(Report([], Load())))
+                writer.write(frame(Report(Load())))
                 await asyncio.sleep(0.2)
 
         async def read():
             while True:
                 (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
                 message = decode_to_worker(await reader.readexactly(size))
-                for request in message.requests if isinstance(message, Submit) else ():
-                    for event in self._answer(request):
-                        writer.write(frame(Report([event], Load())))
-                        await asyncio.sleep(self.pause_s)
+                for event in self._answer(message.request) if isinstance(message, Submit) else ():
+                    writer.write(frame(Report(Load(), [event])))
+                    await asyncio.sleep(self.pause_s)
 
-        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError):
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             await asyncio.gather(beat(), read())
 
     async def start(self):
         ours, theirs = socket.socketpair()
-        self._worker, link = asyncio.create_task(self._work(theirs)), WorkerLink("scripted", 0)
-        await link.start(ours, Start("", 0, [], WorkerOptions()))
-        self._gateway = Gateway("MODEL", self.text_model, [link])
+        self._worker = asyncio.create_task(self._work(theirs))
+        self._gateway = Gateway("MODEL", self.text_model, Fleet(Limits()))
+        self._gateway.fleet.admit(make_ready(context=self._context), *await asyncio.open_connection(sock=ours))
         self._runner = web.AppRunner(build_app(self._gateway, None), handler_cancellation=True, shutdown_timeout=1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         return f"http://127.0.0.1:{self._runner.addresses[0][1]}"
 
     async def stop(self):
-        self._gateway.close()
+        self._gateway.fleet.close()
         await self._runner.cleanup()
         self._worker.cancel()
         await asyncio.gather(self._worker, return_exceptions=True)

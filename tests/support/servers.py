@@ -53,11 +53,21 @@ class Endpoint:
             text = response.read().decode()
             return response.status, json.loads(text) if "json" in response.headers["Content-Type"] else text
 
+    def workers(self):
+        return self.call("/status")[1]["workers"]
+
     def worker(self):
-        return self.call("/status")[1]["workers"][0]
+        return self.workers()[0]
+
+    def metric(self, name):
+        """The sum of the series whose lines hold that text."""
+        lines = self.call("/metrics")[1].splitlines()
+        return sum(float(line.split()[-1]) for line in lines if name in line and not line.startswith("#"))
 
     def wait_until_idle(self):
-        wait_for(lambda: not any(map(self.worker().get, ("running", "waiting", "pages_leased"))))
+        wait_for(
+            lambda: not any(one[name] for one in self.workers() for name in ("running", "waiting", "pages_leased"))
+        )
 
 
 class Server(Endpoint):
@@ -74,9 +84,9 @@ class Server(Endpoint):
 
 
 @contextlib.contextmanager
-def serve(model, *flags, key=None, command=SPLITFIRE, env=ENV):
+def serve(model, *flags, key=None, command=SPLITFIRE, env=ENV, verb="serve"):
     with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w") as log:
-        arguments = [*command, "serve", str(model), "--port", "0", *flags, *(["--api-key", key] if key else [])]
+        arguments = [*command, verb, str(model), "--port", "0", *flags, *(["--api-key", key] if key else [])]
         process = subprocess.Popen(arguments, stdout=log, stderr=log, env=env, cwd=scratch)
         try:
             yield Server(process, Path(log.name), key)

@@ -51,6 +51,7 @@ class Options(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     response_format: ResponseFormat | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    prompt_cache_key: str | None = None  # names the conversation, for routing
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,11 @@ def locate(model: str) -> Path:
     return _folder(model) or _cached(model, _model_files) or _download(model)
 
 
+def locate_text(model: str) -> Path:
+    """For a gateway, whose machine may have no room for the weights."""
+    return _folder(model) or _cached(model, _text_files) or _fetch(model, _SMALL_FILES)
+
+
 def locate_draft(draft: str) -> Path:
     if folder := _folder(draft) or _cached(draft, draft_files):
         return folder
@@ -65,7 +70,11 @@ def _cached(name: str, files: Callable[[Path], list[Path]]) -> Path | None:
 
 
 def _model_files(folder: Path) -> list[Path]:
-    return [*weight_files(folder), folder / "tokenizer.json", folder / "tokenizer_config.json"]
+    return [*weight_files(folder), *_text_files(folder)]
+
+
+def _text_files(folder: Path) -> list[Path]:
+    return [folder / "tokenizer.json", folder / "tokenizer_config.json"]
 
 
 def _download(name: str) -> Path:

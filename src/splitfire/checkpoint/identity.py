@@ -1,6 +1,7 @@
 """Identifies a model by content. Names and headers cannot tell two fine-tunes apart."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import re
@@ -10,7 +11,7 @@ import msgspec
 
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import draft_files
-from splitfire.checkpoint.files import weight_files
+from splitfire.checkpoint.files import read_text, weight_files
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -26,18 +27,25 @@ def draft_fingerprint(folder: Path) -> str:
     return hashlib.sha256("".join(_file_digest(path.resolve()) for path in files).encode()).hexdigest()
 
 
+def tokenizer_fingerprint(folder: Path) -> str:
+    return hashlib.sha256(read_text(folder / "tokenizer.json").encode()).hexdigest()
+
+
 def _file_digest(path: Path) -> str:
     if path.parent.name == "blobs" and _SHA256.fullmatch(path.name):  # the hub's cache names a file by its SHA-256
         return path.name
     note = _note_path(path)
-    with contextlib.suppress(OSError, UnicodeDecodeError):
-        if _SHA256.fullmatch(digest := note.read_text()):  # a torn note does not match
-            return digest
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    with contextlib.suppress(OSError):  # with nowhere to write, hash again next time
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
+    with contextlib.ExitStack() as locked:
+        with contextlib.suppress(OSError):  # with nowhere to write, hash again next time
+            note.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(locked.enter_context(note.open("ab")), fcntl.LOCK_EX)  # one worker hashes for them all
+        with contextlib.suppress(OSError, UnicodeDecodeError):
+            if _SHA256.fullmatch(digest := note.read_text()):  # a torn note does not match
+                return digest
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        with contextlib.suppress(OSError):
+            note.write_text(digest)
     return digest
 
 

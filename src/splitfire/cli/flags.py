@@ -2,12 +2,39 @@
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
+from splitfire.errors import SplitfireError
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub name or a folder.")]
+
+# A gateway's.
+Host = Annotated[str, Option(help="The address to listen on.")]
+Port = Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")]
 ApiKey = Annotated[str | None, Option(envvar="SPLITFIRE_API_KEY", metavar="KEY", help="The key that clients send.")]
+Name = Annotated[str | None, Option(help="The model's name in the API. Default: MODEL.")]
+TokenReuse = Annotated[bool, Option(help="Keep earlier turns' token ids instead of tokenising again.")]
+MaxRequests = Annotated[
+    int | None, Option(min=1, metavar="N", help="Most requests running and queued. Default: 4096 for each worker.")
+]
+DrainSeconds = Annotated[int, Option(min=0, max=86400, metavar="N", help="How long open requests get after SIGTERM.")]
+Secret = Annotated[
+    str | None, Option(envvar="SPLITFIRE_SECRET", help="Shared by a gateway and its workers; needed beyond loopback.")
+]
+
+# A worker's.
 Context = Annotated[int | None, Option(metavar="N", help="Most tokens in a request. Default: the model's own.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, Option(help="Of the weights: auto, bfloat16, float16, float32 or float64.")]
-KvMemory = Annotated[str | None, Option(metavar="SIZE", help="Memory for KV, such as 55GB or 512MiB.")]
+KvMemory = Annotated[str | None, Option(metavar="SIZE", help="Each worker's memory for KV, such as 55GB or 512MiB.")]
 Speculate = Annotated[str, Option(help="auto drafts tokens wherever that is faster; off never does.")]
 Draft = Annotated[str | None, Option(metavar="MODEL", help="An EAGLE-3 head: a hub name or a folder.")]
+StepTokens = Annotated[
+    int | None, Option(min=1, max=1 << 20, metavar="N", help="Most tokens in a step, and so in a chunk of a prompt.")
+]
+Transport = Annotated[str, Option(help="How KV moves between workers: auto (CUDA IPC where it can, else TCP) or tcp.")]
+
+
+def check_not_blank(flag: str, value: str | None) -> None:
+    if value is not None and not value.strip():
+        raise SplitfireError(f"{flag} is empty: give one, or leave the flag out to do without")

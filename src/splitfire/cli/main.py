@@ -6,8 +6,10 @@ import sys
 import typer
 
 from splitfire.cli.chat import chat
+from splitfire.cli.gateway import gateway
 from splitfire.cli.serve import serve
 from splitfire.cli.train_draft import train_draft
+from splitfire.cli.worker import worker
 from splitfire.errors import SplitfireError
 
 app = typer.Typer(
@@ -17,6 +19,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(serve)
+app.command()(gateway)
+app.command()(worker)
 app.command()(chat)
 app.command()(train_draft)
 

@@ -1,61 +1,76 @@
 """`splitfire serve`."""
 
-import socket
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from splitfire.cli import flags
 from splitfire.errors import SplitfireError
-from splitfire.gateway.process import WorkerProcess, worker_options
+from splitfire.gateway.fleet import Fleet, Limits
+from splitfire.gateway.process import worker_options
+from splitfire.gateway.supervisor import Supervisor
+from splitfire.protocol.messages import Role
+from splitfire.sockets import bind
+
+
+def _count(about: str) -> object:
+    return Option(min=1, max=256, metavar="N", help=about)
 
 
 def serve(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub name or a folder.")],
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    model: flags.Model,
+    host: flags.Host = "127.0.0.1",
+    port: flags.Port = 8000,
     api_key: flags.ApiKey = None,
-    name: Annotated[str | None, Option(help="The model's name in the API. Default: MODEL.")] = None,
+    name: flags.Name = None,
     context: flags.Context = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
     kv_memory: flags.KvMemory = None,
+    workers: Annotated[int | None, _count("Workers that both prefill and decode. Default: 1.")] = None,
+    prefill: Annotated[int | None, _count("Workers that prefill for those of --decode.")] = None,
+    decode: Annotated[int | None, _count("Workers that decode what those of --prefill computed.")] = None,
+    transport: flags.Transport = "auto",
     speculate: flags.Speculate = "auto",
     draft: flags.Draft = None,
-    token_reuse: Annotated[bool, Option(help="Keep earlier turns' token ids instead of tokenising again.")] = True,
+    step_tokens: flags.StepTokens = None,
+    max_requests: flags.MaxRequests = None,
+    drain_seconds: flags.DrainSeconds = 30,
+    token_reuse: flags.TokenReuse = True,
 ) -> None:
-    """Serve a model over OpenAI's and Anthropic's APIs."""
-    options = worker_options(device, dtype, context, kv_memory, speculate, draft)
-    if api_key is not None and not api_key.strip():
-        raise SplitfireError("--api-key is empty: give a key, or leave the flag out to serve without one")
-    listener = _bind(host, port)
-    process = WorkerProcess()  # first, so that it imports torch while this process does the rest
+    """Serve a model over OpenAI's and Anthropic's APIs, with workers on this machine."""
+    options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport)
+    roles = _roles(workers, prefill, decode)
+    flags.check_not_blank("--api-key", api_key)
+    listener = bind(host, port)  # now, so that a busy port is reported before the model loads
+    supervisor = Supervisor(roles)
     try:
         import uvloop
 
         from splitfire.checkpoint.hub import locate
+        from splitfire.gateway.routes import build_app
         from splitfire.gateway.server import run_server
-        from splitfire.gateway.service import Gateway
+        from splitfire.gateway.service import Gateway, start_message
         from splitfire.text.model import TextModel
 
         text_model = TextModel(locate(model), token_reuse=token_reuse)
+        gateway = Gateway(name or model, text_model, Fleet(Limits(max_requests, drain_seconds)))
 
         async def run() -> None:
-            gateway = await Gateway.start(name or model, text_model, process, options)
-            await run_server(gateway, process, listener, api_key)
+            await supervisor.start(gateway.fleet, start_message(text_model, options))
+            await run_server(gateway, build_app(gateway, api_key), listener, supervisor.defeated)
 
         uvloop.run(run())
     finally:
-        process.stop()
+        supervisor.stop()
+    if supervisor.failure:
+        raise SplitfireError(supervisor.failure)
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Claim the port now, so that a busy one is reported before the model loads. Listening starts when ready."""
-    try:
-        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))
-    except (OSError, TypeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise SplitfireError(f"cannot listen on {host} port {port}: {reason}; change --host or --port") from None
-    return listener
+def _roles(workers: int | None, prefill: int | None, decode: int | None) -> list[Role]:
+    if workers and (prefill or decode):
+        raise SplitfireError("--workers does not go with --prefill and --decode: give one or the others")
+    if bool(prefill) != bool(decode):
+        raise SplitfireError("--prefill and --decode go together: give both, or use --workers")
+    counts: dict[Role, int] = {"prefill": prefill, "decode": decode} if prefill and decode else {"both": workers or 1}
+    return [role for role, count in counts.items() for _ in range(count)]

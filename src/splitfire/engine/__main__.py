@@ -1,48 +1,52 @@
-"""The worker process. A gateway starts it, and passes the file descriptor of the socket between them."""
+"""A worker process of `serve`. The gateway starts it, and passes the file descriptor of the socket between them."""
 
 import logging
 import os
+import signal
 import socket
 import sys
-import threading
 import traceback
 from concurrent.futures import Future
-from pathlib import Path
+from queue import SimpleQueue
 
-from splitfire.checkpoint.identity import draft_fingerprint, fingerprint
+from splitfire.engine.identify import Digests
 from splitfire.engine.link import GatewayLink
 from splitfire.errors import SplitfireError
-from splitfire.protocol.messages import Failed, Start
+from splitfire.protocol.messages import Failed, Start, ToWorker
+from splitfire.protocol.wire import Channel
+from splitfire.sockets import bind
 
 
 def main(descriptor: int) -> None:
     logging.basicConfig(format="%(message)s")
-    link = GatewayLink(socket.socket(fileno=descriptor))
-    received: Future[Start] = Future()
-    digests: Future[tuple[str, str]] = Future()
+    started: Future[Start] = Future()
+    inbox: SimpleQueue[ToWorker | None] = SimpleQueue()
 
-    def identify() -> None:
-        message = link.inbox.get()
-        assert isinstance(message, Start)
-        received.set_result(message)
-        try:
-            draft = draft_fingerprint(Path(message.options.draft)) if message.options.draft else ""
-            digests.set_result((fingerprint(Path(message.folder)), draft))
-        except (OSError, SplitfireError):
-            return  # the loader says what is wrong with the files
+    def deliver(message: ToWorker | None) -> None:
+        if message is None:  # at once, whatever the loop is doing, so that the device is freed
+            os._exit(0)
+        elif isinstance(message, Start):
+            started.set_result(message)
+        else:
+            inbox.put(message)
 
-    threading.Thread(target=identify, name="identify", daemon=True).start()
-    # Importing torch takes seconds, in which the gateway finds the model and the thread above hashes it.
+    link, digests = GatewayLink(Channel(socket.socket(fileno=descriptor)), deliver), Digests(started)
+    # Importing torch takes seconds, in which the gateway finds the model and another thread hashes it.
+    from splitfire.engine.network import open_to_peers
     from splitfire.engine.startup import start_engine
     from splitfire.engine.worker import Worker
 
     try:
-        engine, ready = start_engine(received.result(), digests)
+        start = started.result()
+        worker = Worker(*start_engine(start, digests), digests, inbox)
+        if start.seat.secret is not None:
+            open_to_peers(worker, bind("127.0.0.1", 0), "127.0.0.1", start.seat.secret, start.options.transport)
     except SplitfireError as error:
         link.send(Failed(str(error)))
         return
-    link.send(ready)
-    Worker(engine, link).serve()
+    signal.signal(signal.SIGTERM, lambda *_: worker.drain())
+    link.send(worker.ready)
+    worker.serve(link)
 
 
 if __name__ == "__main__":

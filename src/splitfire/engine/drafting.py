@@ -47,16 +47,19 @@ class Drafting:
         self._owed.append(torch.stack(taps)[:, : len(slots)])
         self._owed_slots = slots.tolist()
         if len(self._owed) * len(slots) >= OWED_TOKENS:
-            self._catch_up()
+            self.catch_up()
 
     def before(self, step: Step) -> None:
         """Call before the slots change. What is owed can wait only while the same rows go on, a token at a time."""
         if self._owed:
             rows = [(row.slot, row.width) for row in step.rows]
             if step.admissions or rows != [(slot, 1) for slot in self._owed_slots]:
-                self._catch_up()
+                self.catch_up()
 
-    def _catch_up(self) -> None:
+    @torch.inference_mode()
+    def catch_up(self) -> None:
+        if not self._owed:
+            return
         slots, steps = np.array(self._owed_slots, np.int32), len(self._owed)
         taps, self._owed = torch.stack(self._owed, dim=2).flatten(1, 2), []  # by row, then by step
         batch = self._slots.batch(slots, np.full_like(slots, steps), shift=-steps)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
+_CUDA_CONTEXT_BYTES = 1 << 30
 
 
 def usable_threads() -> int:
@@ -20,12 +21,37 @@ def usable_threads() -> int:
     return threads
 
 
-def free_bytes(device: torch.device) -> int:
+def take_cores(index: int, count: int) -> int:
+    """Keep this process to its share of the physical cores, and return how many threads to run there."""
+    threads = max(1, usable_threads() // count)
+    if count == 1 or not hasattr(os, "sched_setaffinity"):
+        return threads
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), []).append(cpu)
+    first, end = (len(cores) * n // count for n in (index, index + 1))
+    own = list(cores.values())[first : max(end, first + 1)]
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # it has just ended
+            os.sched_setaffinity(int(thread.name), [cpu for core in own for cpu in core])
+    return min(threads, len(own))
+
+
+def take_device(name: str, index: int, count: int) -> tuple[str, int]:
+    """The device of one of a machine's `count` workers, and how many of them are on it."""
+    gpus = torch.cuda.device_count() if name in ("auto", "cuda") and torch.cuda.is_available() else 0
+    return (f"cuda:{index % gpus}", len(range(index % gpus, count, gpus))) if gpus else (name, count)
+
+
+def free_bytes(device: torch.device, sharers: int = 1) -> int:
+    """What one of that many workers may take. The others may not have taken theirs yet."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        free, total = torch.cuda.mem_get_info(device)
+        return free if sharers == 1 else min(free, total // sharers - _CUDA_CONTEXT_BYTES)
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, IndexError):
         free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
     with contextlib.suppress(OSError, ValueError):
         free = min(free, int((_CGROUP / "memory.max").read_text()))
-    return free
+    return free // sharers

@@ -1,33 +1,32 @@
 """A worker's end of its socket to the gateway. It needs no torch, so it is up before that slow import."""
 
-import os
-import socket
+import contextlib
 import threading
-from queue import SimpleQueue
+from collections.abc import Callable
 
-from splitfire.protocol.messages import HEADER, ToGateway, ToWorker, decode_to_worker, frame
+from splitfire.protocol.messages import ToGateway, ToWorker, decode_to_worker
+from splitfire.protocol.wire import Channel
 
 
 class GatewayLink:
-    """When the gateway goes, however it goes, this process ends at once and frees its device."""
+    """`deliver` gets each message on the link's own thread, and then None, however the gateway went."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self.inbox: SimpleQueue[ToWorker | None] = SimpleQueue()  # None only wakes the reader
-        self._connection = connection
+    def __init__(self, channel: Channel, deliver: Callable[[ToWorker | None], None]) -> None:
+        self._channel = channel
         self._sending = threading.Lock()
-        threading.Thread(target=self._receive, name="link", daemon=True).start()
+        threading.Thread(target=self._receive, args=[deliver], name="link", daemon=True).start()
 
     def send(self, message: ToGateway) -> None:
         try:
             with self._sending:
-                self._connection.sendall(frame(message))
+                self._channel.send(message)
         except OSError:
-            os._exit(0)
+            self._channel.interrupt()
 
-    def _receive(self) -> None:
-        stream = self._connection.makefile("rb")
+    def _receive(self, deliver: Callable[[ToWorker | None], None]) -> None:
         try:
-            while len(header := stream.read(HEADER.size)) == HEADER.size:
-                self.inbox.put(decode_to_worker(stream.read(HEADER.unpack(header)[0])))
+            with contextlib.suppress(OSError):
+                while True:
+                    deliver(self._channel.receive(decode_to_worker))
         finally:
-            os._exit(0)
+            deliver(None)

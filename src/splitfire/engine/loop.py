@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 
 from splitfire.engine.grammar import Grammars
 from splitfire.engine.runner import Launched, Runner
+from splitfire.kv.memory import Fence
 from splitfire.protocol.request import Event, Request
 from splitfire.scheduler.scheduler import Scheduler
 from splitfire.scheduler.step import Step
@@ -27,7 +28,9 @@ class Engine:
         self.scheduler = scheduler
         self.runner = runner
         self.grammars = grammars
+        self.blocked = True  # whether another turn would do nothing, unless something arrives first
         self._depth = depth
+        self._absorbed: Fence = None  # of the last step that was committed
         self._in_flight: deque[tuple[Step, Launched, float]] = deque()  # with the seconds that launching took
         self._clock = clock
         self._mark_s = 0.0  # since when the oldest step in flight has had the device to itself
@@ -46,6 +49,7 @@ class Engine:
 
     def turn(self) -> list[Event]:
         events: list[Event] = []
+        idled = not self._in_flight
         while self._in_flight and self.scheduler.drafter.wants_tokens:
             events += self._commit_oldest()
         started_s = self._clock()
@@ -63,11 +67,20 @@ class Engine:
             self._in_flight.append((step, launched, launching_s + self._clock() - started_s))
         if len(self._in_flight) >= (self._depth if step else 1):
             events += self._commit_oldest()
+        self.blocked = idled and not step
         return events
+
+    def fence(self) -> Fence:
+        """Once it has passed, committed steps write to no page. Only a draft head's work outlasts a commit."""
+        if not self.runner.drafting or self._absorbed:
+            return self._absorbed
+        self.runner.drafting.catch_up()
+        return self.runner.memory.fence()
 
     def _commit_oldest(self) -> list[Event]:
         step, launched, launching_s = self._in_flight.popleft()
         outcomes, arrived_s = launched.outcomes(), self._clock()
+        self._absorbed = launched.absorbed
         if self.grammars.matchers:
             for row, outcome in zip(step.rows, outcomes, strict=True):
                 self.grammars.advance(row.request.id, outcome)

@@ -15,7 +15,7 @@ from splitfire.engine.sampler import BLOCK_ROWS, Draws, Masks, Sampler
 from splitfire.engine.slots import Slots
 from splitfire.engine.transfer import Download, upload
 from splitfire.kernels.batch import Batch, Ints, ramps
-from splitfire.kv.memory import PageMemory
+from splitfire.kv.memory import Fence, PageMemory
 from splitfire.layers.rope import rope_table
 from splitfire.models.decoder import Decoder
 from splitfire.protocol.request import Logprob
@@ -62,6 +62,7 @@ class Launched:
     has_logprobs: bool
     scores_prompts: bool
     guesses: Guesses
+    absorbed: Fence  # follows the draft head's work on the step, unless that was put off
 
     def outcomes(self) -> list[Outcome]:
         self.guesses.reveal()
@@ -145,11 +146,13 @@ class Runner:
         self.slots.lengths.index_add_(0, on_slots, advances)
         prompt_scores = self._score_prompts(forward, starts.tolist())
         download = Download(self._device, [tokens, *scores, *prompt_scores])
+        absorbed = None
         if self.drafting and ends[-1] == len(rows) < OWED_TOKENS:
             self.drafting.absorb_later(forward.slots, forward.taps)
         elif self.drafting:
             self.drafting.absorb(forward.batch, forward.taps, on_slots, on_starts + advances - 1)
-        return Launched(rows, download, bool(scores), bool(prompt_scores), forward.guesses)
+            absorbed = self.memory.fence()
+        return Launched(rows, download, bool(scores), bool(prompt_scores), forward.guesses, absorbed)
 
     def _draw(self, hidden: Tensor, rows: list[Row], counts: Ints, draws: Draws, masks: Masks | None) -> list[Tensor]:
         """The tokens, then the logprobs of those whose requests want them."""

@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,7 +11,8 @@ import torch
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import read_draft_config
 from splitfire.engine.build import build_engine, default_tuning, warm_up
-from splitfire.engine.host import free_bytes, usable_threads
+from splitfire.engine.host import free_bytes, take_cores, take_device
+from splitfire.engine.identify import Digests
 from splitfire.engine.loop import Engine
 from splitfire.engine.memory import plan_memory
 from splitfire.errors import SplitfireError
@@ -19,44 +20,52 @@ from splitfire.kernels.choose import choose_device, choose_dtype, choose_kernels
 from splitfire.kernels.cpu.kernels import CpuKernels
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model
-from splitfire.protocol.keys import namespace
-from splitfire.protocol.messages import Ready, Start
+from splitfire.protocol.messages import Identity, Ready, Start
 
 log = logging.getLogger(__name__)
 
 
-def start_engine(start: Start, digests: Future[tuple[str, str]]) -> tuple[Engine, Ready]:
-    """`digests` are of the weights and of the draft head."""
-    config, options = read_model_config(Path(start.folder)), start.options
-    device = choose_device(options.device)
+def start_engine(start: Start, digests: Digests) -> tuple[Engine, Ready]:
+    config, options, seat = read_model_config(Path(start.folder)), start.options, start.seat
+    device_name, sharers = take_device(options.device, *seat.share)
+    device = choose_device(device_name)
     dtype = choose_dtype(options.dtype, config, device)
-    kernels = choose_kernels(device, dtype, config, usable_threads())
+    threads = take_cores(*seat.share) if device.type == "cpu" else 1
+    kernels = choose_kernels(device, dtype, config, threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if device.type == "cuda" or isinstance(kernels, CpuKernels):
-        torch.set_num_threads(1)  # torch's idle threads spin, on cores that the kernels and the gateway need
+    # torch's idle threads spin, on cores that the kernels and the gateway need.
+    torch.set_num_threads(1 if isinstance(kernels, CpuKernels) else threads)
     model = build_model(Builder(kernels), config)
     if options.draft:
         model.add_head(Path(options.draft), read_draft_config(Path(options.draft), config))
     tuning = default_tuning(model, speculate=options.speculate)
-    plan = plan_memory(model, tuning, options, free_bytes(device))
+    tuning = replace(tuning, step_tokens=options.step_tokens or tuning.step_tokens)
+    plan = plan_memory(model, tuning, options, free_bytes(device, sharers))
     capacity = plan.capacity
     if capacity.context < (options.context or config.max_context):
         log.warning("KV memory limits the context to %s tokens: raise --kv-memory for more", f"{capacity.context:,}")
     try:
-        # Until the weights' digest is known, pages get keys that mean nothing outside this process.
-        engine = build_engine(model, start, plan, tuning.depth, os.urandom(32))
+        engine = build_engine(model, start, plan, tuning.depth, b"")
         if device.type == "cuda":  # one segment for every step to cut up, or ever larger ones would pile up
             torch.empty(plan.step, dtype=torch.uint8, device=device)
         warm_up(engine.runner, capacity, kernels.tile_rows[1] // model.group)
     except torch.OutOfMemoryError:
         raise SplitfireError("the GPU ran out of memory while loading: lower --kv-memory") from None
-
-    def adopt(_: object) -> None:
-        weights, draft = digests.result()
-        engine.scheduler.space = namespace(weights=f"{weights} {dtype}", draft=draft, kv_layout=model.kv_spec.layout)
-
-    digests.add_done_callback(adopt)
+    # Until the digests are known, pages get keys that mean nothing outside this machine's workers.
+    identity = Identity(seat.stand_in or "", "", "", str(dtype).removeprefix("torch."), model.kv_spec.layout, False)
+    identity = digests.complete(identity, wait=seat.stand_in is None)
+    engine.scheduler.space = identity.space
     gc.freeze()  # a full collection would walk all that torch imported, in the middle of someone's stream
-    dtype_name = str(dtype).removeprefix("torch.")
-    return engine, Ready(capacity.context, capacity.pages, capacity.page_size, str(device), dtype_name, kernels.name)
+    return engine, Ready(
+        id=seat.id,
+        role=seat.role,
+        pid=os.getpid(),
+        identity=identity,
+        context=capacity.context,
+        pages=capacity.pages,
+        page_size=capacity.page_size,
+        step_tokens=capacity.step_tokens,
+        device=str(device),
+        kernels=kernels.name,
+    )

@@ -3,14 +3,17 @@
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import Empty
-from typing import NoReturn
+from queue import Empty, SimpleQueue
 
 from llguidance import LLMatcher
+from msgspec.structs import replace
 
+from splitfire.engine.identify import Digests
 from splitfire.engine.link import GatewayLink
 from splitfire.engine.loop import Engine
-from splitfire.protocol.messages import HEARTBEAT_S, Abort, Report, Submit
+from splitfire.engine.pager import Pager
+from splitfire.protocol.keys import short_key
+from splitfire.protocol.messages import HEARTBEAT_S, Abort, Ready, Report, Submit, ToWorker
 from splitfire.protocol.request import Event, Request
 
 STALL_S = 60.0  # a turn that takes longer counts as frozen
@@ -18,63 +21,106 @@ _COMPILE_S = 30.0
 
 
 class Worker:
-    def __init__(self, engine: Engine, link: GatewayLink) -> None:
-        self._engine = engine
-        self._link = link
+    """The inbox takes the gateway's messages. A None in it only wakes the loop."""
+
+    def __init__(self, engine: Engine, ready: Ready, digests: Digests, inbox: SimpleQueue[ToWorker | None]) -> None:
+        self.engine = engine
+        self.ready = ready
+        self.pager = Pager(engine, self._wake)
+        self.draining = False
+        self._digests = digests
+        self._inbox = inbox
         self._compiler = ThreadPoolExecutor(2, "grammar")
         self._compiling: dict[str, tuple[Request, Future[LLMatcher], float]] = {}
-        self._load = engine.scheduler.load()
-        self._reporting = threading.Lock()  # so that a heartbeat never carries an older load than the last report
+        self._open: set[str] = set()  # the gateway's requests
+        self._beat = Report(engine.scheduler.load())  # the last state that was reported
+        self._reporting = threading.Lock()  # so that a heartbeat never carries an older one
+        self._parted = threading.Event()
         self._turned_s = time.monotonic()
         self._unchecked = False
 
-    def serve(self) -> NoReturn:
-        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
-        scheduler = self._engine.scheduler
-        while True:
-            events = self._take_messages(wait=scheduler.idle) + self._take_grammars()
-            if not scheduler.idle:
-                events += self._engine.turn()
-            self._turned_s, load = time.monotonic(), scheduler.load()
-            if events or load != self._load:
-                with self._reporting:
-                    self._load = load
-                    self._link.send(Report(events, load))
-                if scheduler.idle:
-                    self._unchecked = True
+    def drain(self) -> None:
+        """Ask the gateway to move the requests away and then close the link. Safe in a signal handler."""
+        self.draining = True
+        self._wake()
 
-    def _beat(self) -> NoReturn:
-        """Beats through a long step, but not once the loop has stopped turning."""
-        while True:
-            time.sleep(HEARTBEAT_S)
+    def deliver(self, message: ToWorker | None) -> None:
+        """For a link whose end this worker outlives."""
+        if message is None:
+            self._parted.set()
+        self._inbox.put(message)
+
+    def serve(self, link: GatewayLink) -> None:
+        """Returns once the link has closed and its requests are aborted. The cache stays, for the next one."""
+        pool, self._turned_s = self.engine.scheduler.pool, time.monotonic()
+        threading.Thread(target=self._keep_beating, args=[link, self._parted], name="heartbeat", daemon=True).start()
+        pool.take_changes()
+        self._report(link, [], dict.fromkeys(pool.keys(), True))
+        while not self._parted.is_set():
+            events = self._take_messages() + self._take_grammars() + list(map(Event, self.pager.receive()))
+            if events:  # before the step, so that the gateway knows what this worker died of, if it does
+                self._report(link, events, {})
+            events = self.engine.turn()
+            self.pager.dispatch()
+            self._turned_s = time.monotonic()
+            self._report(link, events, pool.take_changes())
+        self._take_messages(wait=False)
+        for request_id in list(self._open):
+            self._abort(request_id)
+        self._parted = threading.Event()
+
+    def _wake(self) -> None:
+        self._inbox.put(None)
+
+    def _report(self, link: GatewayLink, events: list[Event], changes: dict[bytes, bool]) -> None:
+        scheduler, identity = self.engine.scheduler, self._digests.complete(self.ready.identity)
+        state = report = Report(scheduler.load(), draining=self.draining)
+        if identity is not self.ready.identity:
+            self.ready, scheduler.space = replace(self.ready, identity=identity), identity.space
+            report = replace(state, identity=identity)
+        if events or changes or report != self._beat:
+            self._open.difference_update(event.id for event in events if event.finish)
+            stored, evicted = ([short_key(key) for key in changes if changes[key] is now] for now in (True, False))
+            with self._reporting:
+                self._beat, self._unchecked = state, True
+                link.send(replace(report, events=events, stored=stored, evicted=evicted))
+
+    def _keep_beating(self, link: GatewayLink, parted: threading.Event) -> None:
+        """Through a long step, but not once the loop has stopped turning."""
+        while not parted.wait(HEARTBEAT_S):
             if time.monotonic() - self._turned_s < STALL_S:
                 with self._reporting:
-                    self._link.send(Report([], self._load))
+                    link.send(self._beat)
 
-    def _take_messages(self, wait: bool) -> list[Event]:
+    def _take_messages(self, wait: bool = True) -> list[Event]:
         events: list[Event] = []
-        inbox = self._link.inbox
-        while wait or not inbox.empty():
+        wait = wait and self.engine.blocked
+        while wait or not self._inbox.empty():
             try:
-                message, wait = inbox.get(timeout=HEARTBEAT_S), False
+                message, wait = self._inbox.get(timeout=HEARTBEAT_S), False
             except Empty:
-                if self._unchecked:  # only in a real lull: it walks every page
-                    self._engine.scheduler.check()
+                if self._unchecked and self.engine.scheduler.idle:  # only in a real lull: it walks every page
+                    self.engine.scheduler.check()
                     self._unchecked = False
                 break
             if isinstance(message, Abort):
-                for request_id in message.ids:
-                    if compiling := self._compiling.pop(request_id, None):
-                        compiling[1].cancel()
-                    self._engine.abort(request_id)
+                self._abort(message.id)
             elif isinstance(message, Submit):
-                for request in message.requests:
-                    events += self._add(request, None) if request.grammar is None else self._compile(request)
+                request = message.request
+                self._open.add(request.id)
+                events.append(Event(request.id))
+                events += self._add(request, None) if request.grammar is None else self._compile(request)
         return events
 
+    def _abort(self, request_id: str) -> None:
+        self._open.discard(request_id)
+        if compiling := self._compiling.pop(request_id, None):
+            compiling[1].cancel()
+        self.engine.abort(request_id)
+
     def _compile(self, request: Request) -> list[Event]:
-        matcher = self._compiler.submit(self._engine.grammars.compile, request)
-        matcher.add_done_callback(lambda _: self._link.inbox.put(None))
+        matcher = self._compiler.submit(self.engine.grammars.compile, request)
+        matcher.add_done_callback(lambda _: self._wake())
         self._compiling[request.id] = request, matcher, time.monotonic() + _COMPILE_S
         return []
 
@@ -93,7 +139,7 @@ class Worker:
 
     def _add(self, request: Request, matcher: Future[LLMatcher] | None) -> list[Event]:
         try:
-            self._engine.add(request, matcher.result() if matcher else None)
+            self.engine.add(request, matcher.result() if matcher else None)
         except ValueError as error:
             return [Event(request.id, finish="refused", error=str(error))]
         return []

@@ -8,10 +8,11 @@ from typing import Self
 
 from splitfire.api.job import CacheMiss, Choice, Usage
 from splitfire.errors import RequestError
-from splitfire.gateway.link import WorkerLink
+from splitfire.gateway.affinity import Chain, Session
+from splitfire.gateway.fleet import Fleet
+from splitfire.gateway.flight import Flight
 from splitfire.gateway.metrics import Metrics
 from splitfire.gateway.prepare import Prepared
-from splitfire.gateway.router import route
 from splitfire.gateway.writer import ChoiceWriter
 from splitfire.protocol.request import Event
 from splitfire.text.model import TextModel
@@ -23,8 +24,16 @@ _STATUS = {"refused": 400, "error": 500, "lost": 503}
 
 class Generation:
     def __init__(
-        self, prepared: Prepared, model: TextModel, fleet: list[WorkerLink], metrics: Metrics, arrived_s: float
+        self,
+        prepared: Prepared,
+        chains: list[Chain],
+        session: Session,
+        model: TextModel,
+        fleet: Fleet,
+        metrics: Metrics,
+        arrived_s: float,
     ) -> None:
+        """There is a chain for each prompt."""
         self.prompt_ids = prepared.prompt_ids
         self._prepared = prepared
         self._encoder = model.encoder
@@ -34,18 +43,23 @@ class Generation:
         self._metrics = metrics
         self._arrived_s = arrived_s
         self._last_token_s: dict[ChoiceWriter, float] = {}
-        self._unfinished = set(self._writers)
+        self._unfinished = {
+            writer: Flight(
+                writer.request, chains[n // prepared.job.options.n], session, fleet, partial(self._take, writer)
+            )
+            for n, writer in enumerate(self._writers)
+        }
         self._unread: dict[int, Choice] = {}  # a slow reader gets fewer, longer deltas rather than a backlog
         self._error: RequestError | None = None
         self._news = asyncio.Event()
 
     def __enter__(self) -> Self:
-        self._worker = route(len(self._writers), self._fleet)
-        self._worker.submit([(writer.request, partial(self._take, writer)) for writer in self._writers])
+        self._fleet.check_room(len(self._writers))
+        for flight in self._unfinished.values():
+            flight.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._worker.abort([writer.request.id for writer in self._unfinished])
         for writer in list(self._unfinished):
             self._finish(writer, "error" if self._error else "abort")
 
@@ -89,7 +103,6 @@ class Generation:
             if (unread := self._unread.setdefault(delta.index, delta)) is not delta:
                 unread.extend(delta)
             if delta.finish_reason:
-                self._worker.abort([event.id])
                 self._finish(writer, delta.finish_reason)
         self._news.set()
 
@@ -101,6 +114,8 @@ class Generation:
                 self._explain_miss(writer.cached_tokens)
             prompt_tokens, waited_s = len(writer.request.prompt), now_s - self._arrived_s
             self._metrics.first_token(waited_s, event.queued_s or 0, prompt_tokens, writer.cached_tokens)
+        if event.handoff_s is not None:
+            self._metrics.handoff(event.handoff_s)
         self._metrics.tokens(tokens, None if last_s is None else now_s - last_s)
 
     def _explain_miss(self, cached_tokens: int) -> None:
@@ -110,7 +125,7 @@ class Generation:
             log.info("Cache miss (%s). %s", miss.cause, miss.message)
 
     def _finish(self, writer: ChoiceWriter, reason: str) -> None:
-        self._unfinished.remove(writer)
+        self._unfinished.pop(writer).end()
         if (chat := self._prepared.chat) and writer.generated:
             self._encoder.remember(chat.encoded, writer.generated)
             chat.turn.end(writer.generated, writer.answer())

@@ -2,6 +2,7 @@
 
 import hmac
 import logging
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -26,11 +27,11 @@ def json_response(value: Any, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
 
 
-def guard(api_key: str | None) -> Middleware:
+def guard(api_key: str | None, open_paths: Collection[str]) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if api_key and request.path != "/health" and not _carries_key(request, api_key):
+            if api_key and request.path not in open_paths and not _carries_key(request, api_key):
                 raise RequestError("The API key is missing or wrong.", code="invalid_api_key", status=401)
             return await handler(request)
         except RequestError as refusal:

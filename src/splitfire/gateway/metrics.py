@@ -6,14 +6,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from splitfire.gateway.link import WorkerLink
+from splitfire.gateway.fleet import Fleet
 
 _PREFIX = "splitfire:"
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 
 
 class Metrics(Collector):
-    def __init__(self, model_name: str, fleet: list[WorkerLink]) -> None:
+    def __init__(self, model_name: str, fleet: Fleet) -> None:
         self._model_name = model_name
         self._fleet = fleet
         self._registry = registry = CollectorRegistry()
@@ -36,6 +36,7 @@ class Metrics(Collector):
         self._queued = seconds("request_queue_time", "From reaching a worker to being scheduled.")
         self._gap = seconds("inter_token_latency", "Between one step's tokens and the next.")
         self._whole = seconds("e2e_request_latency", "From a request's arrival to its end.")
+        self._handoff = seconds("kv_handoff", "From the end of a prefill to the first step on the decoder.")
         labels = ["model_name", "finished_reason"]
         self._finished = Counter(_PREFIX + "request_success", "Requests ended.", labels, registry=registry)
         about = "Turns that reused much less than they could have."
@@ -53,6 +54,9 @@ class Metrics(Collector):
         if gap_s is not None:
             self._gap.observe(gap_s)
 
+    def handoff(self, seconds: float) -> None:
+        self._handoff.observe(seconds)
+
     def cache_miss(self, cause: str) -> None:
         self._misses.labels(self._model_name, cause).inc()
 
@@ -66,20 +70,28 @@ class Metrics(Collector):
         waiting = GaugeMetricFamily(_PREFIX + "num_requests_waiting", "Requests queued.", labels=labels)
         usage = GaugeMetricFamily(_PREFIX + "kv_cache_usage_perc", "Share of KV pages leased, 0 to 1.", labels=labels)
         preemptions = CounterMetricFamily(_PREFIX + "num_preemptions", "Requests pre-empted.", labels=labels)
+        healthy = GaugeMetricFamily(_PREFIX + "worker_healthy", "1 while a worker responds.", labels=[*labels, "role"])
+        received = CounterMetricFamily(_PREFIX + "kv_received_pages", "Pages from other workers.", labels=labels)
+        about = "Requests moved to another worker."
+        moves = CounterMetricFamily(_PREFIX + "request_moves", about, labels=["model_name", "cause"])
+        for cause in ("failover", "drain"):
+            moves.add_metric([self._model_name, cause], self._fleet.moves[cause])
         drafted, accepted = (
             CounterMetricFamily(f"{_PREFIX}spec_decode_num_{name}_tokens", about, labels=[*labels, "drafter"])
             for name, about in (("draft", "Drafts checked."), ("accepted", "Drafts that held."))
         )
-        for worker in self._fleet:
+        for worker in self._fleet.workers.values():
             names, load = [self._model_name, worker.id], worker.load
             running.add_metric(names, load.running)
             waiting.add_metric(names, load.waiting)
             usage.add_metric(names, load.pages_leased / worker.ready.pages)
             preemptions.add_metric(names, load.preemptions)
+            healthy.add_metric([*names, worker.ready.role], worker.healthy)
+            received.add_metric(names, load.received_pages)
             for drafter, (checked, held) in load.drafts.items():
                 drafted.add_metric([*names, drafter], checked)
                 accepted.add_metric([*names, drafter], held)
-        yield from (running, waiting, usage, preemptions, drafted, accepted)
+        yield from (running, waiting, usage, preemptions, healthy, received, moves, drafted, accepted)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

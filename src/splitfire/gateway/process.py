@@ -11,6 +11,7 @@ from splitfire.sizes import parse_size
 from splitfire.spawn import spawn
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "float64")
+_TRANSPORTS = ("auto", "tcp")
 
 
 def worker_options(
@@ -20,6 +21,8 @@ def worker_options(
     kv_memory: str | int | None,
     speculate: str = "auto",
     draft: str | None = None,
+    step_tokens: int | None = None,
+    transport: str = "auto",
 ) -> WorkerOptions:
     """Check what can be checked before paying for a worker's start."""
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
@@ -32,12 +35,14 @@ def worker_options(
         raise SplitfireError(f"--speculate {speculate!r} is unknown: use auto or off")
     if draft is not None and speculate == "off":
         raise SplitfireError("--draft has no use with --speculate off: leave one of them out")
+    if transport not in _TRANSPORTS:
+        raise SplitfireError(f"--transport {transport!r} is unknown: use one of {', '.join(_TRANSPORTS)}")
     kv_bytes = None if kv_memory is None else min(parse_size(str(kv_memory), "--kv-memory"), 2**62)
-    return WorkerOptions(device, dtype, context, kv_bytes, speculate == "auto", draft)
+    return WorkerOptions(device, dtype, context, kv_bytes, speculate == "auto", draft, step_tokens, transport)
 
 
 class WorkerProcess:
-    """It talks over a private socket pair, so it opens no port, and it exits by itself if this process dies."""
+    """It talks over a private socket pair, and exits by itself if this process dies."""
 
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
@@ -55,5 +60,5 @@ class WorkerProcess:
         self.stop()
         status = self._process.returncode
         if status >= 0:
-            return f"the worker exited with status {status}"
-        return f"the worker was ended by {signal.Signals(-status).name}" + " (out of memory?)" * (status == -9)
+            return f"exited with status {status}"
+        return f"was ended by {signal.Signals(-status).name}" + " (out of memory?)" * (status == -9)

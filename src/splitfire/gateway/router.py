@@ -1,30 +1,120 @@
-"""Chooses a worker. A pure function of the fleet, so that a simulator can call it too."""
+"""Chooses a request's workers. A pure function of the request and the fleet, so that a simulator can call it too.
 
-from collections.abc import Sequence
-from typing import Protocol, TypeVar
+Every cost is in units of the time that prefilling one token takes.
+"""
 
-from splitfire.errors import RequestError
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Generic, Protocol, TypeVar
 
-MAX_OPEN_REQUESTS = 4096  # on each worker, running and queued
+from splitfire.gateway.ledger import Claim, Ledger
+from splitfire.protocol.messages import Ready
+
+_COPY = 0.25  # getting a token's KV from another worker
+_TOLERANCE = 0.5  # of the mean load, by which a conversation's worker may exceed another before the conversation moves
+_LEAST_COPY_PAGES = 2
+_RECENT_REQUESTS = 16  # for each worker, that recent work is counted over
 
 
 class Candidate(Protocol):
-    reserved_tokens: int
+    ready: Ready
+    ledger: Ledger
 
     @property
     def healthy(self) -> bool: ...
 
     @property
-    def open_requests(self) -> int: ...
+    def accepting(self) -> bool: ...
 
 
 W = TypeVar("W", bound=Candidate)
 
 
-def route(request_count: int, fleet: Sequence[W]) -> W:
-    """The least loaded healthy worker with room for that many more requests."""
-    if not (healthy := [worker for worker in fleet if worker.healthy]):
-        raise RequestError("No worker is healthy.", code="unavailable", status=503)
-    if not (roomy := [worker for worker in healthy if worker.open_requests + request_count <= MAX_OPEN_REQUESTS]):
-        raise RequestError("The queue is full: try again shortly.", code="overloaded", status=429)
-    return min(roomy, key=lambda worker: worker.reserved_tokens)
+@dataclass(frozen=True)
+class Demand:
+    tokens: int  # the prompt's, and any that have been generated
+    longest: int  # that they may become
+    keys: Sequence[int]  # of the pages that could come from a cache
+    home: str | None = None  # the worker that the conversation was last on
+    divisible: bool = True  # whether one worker can prefill it for another
+
+
+@dataclass(frozen=True)
+class Placement(Generic[W]):
+    worker: W
+    prefiller: W | None
+    holder: W | None  # of a longer prefix than whichever of those prefills
+    held_pages: int  # the most that any worker has
+    claims: dict[W, Claim]  # until the first token ...
+    decoding: Claim  # ... and the worker's from then on
+
+
+def can_take(worker: Candidate, longest: int) -> bool:
+    return worker.accepting and worker.ready.context >= longest
+
+
+def route(demand: Demand, fleet: Iterable[W]) -> Placement[W] | None:
+    """None if no worker can take the request."""
+    fleet = list(fleet)
+    if not (able := [worker for worker in fleet if can_take(worker, demand.longest)]):
+        return None
+    size, tokens, keys = able[0].ready.page_size, demand.tokens, demand.keys
+    # A draining worker gives its pages only to conversations that are leaving it, or it might never be done.
+    held = {w: w.ledger.holds(keys) for w in fleet if w.accepting or (w.healthy and w.ready.id == demand.home)}
+    holder = max(held, key=lambda worker: (held[worker], -worker.ledger.work))
+    has = {worker: worker.ledger.will_hold(keys) for worker in able}
+
+    def copying(worker: W) -> float:
+        return _COPY * (tokens - has[worker] * size)
+
+    def prefilling(worker: W) -> float:
+        return tokens - has[worker] * size - (1 - _COPY) * max(0, held[holder] - has[worker]) * size
+
+    prefillers = [worker for worker in able if worker.ready.role == "prefill"]
+    decoders = [worker for worker in able if worker.ready.role != "prefill"]
+    if prefillers and not (decoders and demand.divisible):
+        prefillers, decoders = [], prefillers
+    worker = prefiller = _choose(decoders, copying if prefillers else prefilling, demand)
+    if prefillers and tokens - has[worker] * size > (_short_turn(worker.ready) if has[worker] else size):
+        prefillers += [worker] * (worker.ready.role == "both")
+        prefiller = min(prefillers, key=lambda one: (prefilling(one) + one.ledger.work, one.ledger.recent_work))
+
+    copies, decoding = held[holder] - has[prefiller] >= _LEAST_COPY_PAGES, _decoding(tokens)
+    claims = {holder: Claim()} if copies else {}
+    claims[worker] = Claim(decoding, keys[has[worker] :])
+    claims[prefiller] = Claim(prefilling(prefiller) + decoding * (prefiller is worker), keys[has[prefiller] :])
+    separate = prefiller if prefiller is not worker else None
+    return Placement(worker, separate, holder if copies else None, held[holder], claims, Claim(decoding))
+
+
+def reserve(request_id: str, placement: Placement[W], fleet: Sequence[W]) -> None:
+    for worker in fleet:
+        worker.ledger.recent_work *= 1 - 1 / (_RECENT_REQUESTS * len(fleet))
+    for worker, claim in placement.claims.items():
+        worker.ledger.reserve(request_id, claim)
+        worker.ledger.recent_work += claim.work
+
+
+def _choose(workers: list[W], work: Callable[[W], float], demand: Demand) -> W:
+    def cost(worker: W) -> float:
+        return work(worker) + worker.ledger.work
+
+    if home := next((worker for worker in workers if worker.ready.id == demand.home), None):
+        best = min(workers, key=cost)
+        slack = _TOLERANCE * fmean(worker.ledger.work for worker in workers) + 2 * _decoding(demand.tokens)
+        return home if cost(home) <= cost(best) + slack else best
+    # A new conversation will stay where it starts, and those that are there pause between their turns. So it goes by
+    # recent work too, which also keeps a shared system prompt from drawing every conversation to one worker.
+    mean = fmean(worker.ledger.recent_work for worker in workers) or 1
+    return min(workers, key=lambda worker: cost(worker) + demand.tokens * worker.ledger.recent_work / mean)
+
+
+def _decoding(tokens: int) -> float:
+    """A typical answer, of a few hundred steps that each read the whole context."""
+    return 128 + tokens / 4
+
+
+def _short_turn(worker: Ready) -> int:
+    """The most new tokens that a decoder prefills itself, rather than send the history away and get them back."""
+    return max(128, worker.step_tokens // 16)

@@ -17,10 +17,13 @@ from splitfire.api.messages import request as messages
 from splitfire.api.messages.exchange import MessagesExchange
 from splitfire.api.responses.exchange import ResponsesExchange
 from splitfire.errors import RequestError
+from splitfire.gateway.affinity import Session
+from splitfire.gateway.door import Door
 from splitfire.gateway.generation import Generation
 from splitfire.gateway.guard import MAX_BODY_BYTES, guard, json_response
 from splitfire.gateway.prepare import tokenize
 from splitfire.gateway.service import Gateway
+from splitfire.protocol.messages import JOIN_PATH
 from splitfire.text.conversation import Conversation
 
 _IDLE_S = 10.0
@@ -33,8 +36,12 @@ class _TokenizeBody(msgspec.Struct):
     add_special_tokens: bool = True
 
 
-def build_app(gateway: Gateway, api_key: str | None) -> web.Application:
-    routes, app = _Routes(gateway), web.Application(middlewares=[guard(api_key)], client_max_size=MAX_BODY_BYTES)
+def build_app(gateway: Gateway, api_key: str | None, door: Door | None = None) -> web.Application:
+    open_paths = {"/health", JOIN_PATH} if door else {"/health"}  # a worker shows the secret instead of the key
+    app = web.Application(middlewares=[guard(api_key, open_paths)], client_max_size=MAX_BODY_BYTES)
+    routes = _Routes(gateway)
+    if door:
+        app.router.add_get(JOIN_PATH, door.knock, allow_head=False)
     app.add_routes(
         [
             web.post("/v1/chat/completions", routes.generate(ChatExchange)),
@@ -56,12 +63,16 @@ def build_app(gateway: Gateway, api_key: str | None) -> web.Application:
 class _Routes:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._card = {
-            "id": gateway.name,
+        self._created = int(time.time())
+
+    @property
+    def _card(self) -> dict[str, object]:
+        return {
+            "id": self._gateway.name,
             "object": "model",
-            "created": int(time.time()),
+            "created": self._created,
             "owned_by": "splitfire",
-            "max_model_len": gateway.context,
+            "max_model_len": self._gateway.context,
         }
 
     def generate(self, api: type[Exchange]) -> Handler:
@@ -82,8 +93,7 @@ class _Routes:
         return json_response({"count": len(tokens), "max_model_len": self._gateway.context, "tokens": tokens})
 
     async def health(self, request: web.Request) -> web.Response:
-        if not self._gateway.healthy:
-            raise RequestError("No worker is healthy.", code="unavailable", status=503)
+        self._gateway.fleet.check_health()
         return json_response({"status": "ok"})
 
     async def status(self, request: web.Request) -> web.Response:
@@ -98,8 +108,9 @@ class _Routes:
         read = partial(_read_exchange, api, body, self._gateway.name)
         exchange = read() if len(body) < _INLINE_BYTES else await asyncio.to_thread(read)
         self._check_model(exchange.model)
+        session = Session.of(request.headers, exchange.job.options.prompt_cache_key)
         # When the client leaves, this handler is cancelled, and leaving the block aborts the job.
-        with await self._gateway.prepare(exchange.job) as generation:
+        with await self._gateway.prepare(exchange.job, session) as generation:
             exchange.progress = generation
             if exchange.stream:
                 return await _stream(request, exchange, generation)

@@ -1,26 +1,27 @@
-"""Runs the HTTP server until it is told to stop or its worker dies."""
+"""Runs the HTTP server until it is told to stop, and then drains it."""
 
 import asyncio
 import gc
 import logging
 import signal
 import socket
+from collections.abc import Coroutine
+from typing import Any
 
 from aiohttp import web
 
 from splitfire.errors import SplitfireError
-from splitfire.gateway.process import WorkerProcess
-from splitfire.gateway.routes import build_app
 from splitfire.gateway.service import Gateway
 
 log = logging.getLogger(__name__)
 
 
-async def run_server(gateway: Gateway, process: WorkerProcess, listener: socket.socket, api_key: str | None) -> None:
-    stop = asyncio.Event()
+async def run_server(gateway: Gateway, app: web.Application, listener: socket.socket, doom: asyncio.Event) -> None:
+    """A signal drains the server, and a second one cuts that short. Setting `doom` ends it at once."""
+    signals = asyncio.Semaphore(0)
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    runner = web.AppRunner(build_app(gateway, api_key), handler_cancellation=True, access_log=None, shutdown_timeout=2)
+        asyncio.get_running_loop().add_signal_handler(number, signals.release)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=2)
     await runner.setup()
     try:
         host, port = listener.getsockname()[:2]
@@ -31,16 +32,29 @@ async def run_server(gateway: Gateway, process: WorkerProcess, listener: socket.
             raise SplitfireError(f"cannot listen on {host} port {port}: {error.strerror}") from None
         await site.start()
         gc.freeze()
-        ready = gateway.fleet[0].ready
-        log.info(
-            "Serving %s at %s/v1 (%s, %s, kernels: %s; context %s, KV for %s tokens)",
-            *(gateway.name, site.name, ready.device, ready.dtype, ready.kernels),
-            *(f"{gateway.context:,}", f"{ready.pages * ready.page_size:,}"),
-        )
-        endings = [asyncio.create_task(event.wait()) for event in (stop, gateway.fleet[0].closed)]
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        log.info("Serving %s at %s/v1 (%s)", gateway.name, site.name, _describe(gateway))
+        await _first(signals.acquire(), doom.wait())
+        if gateway.fleet.flights and not doom.is_set():
+            log.info("Letting %d open requests finish; signal again to stop now", len(gateway.fleet.flights))
+        await _first(gateway.fleet.drain(), signals.acquire(), doom.wait())
     finally:
-        gateway.close()
+        gateway.fleet.close()
         await runner.cleanup()
-    if not stop.is_set():
-        raise SplitfireError(process.describe_exit())
+
+
+async def _first(*waits: Coroutine[Any, Any, object]) -> None:
+    _, others = await asyncio.wait(map(asyncio.create_task, waits), return_when=asyncio.FIRST_COMPLETED)
+    for task in others:
+        task.cancel()
+
+
+def _describe(gateway: Gateway) -> str:
+    if not (workers := [worker.ready for worker in gateway.fleet.workers.values()]):
+        return "waiting for workers to join"
+    devices = " ".join(dict.fromkeys(ready.device for ready in workers))
+    tokens = min(ready.pages * ready.page_size for ready in workers)
+    return (
+        f"{len(workers)} workers on " * (len(workers) > 1)
+        + f"{devices}, {workers[0].identity.dtype}, kernels: {workers[0].kernels}; "
+        + f"context {gateway.context:,}, KV for {tokens:,} tokens{' each' * (len(workers) > 1)}"
+    )

@@ -1,74 +1,69 @@
-"""The gateway without its HTTP: a model's text side, its workers, and the way in for jobs."""
+"""The gateway without its HTTP: a model's text side, its fleet, and the way in for jobs."""
 
 import asyncio
 import time
-from typing import Any, Self
+from typing import Any
 
 from msgspec.structs import replace
 
 from splitfire.api.job import Job
 from splitfire.checkpoint.hub import locate_draft
-from splitfire.errors import SplitfireError
+from splitfire.gateway.affinity import Chain, Session
+from splitfire.gateway.fleet import Fleet
 from splitfire.gateway.generation import Generation
 from splitfire.gateway.link import WorkerLink
 from splitfire.gateway.metrics import Metrics
 from splitfire.gateway.misses import Turns
-from splitfire.gateway.prepare import prepare
-from splitfire.gateway.process import WorkerProcess
-from splitfire.gateway.router import route
+from splitfire.gateway.prepare import Prepared, prepare
 from splitfire.protocol.messages import Start, WorkerOptions
 from splitfire.text.model import TextModel
 
 
+def start_message(model: TextModel, options: WorkerOptions) -> Start:
+    if options.draft is not None:
+        options = replace(options, draft=str(locate_draft(options.draft)))
+    return Start(str(model.folder), model.vocab_size, sorted(model.eos_ids), options)
+
+
 class Gateway:
-    def __init__(self, name: str, model: TextModel, fleet: list[WorkerLink]) -> None:
+    def __init__(self, name: str, model: TextModel, fleet: Fleet) -> None:
         self.name = name
         self.model = model
         self.fleet = fleet
-        self.context = min(worker.ready.context for worker in fleet)
         self.metrics = Metrics(name, fleet)
         self._turns = Turns()
 
-    @classmethod
-    async def start(cls, name: str, model: TextModel, process: WorkerProcess, options: WorkerOptions) -> Self:
-        link = WorkerLink("worker-0", process.pid)
-        if options.draft is not None:
-            options = replace(options, draft=str(locate_draft(options.draft)))
-        try:
-            await link.start(process.socket, Start(str(model.folder), model.vocab_size, sorted(model.eos_ids), options))
-        except ConnectionError:
-            raise SplitfireError(f"{process.describe_exit()} while starting") from None
-        return cls(name, model, [link])
-
     @property
-    def healthy(self) -> bool:
-        return any(worker.healthy for worker in self.fleet)
+    def context(self) -> int:
+        return self.fleet.context or self.model.max_context
 
-    async def prepare(self, job: Job) -> Generation:
+    async def prepare(self, job: Job, session: Session | None = None) -> Generation:
         """Raises RequestError for a bad job. The result starts running when it is entered."""
         arrived_s = time.monotonic()
-        route(1, self.fleet)  # if there is no room, say so before the expensive work
-        prepared = await asyncio.to_thread(prepare, job, self.model, self._turns, self.context)
-        return Generation(prepared, self.model, self.fleet, self.metrics, arrived_s)
+        self.fleet.check_room(1)  # if there is no room, say so before the expensive work
+        prepared, chains = await asyncio.to_thread(self._prepare, job)
+        return Generation(prepared, chains, session or Session(), self.model, self.fleet, self.metrics, arrived_s)
 
     def status(self) -> dict[str, Any]:
-        return {"model": self.name, "context": self.context, "workers": [_status(worker) for worker in self.fleet]}
+        return {"model": self.name, "context": self.context, "workers": list(map(_status, self.fleet.workers.values()))}
 
-    def close(self) -> None:
-        for worker in self.fleet:
-            worker.close("the server is shutting down")
+    def _prepare(self, job: Job) -> tuple[Prepared, list[Chain]]:
+        prepared = prepare(job, self.model, self._turns, self.context)
+        return prepared, [self.fleet.chain(ids, job.options.cache_salt) for ids in prepared.prompt_ids]
 
 
 def _status(worker: WorkerLink) -> dict[str, Any]:
     load, ready = worker.load, worker.ready
     return {
         "id": worker.id,
-        "role": worker.role,
-        "pid": worker.pid,
-        "rank_pids": [worker.pid],
+        "role": ready.role,
+        "pid": ready.pid,
+        "rank_pids": [ready.pid],
         "healthy": worker.healthy,
+        "draining": worker.draining,
+        "address": ready.peer and f"{ready.peer.host}:{ready.peer.port}",
         "device": ready.device,
-        "dtype": ready.dtype,
+        "dtype": ready.identity.dtype,
         "kernels": ready.kernels,
         "running": load.running,
         "waiting": load.waiting,
@@ -77,5 +72,5 @@ def _status(worker: WorkerLink) -> dict[str, Any]:
         "pages_leased": load.pages_leased,
         "pages_cached": load.pages_cached,
         "prefilled_tokens": load.prefilled_tokens,
-        "received_pages": 0,  # a worker has no peers to receive from
+        "received_pages": load.received_pages,
     }

@@ -21,3 +21,14 @@ def root_key(space: bytes, salt: str) -> bytes:
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(b"\x01" + parent + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
+
+
+def extend_keys(keys: list[bytes], root: bytes, tokens: Sequence[int], page_size: int) -> None:
+    """Add the keys of the full pages that `keys` does not reach yet."""
+    for start in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
+        keys.append(page_key(keys[-1] if keys else root, tokens[start : start + page_size]))
+
+
+def short_key(key: bytes) -> int:
+    """Enough of a key for routing, where a collision costs no more than a miss."""
+    return int.from_bytes(key[:8])

@@ -1,14 +1,19 @@
-"""The messages between a gateway and a worker, and their framing: a length, then MessagePack."""
+"""The messages between a gateway and a worker."""
 
-import struct
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from splitfire.protocol.request import Event, Request
+from splitfire.protocol.keys import namespace
+from splitfire.protocol.request import Event, Peer, Request
 
-HEADER = struct.Struct("<I")
 HEARTBEAT_S = 0.5
+GIVE_UP_S = 20.0  # of silence, after which either side takes the link for dead
+JOIN_PATH = "/workers/join"
+JOIN_UPGRADE = "splitfire"
+
+Role = Literal["prefill", "decode", "both"]
 
 
 class WorkerOptions(Struct, frozen=True):
@@ -20,6 +25,18 @@ class WorkerOptions(Struct, frozen=True):
     kv_bytes: int | None = None
     speculate: bool = True
     draft: str | None = None  # an EAGLE-3 head; by the time that a worker sees it, a folder
+    step_tokens: int | None = None
+    transport: str = "auto"
+
+
+class Seat(Struct, frozen=True):
+    """A worker's place in its fleet."""
+
+    id: str = "worker-0"
+    role: Role = "both"
+    share: tuple[int, int] = (0, 1)  # which it is, of how many that divide this machine
+    secret: str | None = None  # None for a worker that will have no peers, and so opens no port
+    stand_in: str | None = None  # for the weights' digest until that is known; without one, the worker waits for it
 
 
 class Start(Struct, tag=True):
@@ -27,57 +44,82 @@ class Start(Struct, tag=True):
     vocab_size: int  # the tokenizer's: the embedding may have padding rows beyond it
     eos_ids: list[int]
     options: WorkerOptions
+    seat: Seat = Seat()
 
 
 class Submit(Struct, tag=True):
-    requests: list[Request]
+    request: Request
 
 
 class Abort(Struct, tag=True):
-    ids: list[str]
+    id: str
+
+
+class Identity(Struct, frozen=True):
+    """What the workers of a fleet have in common, so that any can carry on from another's tokens and pages."""
+
+    weights: str
+    tokenizer: str
+    draft: str
+    dtype: str
+    kv_layout: str
+    known: bool = True  # false while the digests are stand-ins
+
+    @property
+    def space(self) -> bytes:
+        return namespace(weights=f"{self.weights} {self.dtype}", draft=self.draft, kv_layout=self.kv_layout)
 
 
 class Load(Struct, frozen=True):
-    """A worker's state. The last three are totals since it started."""
+    """A worker's state. The last four are totals since it started."""
 
     running: int = 0
     waiting: int = 0
     pages_leased: int = 0
     pages_cached: int = 0
     prefilled_tokens: int = 0
+    received_pages: int = 0
     preemptions: int = 0
     drafts: dict[str, tuple[int, int]] = {}  # for each drafter, tokens checked and accepted
 
 
-class Ready(Struct, tag=True):
+class Ready(Struct, tag=True, kw_only=True):
+    id: str
+    role: Role
+    pid: int
+    identity: Identity
     context: int
     pages: int
     page_size: int
+    step_tokens: int
     device: str
-    dtype: str
     kernels: str
+    peer: Peer | None = None
+
+
+class Welcome(Struct, tag=True):
+    """The gateway's answer to `Ready`."""
 
 
 class Failed(Struct, tag=True):
-    """The worker could not start, for a reason that the user can fix."""
+    """The worker could not start, or may not join, for a reason that the user can fix."""
 
     message: str
 
 
-class Report(Struct, tag=True):
-    """One step's events. Without any, it says that the engine's loop is still turning."""
+class Report(Struct, tag=True, omit_defaults=True):
+    """What has changed. Even with nothing new, it says that the engine's loop is still turning."""
 
-    events: list[Event]
     load: Load
+    events: list[Event] = []
+    stored: list[int] = []  # the short keys of pages that have entered the cache ...
+    evicted: list[int] = []  # ... and left it
+    identity: Identity | None = None
+    draining: bool = False
 
 
-ToWorker = Start | Submit | Abort
+ToWorker = Start | Welcome | Failed | Submit | Abort
 ToGateway = Ready | Failed | Report
 
 decode_to_worker = msgspec.msgpack.Decoder(ToWorker).decode
 decode_to_gateway = msgspec.msgpack.Decoder(ToGateway).decode
-
-
-def frame(message: ToWorker | ToGateway) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return HEADER.pack(len(body)) + body

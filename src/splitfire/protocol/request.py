@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-# "refused" is the request's fault, "error" is the engine's, and "lost" means that its worker is gone.
+# "refused" is the request's fault, "error" is the engine's, and "lost" means that no worker is left to carry on.
 FinishReason = Literal["stop", "length", "refused", "error", "lost"]
 
 
@@ -22,6 +22,23 @@ class Sampling(Struct, frozen=True):
     logit_bias: tuple[tuple[int, float], ...] = ()
 
 
+class Peer(Struct, frozen=True):
+    """Where a worker serves its pages."""
+
+    instance: str  # a restarted worker has another
+    host: str
+    port: int
+    machine: str  # the same for workers that may be able to map each other's memory
+
+
+class Sources(Struct, frozen=True):
+    """Other workers that can spare this one a request's prefill. Whatever they fail to give is computed."""
+
+    holder: Peer | None = None  # has the first `held_pages` in its cache
+    held_pages: int = 0
+    prefiller: Peer | None = None  # will compute all but the last token
+
+
 class Request(Struct, frozen=True):
     """All that a worker needs to start a generation, or to carry on where another one left it."""
 
@@ -35,6 +52,7 @@ class Request(Struct, frozen=True):
     salt: str = ""
     logprobs: int | None = None  # how many alternatives to report beside each token's own
     score_prompt: bool = False  # report logprobs for the prompt too
+    sources: Sources = Sources()
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -45,7 +63,7 @@ class Logprob(Struct, frozen=True, array_like=True):
 
 
 class Event(Struct, omit_defaults=True):
-    """What one step did for one request."""
+    """What one step did for one request. An empty one says that the worker is about to start on it."""
 
     id: str
     tokens: list[int] = []
@@ -54,5 +72,6 @@ class Event(Struct, omit_defaults=True):
     drafts: int = 0  # how many were checked; all tokens but the last are those that held
     cached_tokens: int | None = None  # this and `queued_s` come with the first token
     queued_s: float | None = None
+    handoff_s: float | None = None  # from the end of another worker's prefill to the first step here
     finish: FinishReason | None = None
     error: str | None = None

@@ -14,6 +14,7 @@ class PagePool:
         self._holders = [0] * size
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}
         self.following = [0] * size  # the token that came after each cached page's
 
     @property
@@ -36,6 +37,14 @@ class PagePool:
                 break
             pages.append(page)
         return pages
+
+    def keys(self) -> list[bytes]:
+        return list(self._page_of)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """The keys that have come (true) or gone since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
 
     def count_idle(self, pages: Iterable[int]) -> int:
         return sum(page in self._idle for page in pages)
@@ -71,6 +80,7 @@ class PagePool:
             self._free.append(self._evict(twin))  # the leased copy cannot be evicted before the pages that follow it
         self._page_of[key] = page
         self._key_of[page], self.following[page] = key, following
+        self._note(key, True)
 
     def check(self, held: Iterable[int]) -> None:
         """Raise unless the books balance, given one entry in `held` for each lease that should exist."""
@@ -85,5 +95,11 @@ class PagePool:
             raise AssertionError("an idle page has no key, or a free page has one")
 
     def _evict(self, page: int) -> int:
-        del self._idle[page], self._page_of[self._key_of.pop(page)]
+        key = self._key_of.pop(page)
+        del self._idle[page], self._page_of[key]
+        self._note(key, False)
         return page
+
+    def _note(self, key: bytes, present: bool) -> None:
+        if self._changes.pop(key, None) is None:  # otherwise this undoes the change before
+            self._changes[key] = present

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from splitfire.protocol.messages import Load
-from splitfire.protocol.request import Event, Request
+from splitfire.protocol.request import Event, Request, Sources
 from splitfire.scheduler.drafter import Drafter
 from splitfire.scheduler.pages import PagePool
 from splitfire.scheduler.sequence import Sequence
 from splitfire.scheduler.step import Admission, Outcome, Row, Step
+from splitfire.scheduler.transfers import Cancel, Fetch, Offer, Progress, Transfer
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Capacity:
 class Scheduler:
     """Call `plan` for each step, and `commit` for each in the same order; any number may be in flight between.
 
-    A sequence that stops running keeps its slot and pages until its last step in flight is committed. That is the
-    steps' lease on them, and it costs nothing per page.
+    A sequence that stops running keeps its slot and pages until its last step in flight is committed, and its fetch
+    has ended. That is their lease on them, and it costs nothing per page.
     """
 
     def __init__(
@@ -50,14 +51,18 @@ class Scheduler:
         self._slots: dict[int, Sequence] = {}  # the running, and those that only steps in flight still hold
         self._free_slots = list(reversed(range(capacity.slots)))
         self._promised: dict[bytes, Sequence] = {}  # prompt pages that a running sequence has yet to commit
+        self._transfers: list[Transfer] = []  # for `take_transfers`
+        self._fetching: dict[Fetch, Sequence] = {}
+        self._offers: set[Offer] = set()  # each leases its pages
         self._prefilled_tokens = 0
+        self._received_pages = 0
         self._preemptions = 0
         self._drafted: Counter[str] = Counter()
         self._accepted: Counter[str] = Counter()
 
     @property
     def idle(self) -> bool:
-        return not self._open and not self._slots
+        return not self._open and not self._slots and not self._offers
 
     def load(self) -> Load:
         return Load(
@@ -66,12 +71,16 @@ class Scheduler:
             pages_leased=self.pool.leased,
             pages_cached=self.pool.cached,
             prefilled_tokens=self._prefilled_tokens,
+            received_pages=self._received_pages,
             preemptions=self._preemptions,
             drafts={source: (count, self._accepted[source]) for source, count in self._drafted.items()},
         )
 
-    def add(self, request: Request) -> None:
-        """Queue a request. Raises ValueError for one that could never run."""
+    def add(self, request: Request, offer_from: int | None = None) -> None:
+        """Queue a request. Raises ValueError for one that could never run.
+
+        With `offer_from` it samples nothing: its pages from that one on are offered as soon as they are computed.
+        """
         capacity = self.capacity
         if request.id in self._open:
             raise ValueError("a request with this id is already open")
@@ -79,7 +88,7 @@ class Scheduler:
             raise ValueError("the request has no prompt, or no tokens left to generate")
         if len(request.prompt) + request.max_tokens > min(capacity.context, capacity.pages * capacity.page_size):
             raise ValueError("the request is longer than the context or the KV memory")
-        sequence = Sequence(request, self.space, capacity.page_size, self._clock())
+        sequence = Sequence(request, self.space, capacity.page_size, self._clock(), offer_from)
         self._open[request.id] = sequence
         self._waiting.append(sequence)
 
@@ -95,12 +104,47 @@ class Scheduler:
             self._waiting.appendleft(sequence)
             self._stop_running(sequence)
 
+    def offer_cached(self, name: str, keys: list[bytes], following: list[int]) -> None:
+        """Offer the longest cached run at the start of `keys`."""
+        hits = self.pool.find(keys)
+        self._offer(Offer(name, hits and self._usable(hits, following[len(hits) - 1]), 0, True))
+
+    def take_transfers(self) -> list[Transfer]:
+        """What to start beside the steps. Each fetch has to end in `fetched`, and each offer in `settle`."""
+        transfers, self._transfers = self._transfers, []
+        return transfers
+
+    def fetched(self, fetch: Fetch, progress: Progress) -> None:
+        sequence, size = self._fetching[fetch], self.capacity.page_size
+        before = sequence.computed
+        sequence.computed = min((fetch.first + progress.pages) * size, len(sequence.tokens) - 1)
+        self._received_pages += -(-sequence.computed // size) + -before // size
+        cached = min(progress.cached_tokens, sequence.computed, len(sequence.request.prompt))
+        sequence.cached_tokens, sequence.prefilled_s = max(sequence.cached_tokens, cached), progress.prefilled_s
+        self._publish(sequence)
+        if progress.ended:
+            del self._fetching[fetch]
+            sequence.fetch = None
+            if sequence in self._running:
+                sequence.sources = Sources()
+            else:
+                self._release_when_unused(sequence)
+        if sequence in self._running:
+            self._hand_over(sequence)
+
+    def settle(self, offer: Offer) -> None:
+        """Nothing reads the offer's pages any more."""
+        self._offers.remove(offer)
+        self.pool.release(offer.pages)
+
     def plan(self) -> Step | None:
-        """The next step, or None when nothing can run until a commit or an arrival."""
+        """The next step, or None when nothing can run until a commit, a transfer or an arrival."""
         step, budget = Step(), self.capacity.step_tokens
         prefilling, starved = [], False
         for sequence in list(self._running):  # decodes go first, so that no prompt crowds them out
-            if len(sequence.tokens) - sequence.planned > 1:
+            if sequence.fetch:
+                continue
+            if len(sequence.tokens) - sequence.planned > 1 or not sequence.announced:
                 prefilling.append(sequence)
             elif budget and sequence.planned + 1 < sequence.limit and sequence in self._running:
                 if self._make_room(sequence):
@@ -125,13 +169,15 @@ class Scheduler:
                 events.append(event)
                 if event.finish:
                     self._finish(sequence)
+            self._hand_over(sequence)
             if sequence not in self._running:
                 self._release_when_unused(sequence)
         return events
 
     def check(self) -> None:
         """Raise if a page, a slot or a promise has leaked."""
-        self.pool.check(page for sequence in self._slots.values() for page in sequence.pages)
+        leases = [sequence.pages for sequence in self._slots.values()] + [offer.pages for offer in self._offers]
+        self.pool.check(page for pages in leases for page in pages)
         if sorted([*self._slots, *self._free_slots]) != list(range(self.capacity.slots)):
             raise AssertionError("a slot is lost, or in two states")
         if any(sequence not in self._running for sequence in self._promised.values()):
@@ -140,7 +186,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """See that a page is there for one more token, pre-empting the newest sequences if need be."""
         while sequence.planned >= len(sequence.pages) * self.capacity.page_size and not self.pool.available:
-            if len(self._slots) > len(self._running):  # pages will come back with a commit
+            if len(self._slots) > len(self._running):  # pages will come back with a commit, or a fetch's end
                 return False
             victim = next(reversed(self._running))
             self.preempt(victim.request.id)
@@ -152,11 +198,19 @@ class Scheduler:
         """Plan as much of the sequence as the budget allows, and return the tokens used."""
         assert sequence.slot is not None
         request, start = sequence.request, sequence.planned
-        pending = max(1, len(sequence.tokens) - start)  # if the host knows of none, one is being sampled
+        if not sequence.announced:
+            sequence.announced = True
+            step.admissions.append(Admission(sequence.slot, request, sequence.tokens.copy(), sequence.computed))
+            if sequence.prefilled_s is not None:
+                sequence.handoff_s, sequence.prefilled_s = self._clock() - sequence.prefilled_s, None
+        # If the host knows of no token, one is being sampled.
+        pending = max(1, len(sequence.tokens) - sequence.hands_over - start)
         count = min(pending, budget)
         scored_to = min(start + count, len(request.prompt) - 1) if request.score_prompt else 0
         scores = range(max(start, sequence.scored), scored_to)
-        step.rows.append(Row(request, sequence.slot, start, count, count == pending, scores))
+        step.rows.append(
+            Row(request, sequence.slot, start, count, count == pending and not sequence.hands_over, scores)
+        )
         self._advance(step, sequence, count)
         return count
 
@@ -184,16 +238,19 @@ class Scheduler:
         sequence.pages_sent = len(sequence.pages)
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
-        """Admit in order of arrival. Only a request whose prefix is on its way lets later ones pass."""
+        """Admit in order of arrival. Only a request that waits for others' prefill lets later ones pass."""
         deferred = []
         while self._waiting and budget and self._free_slots and self._waiting[0].slot is None:
             sequence = self._waiting[0]
-            hits = self._find_prefix(sequence)
-            if hits is None:
+            # A queue at the prefillers must not take every slot here.
+            crowded = sequence.sources.prefiller and 2 * len(self._fetching) >= self.capacity.slots
+            if crowded or (hits := self._find_prefix(sequence)) is None:
                 deferred.append(self._waiting.popleft())
-            elif self._admit(step, sequence, hits):
+            elif self._admit(sequence, hits):
                 self._waiting.popleft()
-                budget -= self._add_row(step, sequence, budget)
+                self._hand_over(sequence)
+                if not sequence.fetch and not sequence.done:
+                    budget -= self._add_row(step, sequence, budget)
             else:
                 break
         self._waiting.extendleft(reversed(deferred))
@@ -206,12 +263,14 @@ class Scheduler:
         keys = sequence.keys[: sequence.reusable_pages]
         hits = self.pool.find(keys)
         sequence.awaits = keys[len(hits)] if len(hits) < len(keys) else None
-        following = sequence.tokens[len(hits) * self.capacity.page_size]
-        if hits and self.capacity.looks_ahead and self.pool.following[hits[-1]] != following:
-            hits.pop()  # its last row has to be redone, and others may be reading it
-        return None if sequence.awaits in self._promised else hits
+        return None if sequence.awaits in self._promised else self._usable(hits, sequence.token_after(len(hits)))
 
-    def _admit(self, step: Step, sequence: Sequence, hits: list[int]) -> bool:
+    def _usable(self, hits: list[int], following: int) -> list[int]:
+        if hits and self.capacity.looks_ahead and self.pool.following[hits[-1]] != following:
+            return hits[:-1]  # its last row has to be redone, and others may be reading it
+        return hits
+
+    def _admit(self, sequence: Sequence, hits: list[int]) -> bool:
         size = self.capacity.page_size
         needed = -(-len(sequence.tokens) // size) - len(hits)
         # Leave a page for each running sequence to grow into, or the newcomer would soon be pre-empted.
@@ -220,7 +279,7 @@ class Scheduler:
         self.pool.lease(hits)
         sequence.pages = hits + self.pool.allocate(needed)
         sequence.pages_sent, sequence.published, sequence.computed = 0, len(hits), len(hits) * size
-        sequence.slot = self._free_slots.pop()
+        sequence.slot, sequence.announced = self._free_slots.pop(), False
         self._slots[sequence.slot] = sequence
         self._running[sequence] = None
         for key in sequence.keys[len(hits) :]:
@@ -228,8 +287,32 @@ class Scheduler:
         if sequence.queued_s is None:  # finding its own pages again after pre-emption is no cache hit
             sequence.queued_s = self._clock() - sequence.arrived_s
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
-        step.admissions.append(Admission(sequence.slot, sequence.request, sequence.tokens.copy(), sequence.computed))
+        sequence.fetch = sequence.plan_fetch()
+        if sequence.fetch:
+            self._fetching[sequence.fetch] = sequence
+            self._transfers.append(sequence.fetch)
+        else:
+            sequence.sources = Sources()
         return True
+
+    def _hand_over(self, sequence: Sequence) -> None:
+        """If the sequence is prefilled for another worker, offer what is new, and end it once that is all."""
+        if not sequence.hands_over or sequence.done:
+            return
+        last, size = sequence.computed == len(sequence.tokens) - 1, self.capacity.page_size
+        end = -(-sequence.computed // size) if last else sequence.computed // size
+        if end > sequence.offered or last:
+            self._offer(
+                Offer(sequence.request.id, sequence.pages[sequence.offered : end], sequence.cached_tokens, last)
+            )
+            sequence.offered = end
+        if last:
+            self._finish(sequence)
+
+    def _offer(self, offer: Offer) -> None:
+        self.pool.lease(offer.pages)
+        self._offers.add(offer)
+        self._transfers.append(offer)
 
     def _accept(self, sequence: Sequence, row: Row, outcome: Outcome) -> Event | None:
         request = sequence.request
@@ -238,6 +321,7 @@ class Scheduler:
         event = Event(request.id, prompt_logprobs=outcome.prompt_logprobs)
         if outcome.tokens and len(sequence.tokens) == len(request.prompt) + len(request.generated):
             event.cached_tokens, event.queued_s = sequence.cached_tokens, sequence.queued_s
+            event.handoff_s = sequence.handoff_s
         for token in outcome.tokens:
             sequence.tokens.append(token)
             event.tokens.append(token)
@@ -264,8 +348,7 @@ class Scheduler:
         while sequence.published < sequence.computed // self.capacity.page_size:
             sequence.hash_full_pages()
             key = sequence.keys[sequence.published]
-            following = sequence.tokens[(sequence.published + 1) * self.capacity.page_size]
-            self.pool.publish(sequence.pages[sequence.published], key, following)
+            self.pool.publish(sequence.pages[sequence.published], key, sequence.token_after(sequence.published + 1))
             self._promised.pop(key, None)
             sequence.published += 1
 
@@ -280,13 +363,15 @@ class Scheduler:
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self._running[sequence]
+        if sequence.fetch:
+            self._transfers.append(Cancel(sequence.fetch))
         for key in sequence.keys[sequence.published :]:
             if self._promised.get(key) is sequence:
                 del self._promised[key]
         self._release_when_unused(sequence)
 
     def _release_when_unused(self, sequence: Sequence) -> None:
-        if sequence.slot is not None and not sequence.ahead:
+        if sequence.slot is not None and not sequence.ahead and not sequence.fetch:
             self.pool.release(sequence.pages)
             self._free_slots.append(sequence.slot)
             del self._slots[sequence.slot]

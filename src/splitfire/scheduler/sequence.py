@@ -1,23 +1,34 @@
 """A request's progress on this worker. All of it can be rebuilt from the request and its tokens."""
 
-from splitfire.protocol.keys import page_key, root_key
-from splitfire.protocol.request import Request
+from splitfire.protocol.keys import extend_keys, root_key
+from splitfire.protocol.request import Request, Sources
+from splitfire.scheduler.transfers import Fetch
 
 
 class Sequence:
-    def __init__(self, request: Request, space: bytes, page_size: int, arrived_s: float) -> None:
+    def __init__(
+        self, request: Request, space: bytes, page_size: int, arrived_s: float, offer_from: int | None
+    ) -> None:
         self.request = request
+        self.space = space
         self.tokens = request.prompt + request.generated  # committed ones only
-        self.limit = len(request.prompt) + request.max_tokens
+        self.hands_over = offer_from is not None  # it is only prefilled here, up to its last token, for another worker
+        self.offered = offer_from or 0  # pages that the other worker has, or has been offered
+        self.limit = len(self.tokens) if self.hands_over else len(request.prompt) + request.max_tokens
         self.computed = 0  # tokens whose KV is committed
         self.ahead = 0  # at most this many more are being computed by steps in flight
         self.scored = 0  # prompt logprobs reported so far
         self.slot: int | None = None
         self.pages: list[int] = []
+        self.announced = False  # whether the device knows that the slot is this sequence's
         self.pages_sent = 0  # how many of them the device's page table has
         self.published = 0  # how many of them have been offered to the prefix cache
         self.keys: list[bytes] = []
         self.awaits: bytes | None = None  # the key of a page that another sequence is about to compute
+        self.sources = Sources() if request.score_prompt else request.sources  # those not tried yet
+        self.fetch: Fetch | None = None  # under way, and writing to `pages`
+        self.prefilled_s: float | None = None  # when another worker ended its prefill
+        self.handoff_s: float | None = None
         self.done = False
         self.arrived_s = arrived_s
         self.queued_s: float | None = None
@@ -41,6 +52,20 @@ class Sequence:
         return (self.scored if self.unscored else len(self.tokens) - 1) // self._page_size
 
     def hash_full_pages(self) -> None:
-        size = self._page_size
-        for start in range(len(self.keys) * size, len(self.tokens) - size + 1, size):
-            self.keys.append(page_key(self.keys[-1] if self.keys else self._root, self.tokens[start : start + size]))
+        extend_keys(self.keys, self._root, self.tokens, self._page_size)
+
+    def token_after(self, pages: int) -> int:
+        return self.tokens[pages * self._page_size]
+
+    def plan_fetch(self) -> Fetch | None:
+        """What to ask of its sources, now that it has its pages and the cache has filled the first ones."""
+        size, first, sources = self._page_size, self.published, self.sources
+        if sources.prefiller and len(self.tokens) - self.computed > size:
+            end = -(-(len(self.tokens) - 1) // size)
+        else:
+            sources, end = Sources(sources.holder, sources.held_pages), min(sources.held_pages, self.reusable_pages)
+        if end <= first:
+            return None
+        keys = self.keys[first : min(end, self.reusable_pages)]
+        following = [self.token_after(first + 1 + n) for n in range(len(keys))]
+        return Fetch(self.request, sources, self.space, first, self.pages[first:end], keys, following)

@@ -14,7 +14,8 @@ from splitfire.text.trial import GrammarTrials
 
 class TextModel:
     def __init__(self, folder: Path, *, token_reuse: bool = True) -> None:
-        embedding_rows = read_model_config(folder).vocab_size
+        config = read_model_config(folder)
+        self.max_context = config.max_context
         self.folder = folder
         self.defaults = read_generation_config(folder)
         self.tokenizer = tokenizer = Tokenizer(folder)
@@ -24,6 +25,6 @@ class TextModel:
         self.prompter = Prompter(template, self.dialect, controls)
         self.encoder = PromptEncoder(tokenizer, controls, token_reuse)
         self.trials = GrammarTrials()
-        self.vocab_size = min(embedding_rows, tokenizer.size)
+        self.vocab_size = min(config.vocab_size, tokenizer.size)
         eos_ids = {*read_eos_ids(folder), tokenizer.id_of(tokenizer.named_tokens.get("eos_token", ""))}
         self.eos_ids = frozenset(token for token in eos_ids if token is not None and 0 <= token < self.vocab_size)

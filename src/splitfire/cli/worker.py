@@ -1,0 +1,55 @@
+"""`splitfire worker`."""
+
+import os
+import secrets
+import socket
+import sys
+from typing import Annotated, cast, get_args
+
+from msgspec.structs import replace
+from typer import Option
+
+from splitfire.cli import flags
+from splitfire.errors import SplitfireError
+from splitfire.gateway.process import worker_options
+from splitfire.protocol.messages import Role, Seat
+from splitfire.sockets import bind, is_loopback, parse_address
+
+
+def worker(
+    model: flags.Model,
+    join: Annotated[str, Option(metavar="GATEWAY", help="The gateway's HOST:PORT, the same that clients use.")],
+    role: Annotated[str, Option(help="prefill, decode or both.")] = "both",
+    secret: flags.Secret = None,
+    host: Annotated[
+        str | None, Option(help="The address to serve KV to other workers on. Default: the one that faces the gateway.")
+    ] = None,
+    port: Annotated[int, Option(min=0, max=65535, help="The port for that. 0 picks a free one.")] = 0,
+    context: flags.Context = None,
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    kv_memory: flags.KvMemory = None,
+    transport: flags.Transport = "auto",
+    speculate: flags.Speculate = "auto",
+    draft: flags.Draft = None,
+    step_tokens: flags.StepTokens = None,
+) -> None:
+    """Run a model for a gateway. SIGTERM moves its requests to other workers, and then it leaves."""
+    options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport)
+    if role not in get_args(Role):
+        raise SplitfireError(f"--role {role!r} is unknown: use prefill, decode or both")
+    gateway = parse_address(join, "--join", 8000)
+    flags.check_not_blank("--secret", secret)
+    if secret is None and not (is_loopback(gateway[0]) and (host is None or is_loopback(host))):
+        raise SplitfireError("links beyond loopback need --secret (or SPLITFIRE_SECRET), the same as the gateway's")
+    bind(host or "127.0.0.1", port).close()  # so that a busy port is reported before the model loads
+
+    from splitfire.checkpoint.hub import locate
+    from splitfire.engine.join import Addresses, run_worker
+    from splitfire.gateway.service import start_message
+    from splitfire.text.model import TextModel
+
+    seat = Seat(f"{socket.gethostname()}-{secrets.token_hex(3)}", cast(Role, role), secret=secret or "")
+    run_worker(replace(start_message(TextModel(locate(model)), options), seat=seat), Addresses(gateway, host, port))
+    sys.stderr.flush()
+    os._exit(0)  # without waiting for threads that may be stuck in a grammar or on the device

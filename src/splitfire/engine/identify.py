@@ -1,0 +1,31 @@
+"""Hashes a worker's files in the background, from before torch is imported."""
+
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from splitfire.checkpoint.identity import draft_fingerprint, fingerprint, tokenizer_fingerprint
+from splitfire.errors import SplitfireError
+from splitfire.protocol.messages import Identity, Start
+
+
+class Digests:
+    def __init__(self, start: Future[Start]) -> None:
+        self._digests: Future[dict[str, str]] = Future()
+        threading.Thread(target=self._hash, args=[start], name="identify", daemon=True).start()
+
+    def complete(self, identity: Identity, *, wait: bool = False) -> Identity:
+        """The identity with its digests filled in, or as it is if they are not known."""
+        if identity.known or not (wait or (self._digests.done() and not self._digests.exception())):
+            return identity
+        return replace(identity, known=True, **self._digests.result())
+
+    def _hash(self, start: Future[Start]) -> None:
+        folder, head = Path(start.result().folder), start.result().options.draft
+        try:
+            draft, tokenizer = draft_fingerprint(Path(head)) if head else "", tokenizer_fingerprint(folder)
+            self._digests.set_result({"weights": fingerprint(folder), "tokenizer": tokenizer, "draft": draft})
+        except (OSError, SplitfireError) as error:  # usually the loader has said what is wrong by now
+            self._digests.set_exception(SplitfireError(f"cannot identify the model's files: {error}"))

@@ -1,0 +1,140 @@
+"""One request's way through the fleet. Failover and draining are one move: submit it again, with its tokens so far."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from splitfire.gateway.affinity import Chain, Session
+from splitfire.gateway.fleet import Fleet
+from splitfire.gateway.link import WorkerLink
+from splitfire.gateway.router import Demand, Placement, can_take, reserve, route
+from splitfire.protocol.messages import Abort, Submit
+from splitfire.protocol.request import Event, FinishReason, Logprob, Request, Sources
+
+PATIENCE_S = 60.0  # for a worker to appear, when a request has none to move to
+_MOST_DOWNED = 2
+
+
+class Flight:
+    """The listener gets the events of one unbroken run, whichever workers they come from."""
+
+    def __init__(
+        self, request: Request, chain: Chain, session: Session, fleet: Fleet, listener: Callable[[Event], None]
+    ) -> None:
+        self._request = request
+        self._chain = chain
+        self._session = session
+        self._fleet = fleet
+        self._listener = listener
+        self._longest = len(request.prompt) + request.max_tokens
+        self._generated: list[int] = []
+        self._home: str | None = None
+        self._downed = 0
+        self._cached_at_first = 0
+        self._giving_up: asyncio.TimerHandle | None = None
+        # Each attempt has an id of its own, so that a worker that wakes up again is not listened to.
+        self._attempts = 0
+        self._id = request.id
+        self._placement: Placement[WorkerLink] | None = None
+        self._claimed: list[WorkerLink] = []
+        self._started_on: set[WorkerLink] = set()
+        self._decoding = False
+        self._prompt_logprobs: list[Logprob] = []
+
+    def start(self) -> None:
+        self._fleet.flights[self] = None
+        self._place()
+
+    def end(self) -> None:
+        """Harmless if it has ended."""
+        self._fleet.flights.pop(self, None)
+        self._leave(abort=True)
+        if self._giving_up:
+            self._giving_up.cancel()
+
+    def fail(self, reason: str, finish: FinishReason = "lost") -> None:
+        self.end()
+        self._listener(Event(self._request.id, finish=finish, error=reason))
+
+    def review(self) -> None:
+        if self not in self._fleet.flights:
+            return
+        if not self._placement:
+            self._place()
+            return
+        worker, prefiller = self._placement.worker, None if self._decoding else self._placement.prefiller
+        down = {one for one in (worker, prefiller) if one and not one.healthy}
+        if not down and not worker.draining:
+            return
+        # With nowhere to go, it may as well stay where a worker might yet recover, or finish it.
+        if worker.closed.is_set() or any(can_take(one, self._longest) for one in self._fleet.workers.values()):
+            self._downed += any(one in self._started_on and not (one.draining and one.ending) for one in down)
+            if self._downed == _MOST_DOWNED:
+                self.fail("two workers went down while running it, so it was not sent to a third", "error")
+                return
+            self._fleet.moves["failover" if down else "drain"] += 1
+            self._leave(abort=True)
+            self._place()
+
+    def _place(self) -> None:
+        fleet, request, workers = self._fleet, self._request, list(self._fleet.workers.values())
+        if not (taker := next((one for one in workers if can_take(one, self._longest)), None)):
+            wait = asyncio.get_running_loop().call_later
+            self._giving_up = self._giving_up or wait(PATIENCE_S, self.fail, "no worker is left to run it")
+            return
+        if self._giving_up:
+            self._giving_up.cancel()
+            self._giving_up = None
+        tokens, size = request.prompt + self._generated, taker.ready.page_size
+        self._chain = fleet.chain(tokens, request.salt, self._chain)
+        turn = self._session, request.salt, request.prompt, self._chain.short_keys, size
+        scores = request.score_prompt and not self._generated
+        keys = [] if scores else self._chain.short_keys[: (len(tokens) - 1) // size]
+        home = self._home or fleet.homes.take(*turn)
+        self._placement = placement = route(Demand(len(tokens), self._longest, keys, home, not scores), workers)
+        assert placement
+        self._attempts += 1
+        self._id, self._home, self._claimed = f"{request.id}.{self._attempts}", placement.worker.id, [*placement.claims]
+        if self._attempts == 1:
+            self._cached_at_first = placement.held_pages * size
+        fleet.homes.put(*turn, placement.worker.id)
+        reserve(self._id, placement, workers)
+        for link in self._claimed:
+            link.listeners[self._id] = self._take
+        holder, prefiller = (one.ready.peer if one else None for one in (placement.holder, placement.prefiller))
+        sources = Sources(holder, placement.held_pages if holder else 0, prefiller)
+        attempt = replace(request, id=self._id, generated=self._generated, score_prompt=scores, sources=sources)
+        placement.worker.send(Submit(attempt))
+
+    def _take(self, link: WorkerLink, event: Event) -> None:
+        assert self._placement
+        self._started_on.add(link)
+        self._prompt_logprobs += event.prompt_logprobs  # kept until the first token, since a move would repeat them
+        if not event.tokens and not event.finish:
+            return
+        if not self._decoding:
+            self._decoding, event.prompt_logprobs, self._prompt_logprobs = True, self._prompt_logprobs, []
+            self._release(keep=link)
+            link.ledger.reserve(self._id, self._placement.decoding)
+            if self._attempts > 1:  # what earlier attempts computed is no cache hit
+                cached = min(event.cached_tokens or 0, self._cached_at_first)
+                event.cached_tokens = None if self._generated else cached
+        self._generated += event.tokens
+        if event.finish:
+            self._leave(abort=False)
+            self.end()
+        self._listener(event)
+
+    def _leave(self, *, abort: bool) -> None:
+        if self._placement and abort:
+            self._placement.worker.send(Abort(self._id))
+        self._release()
+        self._placement, self._started_on, self._decoding, self._prompt_logprobs = None, set(), False, []
+
+    def _release(self, keep: WorkerLink | None = None) -> None:
+        for link in self._claimed:
+            if link is not keep:
+                link.ledger.release(self._id)
+                del link.listeners[self._id]
+        self._claimed = [keep] if keep else []

@@ -1,0 +1,91 @@
+"""Starts the workers of one machine, watches them, and restarts any that ends or freezes."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+
+from msgspec.structs import replace
+
+from splitfire.errors import SplitfireError
+from splitfire.gateway.fleet import Fleet
+from splitfire.gateway.link import WorkerLink, read_message
+from splitfire.gateway.process import WorkerProcess
+from splitfire.protocol.messages import Failed, Ready, Role, Seat, Start
+from splitfire.protocol.wire import frame
+
+log = logging.getLogger(__name__)
+
+_TRIES = 3  # to restart a worker, before a server that has no other gives up
+_LONGEST_PAUSE_S = 30
+
+
+class Supervisor:
+    """It starts the processes at once, so that they import torch while this one finds the model."""
+
+    def __init__(self, roles: list[Role]) -> None:
+        secret, stand_in = secrets.token_hex() if len(roles) > 1 else None, secrets.token_hex()
+        names = ["worker" if role == "both" else role for role in roles]
+        self._seats = [
+            Seat(f"{names[n]}-{names[:n].count(names[n])}", role, (n, len(roles)), secret, stand_in)
+            for n, role in enumerate(roles)
+        ]
+        self._processes = {seat.id: WorkerProcess() for seat in self._seats}
+        self._stopped = False
+        self.defeated = asyncio.Event()  # no worker is left, and none can be restarted
+        self.failure = ""
+
+    async def start(self, fleet: Fleet, start: Start) -> None:
+        """Returns when every worker is ready."""
+        fleet.permanent.update(self._processes)
+        starts = [replace(start, seat=seat) for seat in self._seats]
+        links = await asyncio.gather(*(self._connect(fleet, one) for one in starts))
+        fleet.workers = {link.id: link for link in links}  # in order
+        self._keepers = [asyncio.create_task(self._keep(fleet, *pair)) for pair in zip(starts, links, strict=True)]
+
+    def stop(self) -> None:
+        """From any thread."""
+        self._stopped = True
+        for process in list(self._processes.values()):
+            process.stop()
+
+    async def _connect(self, fleet: Fleet, start: Start) -> WorkerLink:
+        process = self._processes[start.seat.id]
+        reader, writer = await asyncio.open_connection(sock=process.socket)
+        writer.write(frame(start))
+        try:
+            try:
+                reply = await read_message(reader)
+            except OSError:
+                ending = await asyncio.to_thread(process.describe_exit)
+                raise SplitfireError(f"the worker {ending} while starting") from None
+            if isinstance(reply, Failed):
+                raise SplitfireError(reply.message)
+            assert isinstance(reply, Ready)
+            return fleet.admit(reply, reader, writer)
+        except BaseException:
+            writer.close()
+            raise
+
+    async def _keep(self, fleet: Fleet, start: Start, link: WorkerLink) -> None:
+        # The files may have changed since the others started, so a successor shows their digests before it serves.
+        start, name = replace(start, seat=replace(start.seat, stand_in=None)), start.seat.id
+        while True:
+            await link.closed.wait()
+            ending = await asyncio.to_thread(self._processes[name].describe_exit)
+            for failures in itertools.count():
+                if self._stopped or fleet.closing:
+                    return
+                log.warning("Restarting %s: %s", name, link.ending or f"it {ending}")
+                try:
+                    self._processes[name] = WorkerProcess()
+                    link = await self._connect(fleet, start)
+                    log.info("%s is ready", name)
+                    break
+                except (SplitfireError, OSError) as error:
+                    await asyncio.to_thread(self._processes[name].stop)
+                    if failures + 1 >= _TRIES and not fleet.healthy:
+                        self.failure = f"{name} cannot be restarted: {error}"
+                        self.defeated.set()
+                    link.ending = f"the last try failed, since {error}"
+                    await asyncio.sleep(min(2**failures, _LONGEST_PAUSE_S))

@@ -1,0 +1,93 @@
+"""Other workers as tiers: one that has a prefix in its cache, and one that prefills it for us."""
+
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+
+from splitfire.kv.tier import Reading
+from splitfire.kv.transports import Transport
+from splitfire.protocol.peers import Pages, Prefill, Question, Want, decode_pages
+from splitfire.protocol.request import Peer, Request, Sources
+from splitfire.protocol.wire import Channel
+
+PATIENCE_S = 5.0  # with a peer that neither sends nor reads
+_CONNECT_S = 2.0
+_REROUTE_S = 0.5
+
+
+class Peers:
+    """The receiver asks, and writes only to its own pages. So no other process has to stop before it reuses them."""
+
+    def __init__(self, own: Peer, secret: str, transports: Sequence[Transport]) -> None:
+        self.own = own
+        self._secret = secret
+        self._transports = transports  # the best first
+
+    def ask(self, peer: Peer, question: Callable[[str], Question], reading: Reading) -> Iterator[tuple[Pages, float]]:
+        """Each answer once its pages have arrived, with the time at which it was announced."""
+        transport = next(one for one in self._transports if one.reaches(peer, self._dial))
+        with self._dial(peer, reading) as channel, reading.interrupted_by(channel.interrupt):
+            channel.send(question(transport.name))
+            while True:
+                answer, announced_s = channel.receive(decode_pages), time.monotonic()
+                if len(answer.places) > len(reading.pages):
+                    raise ConnectionError("the peer sent more pages than it was asked for")
+                if answer.places:
+                    transport.receive(channel, peer, answer.places, reading.pages[: len(answer.places)])
+                    yield answer, announced_s
+                if answer.last:
+                    return
+
+    def _dial(self, peer: Peer, reading: Reading | None = None) -> Channel:
+        channel = Channel(socket.create_connection((peer.host, peer.port), _CONNECT_S))
+        try:
+            channel.socket.settimeout(PATIENCE_S)
+            with reading.interrupted_by(channel.interrupt) if reading else nullcontext():
+                channel.greet_listener(self._secret)
+        except BaseException:
+            channel.socket.close()
+            raise
+        return channel
+
+
+class Holder:
+    name = "peer"
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+
+    def read(self, reading: Reading) -> None:
+        sources = reading.fetch.sources
+        count = max(0, sources.held_pages - reading.first)
+        keys, following = reading.keys[:count], reading.following[:count]
+        if keys and sources.holder and sources.holder != self._peers.own:
+            for answer, _ in self._peers.ask(sources.holder, lambda name: Want(name, keys, following), reading):
+                reading.found(len(answer.places))
+
+
+class Prefiller:
+    name = "prefill"
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+
+    def read(self, reading: Reading) -> None:
+        fetch, first = reading.fetch, reading.first
+        if not (prefiller := fetch.sources.prefiller):
+            return
+        # It needs the whole prefix to attend to, and may lack what was generated here.
+        sources = Sources(self._peers.own, first)
+        if fetch.sources.held_pages > first:
+            sources = Sources(fetch.sources.holder, fetch.sources.held_pages)
+        asked = fetch.request
+        request = Request(asked.id, asked.prompt + asked.generated, 1, salt=asked.salt, sources=sources)
+        answers = self._peers.ask(prefiller, lambda name: Prefill(name, fetch.space, request, first), reading)
+        try:
+            for answer, announced_s in answers:
+                prefilled_s = announced_s - answer.age_s if answer.last else None
+                reading.computed(len(answer.places), answer.cached_tokens, prefilled_s)
+        except ConnectionError:
+            # If it has died, the gateway is about to find another, or to fail a request that would kill us too.
+            reading.cancelled.wait(_REROUTE_S)
+            raise

@@ -1,0 +1,118 @@
+"""How messages cross a socket (a length, then MessagePack), and how its two ends show that they share a secret."""
+
+import contextlib
+import hmac
+import os
+import socket
+import struct
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+HEADER = struct.Struct("<I")
+_MOST_BYTES = 256 << 20
+
+# The listener sends a challenge. The caller answers with a nonce and its proof, and only then gets the listener's.
+_GREETING = b"splitfire link 1"  # the number changes with any message that an earlier release would misread
+_NONCE_BYTES = PROOF_BYTES = 32
+CHALLENGE_BYTES = len(_GREETING) + _NONCE_BYTES
+ANSWER_BYTES = _NONCE_BYTES + PROOF_BYTES
+REFUSAL = bytes(PROOF_BYTES)
+
+
+class StrangerError(Exception):
+    """The other end does not have our secret, or speaks another version. Trying again will not help."""
+
+
+def frame(message: msgspec.Struct) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return HEADER.pack(len(body)) + body
+
+
+def body_size(header: bytes | bytearray) -> int:
+    size: int = HEADER.unpack(header)[0]
+    if size > _MOST_BYTES:
+        raise ConnectionError("a message is too long")
+    return size
+
+
+def unpack(body: bytes | bytearray, decode: Callable[[bytes], T]) -> T:
+    try:
+        return decode(bytes(body))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ConnectionError(f"a message is malformed: {error}") from None
+
+
+def new_challenge() -> bytes:
+    return _GREETING + os.urandom(_NONCE_BYTES)
+
+
+def verdict(secret: str, challenge: bytes, answer: bytes) -> bytes:
+    """The listener's own proof if the answer is right, and REFUSAL otherwise."""
+    nonces = challenge + answer[:_NONCE_BYTES]
+    is_right = hmac.compare_digest(answer[_NONCE_BYTES:], _proof(secret, b"caller", nonces))
+    return _proof(secret, b"listener", nonces) if is_right else REFUSAL
+
+
+def _proof(secret: str, side: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(secret.encode(errors="surrogateescape"), side + nonces, "sha256")
+
+
+class Channel:
+    """A blocking socket that carries messages and raw bytes. It reads nothing ahead, and fails with OSError."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+
+    def send(self, message: msgspec.Struct) -> None:
+        self.socket.sendall(frame(message))
+
+    def receive(self, decode: Callable[[bytes], T]) -> T:
+        return unpack(self.read(body_size(self.read(HEADER.size))), decode)
+
+    def read(self, size: int) -> bytearray:
+        self.fill(memoryview(data := bytearray(size)))
+        return data
+
+    def fill(self, buffer: memoryview) -> None:
+        while buffer:
+            if not (count := self.socket.recv_into(buffer)):
+                raise ConnectionError("the other end has closed")
+            buffer = buffer[count:]
+
+    def interrupt(self) -> None:
+        """Make the calls of other threads fail, now and from now on."""
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+
+    def wait_for_close(self) -> None:
+        """For a connection that has nothing more to carry."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # the other machine may just vanish
+        self.socket.settimeout(None)
+        with self.socket, contextlib.suppress(OSError):
+            self.socket.recv(1)
+
+    def greet_caller(self, secret: str) -> None:
+        self.socket.sendall(challenge := new_challenge())
+        self.socket.sendall(proof := verdict(secret, challenge, bytes(self.read(ANSWER_BYTES))))
+        if proof == REFUSAL:
+            raise ConnectionError("it has another secret")
+
+    def greet_listener(self, secret: str) -> None:
+        challenge, nonce = bytes(self.read(CHALLENGE_BYTES)), os.urandom(_NONCE_BYTES)
+        if not challenge.startswith(_GREETING):
+            raise StrangerError("it runs a release of splitfire that this one cannot work with")
+        self.socket.sendall(nonce + _proof(secret, b"caller", challenge + nonce))
+        if not hmac.compare_digest(self.read(PROOF_BYTES), _proof(secret, b"listener", challenge + nonce)):
+            raise StrangerError("it has another secret: give both the same --secret")

@@ -1,0 +1,38 @@
+"""Addresses as operators give them."""
+
+import socket
+from ipaddress import ip_address
+from urllib.parse import urlsplit
+
+from splitfire.errors import SplitfireError
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claims the port without listening yet."""
+    try:
+        listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, TypeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise SplitfireError(f"cannot listen on {host} port {port}: {reason}; change --host or --port") from None
+    return listener
+
+
+def is_loopback(host: str) -> bool:
+    """No name but `localhost` counts: what another resolves to can change."""
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def parse_address(text: str, flag: str, default_port: int) -> tuple[str, int]:
+    """HOST, HOST:PORT, or either as an http URL."""
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        if url.scheme == "http" and url.hostname and url.hostname.encode("idna") and url.port != 0:
+            return url.hostname, url.port or default_port
+    except ValueError:
+        pass
+    raise SplitfireError(f"{flag} {text!r} should be HOST:PORT, such as 10.0.0.1:{default_port}")

@@ -1,0 +1,198 @@
+"""Real workers behind a real gateway are cut off, killed, frozen and drained. Clients must not be able to tell."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from splitfire.protocol.request import Request, Sampling
+
+from support.checkpoints import VOCAB, write_checkpoint
+from support.engines import make_engine, make_kernels, run
+from support.fleets import Joined, Taps
+from support.servers import serve, wait_for
+
+PAGE_BYTES = 2 * 2 * 2 * 32 * 16 * 8
+TOOL = {
+    "name": "read",
+    "parameters": {
+        "type": "object",
+        "properties": {"path": {"type": "string", "maxLength": 6}, "lines": {"enum": [1, 20]}},
+        "required": ["path", "lines"],
+        "additionalProperties": False,
+    },
+}
+
+
+class Cluster:
+    def __init__(self, stack, model):
+        self.stack, self.model = stack, model
+        self.gateway = stack.enter_context(serve(model, "--secret", "s", verb="gateway"))
+        self.taps = stack.enter_context(contextlib.closing(Taps(self.gateway.port)))
+        self.taps.page_bytes = PAGE_BYTES
+        self.workers = {}
+
+    def have(self, **roles):
+        """Starts those that are not running."""
+        for name, role in roles.items():
+            if name not in self.workers or self.workers[name].process.poll() is not None:
+                flags = "--role", role, "--secret", "s", "--dtype", "float64", "--step-tokens", 48
+                self.workers[name] = self.stack.enter_context(Joined(self.model, self.taps.address, *flags))
+        self.settle()
+
+    def settle(self):
+        for worker in self.workers.values():
+            if worker.process.poll() is None:
+                worker.wait_until_healthy(self.gateway)
+        self.gateway.wait_until_idle()
+
+    def total(self, field, role):
+        return sum(one[field] for one in self.gateway.workers() if one["role"] == role)
+
+    def stream(self, prompt, count, tokens=None, **fields):
+        """The token ids, which also gather in `tokens` as they come."""
+        tokens, extra = [] if tokens is None else tokens, {"ignore_eos": True, "return_token_ids": True}
+        for chunk in self.gateway.client.completions.create(
+            model=self.gateway.model,
+            prompt=prompt,
+            max_tokens=count,
+            seed=7,
+            presence_penalty=0.5,
+            stream=True,
+            extra_body=extra | {"cache_salt": uuid.uuid4().hex} | fields,
+        ):
+            tokens += chunk.choices[0].token_ids
+        return tokens
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("long"), dtype=torch.bfloat16, max_position_embeddings=4096)
+
+
+@pytest.fixture(scope="module")
+def whole_cluster(model):
+    with contextlib.ExitStack() as stack:
+        yield (cluster := Cluster(stack, model))
+        assert "Traceback" not in cluster.gateway.log
+
+
+@pytest.fixture
+def cluster(whole_cluster):
+    whole_cluster.have(p="prefill", d0="decode", d1="decode")
+    yield whole_cluster
+    whole_cluster.settle()  # no page is left leased
+
+
+@pytest.fixture(scope="module")
+def expected(model):
+    """What one undisturbed engine gives."""
+    engine = make_engine(model, make_kernels("torch", torch.float64), kv_tokens=4096)
+    sampling = Sampling(7, presence_penalty=0.5)
+    return lambda prompt, count: run(engine, [Request("a", prompt, count, sampling)])["a"].tokens
+
+
+def prompt_of(length, first=5):
+    return [first, *random.Random(length).choices(range(3, VOCAB), k=length - 1)]
+
+
+def test_a_handoff_at_every_place_in_a_page(cluster, expected):
+    for length in range(63, 98):
+        before = [cluster.total(*pair) for pair in (("prefilled_tokens", "decode"), ("received_pages", "decode"))]
+        assert cluster.stream(prompt_of(length), 4) == expected(prompt_of(length), 4)
+        assert cluster.total("prefilled_tokens", "decode") - before[0] == 1
+        assert cluster.total("received_pages", "decode") - before[1] == -(-(length - 1) // 32)
+
+
+def test_failover_at_every_token(cluster, expected):
+    prompt, moves = prompt_of(90), cluster.gateway.metric('cause="failover"')
+    answer = expected(prompt, 40)
+    for position in range(40):
+        cluster.taps.cut_after = position
+        assert cluster.stream(prompt, 40) == answer
+        assert cluster.gateway.metric('cause="failover"') == moves + position + 1
+        cluster.settle()
+
+
+def test_failover_at_every_token_of_a_tool_call(cluster):
+    def call():
+        chunks = cluster.gateway.client.chat.completions.create(
+            model=cluster.gateway.model,
+            messages=[{"role": "user", "content": "Read it."}],
+            tools=[{"type": "function", "function": TOOL}],
+            tool_choice="required",
+            parallel_tool_calls=False,
+            seed=3,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"cache_salt": uuid.uuid4().hex},
+        )
+        *deltas, last = chunks
+        calls = [call.function for chunk in deltas for call in chunk.choices[0].delta.tool_calls or ()]
+        usage = last.usage.completion_tokens, last.usage.prompt_tokens_details.cached_tokens
+        return "".join(one.arguments for one in calls), deltas[-1].choices[0].finish_reason, *usage
+
+    arguments, finish, count, cached = undisturbed = call()
+    assert (json.loads(arguments).keys(), finish, cached) == ({"path", "lines"}, "tool_calls", 0)
+    for position in range(count):
+        cluster.taps.cut_after = position
+        assert call() == undisturbed
+        assert cluster.taps.cut_after is None
+        cluster.settle()
+
+
+def test_prompt_logprobs_come_once_through_a_failover(cluster):
+    body = {"prompt": prompt_of(130), "max_tokens": 4, "echo": True, "logprobs": 1, "seed": 1}
+    undisturbed = cluster.gateway.call("/v1/completions", body)[1]["choices"][0]["logprobs"]
+    for position in (0, 2):
+        cluster.taps.cut_after = position
+        scores = cluster.gateway.call("/v1/completions", body)[1]["choices"][0]["logprobs"]
+        assert scores["tokens"] == undisturbed["tokens"]
+        assert scores["token_logprobs"][1:] == pytest.approx(undisturbed["token_logprobs"][1:], abs=1e-9)
+        cluster.settle()
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL], ids=["frozen", "killed"])
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_worker_goes_down_before_during_and_after_a_transfer(cluster, expected, role, number):
+    """Three requests of one conversation's worker are at those three points when it happens."""
+    taps, prompts, decoded = cluster.taps, [prompt_of(200, first) for first in (10, 11, 12)], []
+    counts, session = (1200, 30, 30), {"prompt_cache_key": uuid.uuid4().hex, "cache_salt": role + str(number)}
+    taps.stalls, taps.stalled = {11: "before", 12: "during"}, set()
+    taps.resume.clear()
+    with ThreadPoolExecutor(3) as pool:
+        streams = [pool.submit(cluster.stream, prompts[0], counts[0], decoded, **session)]
+        wait_for(lambda: decoded)
+        streams += [pool.submit(cluster.stream, prompts[n], counts[n], **session) for n in (1, 2)]
+        wait_for(lambda: len(taps.stalled) == 2)
+        victim = max((one for one in cluster.gateway.workers() if one["role"] == role), key=lambda one: one["running"])
+        os.kill(victim["pid"], number)
+        try:
+            answers = [stream.result(120) for stream in streams]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(victim["pid"], signal.SIGCONT)
+            taps.resume.set()
+    assert victim["running"] == 3 or role == "prefill"
+    assert answers == list(map(expected, prompts, counts))
+
+
+def test_a_draining_worker_hands_its_streams_and_their_pages_on(cluster, expected):
+    prompt, tokens = prompt_of(1000), []
+    with ThreadPoolExecutor(1) as pool:
+        stream = pool.submit(cluster.stream, prompt, 1000, tokens)
+        wait_for(lambda: len(tokens) > 200)
+        leaving = next(one for one in cluster.workers.values() if one.status(cluster.gateway)["running"])
+        others = [one for one in cluster.workers.values() if one is not leaving]
+        before = sum(one.status(cluster.gateway)["prefilled_tokens"] for one in others)
+        leaving.process.terminate()
+        assert leaving.process.wait(60) == 0
+        assert stream.result(120) == expected(prompt, 1000)
+    assert cluster.gateway.metric('cause="drain"') == 1
+    assert sum(one.status(cluster.gateway)["prefilled_tokens"] for one in others) - before < 100
