@@ -5,7 +5,10 @@ from functools import cache
 import pytest
 import torch
 
+from splitfire.protocol.request import Request, Sampling
+
 from support.checkpoints import REAL_MODEL, download, write_checkpoint
+from support.engines import make_engine, make_kernels, run
 from support.servers import ENV, ROOT
 from support.templates import template_source, write_text_model
 
@@ -24,6 +27,20 @@ def private_cache(tmp_path_factory):
 def tiny(tmp_path_factory):
     """A tiny Llama whose weights are exact in BF16."""
     return write_checkpoint(tmp_path_factory.mktemp("tiny"), dtype=torch.bfloat16)
+
+
+@pytest.fixture(scope="session")
+def roomy(tmp_path_factory):
+    """Its context is long enough that a request runs for as long as a test needs."""
+    return write_checkpoint(tmp_path_factory.mktemp("roomy"), dtype=torch.bfloat16, max_position_embeddings=65536)
+
+
+@pytest.fixture(scope="session")
+def expected(roomy):
+    """What one undisturbed engine gives in float64, for the arguments of `Endpoint.stream`."""
+    engine = make_engine(roomy, make_kernels("torch", torch.float64), kv_tokens=4096)
+    sampling = Sampling(7, presence_penalty=0.5)
+    return lambda prompt, count: run(engine, [Request("a", prompt, count, sampling)])["a"].tokens
 
 
 @pytest.fixture

@@ -33,10 +33,32 @@ def assert_one_line(result, cause):
         (["--port", "70000"], "--port"),
         (["--api-key", ""], "--api-key is empty"),
         (["--colour"], "--colour"),
+        (["--workers", "0"], "--workers"),
+        (["--workers", "2", "--decode", "1"], "does not go with"),
+        (["--prefill", "1"], "give both"),
+        (["--transport", "pigeon"], "--transport"),
     ],
 )
 def test_a_bad_flag(tiny, flags, cause):
     assert_one_line(splitfire("serve", tiny, "--port", 0, *flags), cause)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("gateway --host 0.0.0.0", "needs --secret"),
+        ("gateway --api-key k", "needs --secret"),
+        ("gateway --secret=", "--secret is empty"),
+        ("worker --join 192.0.2.1:8000", "need --secret"),
+        ("worker --join localhost:1 --host 0.0.0.0", "need --secret"),
+        ("worker --join localhost:port", "HOST:PORT"),
+        ("worker --join https://localhost:1", "HOST:PORT"),
+        ("worker --join localhost:1 --role boss", "prefill, decode or both"),
+        ("worker", "--join"),
+    ],
+)
+def test_a_bad_fleet_flag(arguments, cause):
+    assert_one_line(splitfire(*arguments.split(), "no/model", HF_HUB_OFFLINE="1"), cause)
 
 
 def test_a_bad_model(folder):

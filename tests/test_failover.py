@@ -3,19 +3,14 @@
 import contextlib
 import json
 import os
-import random
 import signal
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
-from splitfire.protocol.request import Request, Sampling
-
-from support.checkpoints import VOCAB, write_checkpoint
-from support.engines import make_engine, make_kernels, run
-from support.fleets import Joined, Taps
+from support.fleets import Joined, Taps, prompt_of
+from support.hosts import run_isolated
 from support.servers import serve, wait_for
 
 PAGE_BYTES = 2 * 2 * 2 * 32 * 16 * 8
@@ -42,7 +37,7 @@ class Cluster:
         """Starts those that are not running."""
         for name, role in roles.items():
             if name not in self.workers or self.workers[name].process.poll() is not None:
-                flags = "--role", role, "--secret", "s", "--dtype", "float64", "--step-tokens", 48
+                flags = "--role", role, "--secret", "s", "--dtype", "float64", "--step-tokens", 48, "--context", 4096
                 self.workers[name] = self.stack.enter_context(Joined(self.model, self.taps.address, *flags))
         self.settle()
 
@@ -52,34 +47,11 @@ class Cluster:
                 worker.wait_until_healthy(self.gateway)
         self.gateway.wait_until_idle()
 
-    def total(self, field, role):
-        return sum(one[field] for one in self.gateway.workers() if one["role"] == role)
-
-    def stream(self, prompt, count, tokens=None, **fields):
-        """The token ids, which also gather in `tokens` as they come."""
-        tokens, extra = [] if tokens is None else tokens, {"ignore_eos": True, "return_token_ids": True}
-        for chunk in self.gateway.client.completions.create(
-            model=self.gateway.model,
-            prompt=prompt,
-            max_tokens=count,
-            seed=7,
-            presence_penalty=0.5,
-            stream=True,
-            extra_body=extra | {"cache_salt": uuid.uuid4().hex} | fields,
-        ):
-            tokens += chunk.choices[0].token_ids
-        return tokens
-
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("long"), dtype=torch.bfloat16, max_position_embeddings=4096)
-
-
-@pytest.fixture(scope="module")
-def whole_cluster(model):
+def whole_cluster(roomy):
     with contextlib.ExitStack() as stack:
-        yield (cluster := Cluster(stack, model))
+        yield (cluster := Cluster(stack, roomy))
         assert "Traceback" not in cluster.gateway.log
 
 
@@ -90,24 +62,14 @@ def cluster(whole_cluster):
     whole_cluster.settle()  # no page is left leased
 
 
-@pytest.fixture(scope="module")
-def expected(model):
-    """What one undisturbed engine gives."""
-    engine = make_engine(model, make_kernels("torch", torch.float64), kv_tokens=4096)
-    sampling = Sampling(7, presence_penalty=0.5)
-    return lambda prompt, count: run(engine, [Request("a", prompt, count, sampling)])["a"].tokens
-
-
-def prompt_of(length, first=5):
-    return [first, *random.Random(length).choices(range(3, VOCAB), k=length - 1)]
-
-
 def test_a_handoff_at_every_place_in_a_page(cluster, expected):
     for length in range(63, 98):
-        before = [cluster.total(*pair) for pair in (("prefilled_tokens", "decode"), ("received_pages", "decode"))]
-        assert cluster.stream(prompt_of(length), 4) == expected(prompt_of(length), 4)
-        assert cluster.total("prefilled_tokens", "decode") - before[0] == 1
-        assert cluster.total("received_pages", "decode") - before[1] == -(-(length - 1) // 32)
+        before = [
+            cluster.gateway.total(*pair) for pair in (("prefilled_tokens", "decode"), ("received_pages", "decode"))
+        ]
+        assert cluster.gateway.stream(prompt_of(length), 4) == expected(prompt_of(length), 4)
+        assert cluster.gateway.total("prefilled_tokens", "decode") - before[0] == 1
+        assert cluster.gateway.total("received_pages", "decode") - before[1] == -(-(length - 1) // 32)
 
 
 def test_failover_at_every_token(cluster, expected):
@@ -115,7 +77,7 @@ def test_failover_at_every_token(cluster, expected):
     answer = expected(prompt, 40)
     for position in range(40):
         cluster.taps.cut_after = position
-        assert cluster.stream(prompt, 40) == answer
+        assert cluster.gateway.stream(prompt, 40) == answer
         assert cluster.gateway.metric('cause="failover"') == moves + position + 1
         cluster.settle()
 
@@ -167,9 +129,9 @@ def test_a_worker_goes_down_before_during_and_after_a_transfer(cluster, expected
     taps.stalls, taps.stalled = {11: "before", 12: "during"}, set()
     taps.resume.clear()
     with ThreadPoolExecutor(3) as pool:
-        streams = [pool.submit(cluster.stream, prompts[0], counts[0], decoded, **session)]
+        streams = [pool.submit(cluster.gateway.stream, prompts[0], counts[0], decoded, **session)]
         wait_for(lambda: decoded)
-        streams += [pool.submit(cluster.stream, prompts[n], counts[n], **session) for n in (1, 2)]
+        streams += [pool.submit(cluster.gateway.stream, prompts[n], counts[n], **session) for n in (1, 2)]
         wait_for(lambda: len(taps.stalled) == 2)
         victim = max((one for one in cluster.gateway.workers() if one["role"] == role), key=lambda one: one["running"])
         os.kill(victim["pid"], number)
@@ -186,7 +148,7 @@ def test_a_worker_goes_down_before_during_and_after_a_transfer(cluster, expected
 def test_a_draining_worker_hands_its_streams_and_their_pages_on(cluster, expected):
     prompt, tokens = prompt_of(1000), []
     with ThreadPoolExecutor(1) as pool:
-        stream = pool.submit(cluster.stream, prompt, 1000, tokens)
+        stream = pool.submit(cluster.gateway.stream, prompt, 1000, tokens)
         wait_for(lambda: len(tokens) > 200)
         leaving = next(one for one in cluster.workers.values() if one.status(cluster.gateway)["running"])
         others = [one for one in cluster.workers.values() if one is not leaving]
@@ -196,3 +158,13 @@ def test_a_draining_worker_hands_its_streams_and_their_pages_on(cluster, expecte
         assert stream.result(120) == expected(prompt, 1000)
     assert cluster.gateway.metric('cause="drain"') == 1
     assert sum(one.status(cluster.gateway)["prefilled_tokens"] for one in others) - before < 100
+
+
+def test_hosts_through_a_partition_and_its_healing(roomy, expected):
+    answer = expected(prompt_of(200), 1000)
+    assert json.loads(run_isolated("partition", roomy)) == {
+        "whole": [answer[:20], 1],
+        "decoder cut off": [answer, 1],
+        "prefiller out of the decoders' reach": [answer[:20], 200],
+        "healed": [answer[:20], 1],
+    }

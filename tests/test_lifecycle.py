@@ -17,12 +17,6 @@ ENDLESS = {"prompt": [5, 6], "max_tokens": 60_000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def roomy(tmp_path_factory):
-    """Its context is long enough that a request runs for as long as a test needs."""
-    return write_checkpoint(tmp_path_factory.mktemp("roomy"), dtype=torch.bfloat16, max_position_embeddings=65536)
-
-
-@pytest.fixture(scope="module")
 def server(roomy):
     with serve(roomy, "--kv-memory", "16MiB", key="secret") as server:
         yield server

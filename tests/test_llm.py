@@ -59,7 +59,7 @@ def test_threads_share_one_model(llm):
 def test_leaving_a_stream_aborts_it(llm):
     for _ in llm.stream("hello", max_tokens=500, ignore_eos=True):
         break
-    wait_for(lambda: llm._gateway.fleet[0].open_requests == 0)
+    wait_for(lambda: not llm._gateway.fleet.flights)
     assert llm.generate("hello", **OPTIONS).finish_reason == "length"
 
 
@@ -80,7 +80,7 @@ def test_bad_calls(llm, prompt, options, cause):
 
 def test_closing_ends_the_worker(tiny):
     with LLM(tiny) as llm:
-        pid = llm._gateway.fleet[0].pid
+        pid = llm._gateway.fleet.workers["worker-0"].ready.pid
     assert not is_running(pid)
     with pytest.raises(SplitfireError, match="closed"):
         llm.generate("x")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import socket
 import subprocess
 import tempfile
@@ -17,6 +18,10 @@ from splitfire.protocol.wire import ANSWER_BYTES, CHALLENGE_BYTES, PROOF_BYTES, 
 from support.servers import ENV, SPLITFIRE, wait_for
 
 
+def prompt_of(length, first=5):
+    return [first, *random.Random(length).choices(range(3, 400), k=length - 1)]
+
+
 async def until(condition):
     async with asyncio.timeout(60):
         while not condition():  # noqa: ASYNC110
@@ -26,10 +31,10 @@ async def until(condition):
 class Joined:
     """A `splitfire worker` process."""
 
-    def __init__(self, model, address, *flags, prefix=()):
+    def __init__(self, model, address, *flags, prefix=(), env=ENV):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         command = [*prefix, *SPLITFIRE, "worker", str(model), "--join", address, *map(str, flags)]
-        self.process = subprocess.Popen(command, stderr=self._log, env=ENV)
+        self.process = subprocess.Popen(command, stderr=self._log, env=env)
         self.pid = self.process.pid
 
     @property

@@ -10,6 +10,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+import uuid
 from pathlib import Path
 
 import anthropic
@@ -18,6 +19,11 @@ import openai
 SPLITFIRE = [sys.executable, "-m", "splitfire"]
 ROOT = Path(__file__).parents[2]
 ENV = os.environ | {"PYTHONPATH": str(ROOT / "src")}
+
+
+def with_faults(**settings):
+    """An environment for the faults in `faults/sitecustomize.py`."""
+    return ENV | settings | {"PYTHONPATH": f"{ROOT / 'tests/support/faults'}{os.pathsep}{ENV['PYTHONPATH']}"}
 
 
 def wait_for(condition, seconds=60):
@@ -64,6 +70,25 @@ class Endpoint:
         lines = self.call("/metrics")[1].splitlines()
         return sum(float(line.split()[-1]) for line in lines if name in line and not line.startswith("#"))
 
+    def total(self, field, role=None):
+        return sum(one[field] for one in self.workers() if role in (None, one["role"]))
+
+    def stream(self, prompt, count, tokens=None, headers=None, **fields):
+        """The token ids, which also gather in `tokens` as they come. By default nothing comes from the cache."""
+        tokens, extra = [] if tokens is None else tokens, {"ignore_eos": True, "return_token_ids": True}
+        for chunk in self.client.completions.create(
+            model=self.model,
+            prompt=prompt,
+            max_tokens=count,
+            seed=7,
+            presence_penalty=0.5,
+            stream=True,
+            extra_headers=headers,
+            extra_body=extra | {"cache_salt": uuid.uuid4().hex} | fields,
+        ):
+            tokens += chunk.choices[0].token_ids
+        return tokens
+
     def wait_until_idle(self):
         wait_for(
             lambda: not any(one[name] for one in self.workers() for name in ("running", "waiting", "pages_leased"))
@@ -75,7 +100,7 @@ class Server(Endpoint):
         self.process, self.log_path = process, log_path
         wait_for(lambda: "Serving" in self.log or process.poll() is not None, 300)
         assert process.poll() is None, self.log
-        url, self.port = re.search(r"(http://127.0.0.1:(\d+))", self.log).groups()
+        url, self.port = re.search(r"(http://[\d.]+:(\d+))", self.log).groups()
         super().__init__(url, key)
 
     @property

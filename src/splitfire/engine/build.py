@@ -38,7 +38,7 @@ def build_engine(model: Decoder, start: Start, plan: MemoryPlan, depth: int, spa
     folder = Path(start.folder)
     if model.head:  # first, since it is the quicker to show that it does not fit
         model.head.load()
-    load_weights(model.weights, weight_files(folder))
+    load_weights(model.weights, weight_files(folder), quiet=start.seat.share[0] > 0)  # one bar for a machine
     runner = Runner(model, plan.capacity, start.vocab_size)
     grammars = Grammars(folder, start.eos_ids, start.vocab_size)
     drafter = None

@@ -72,5 +72,6 @@ def _status(worker: WorkerLink) -> dict[str, Any]:
         "pages_leased": load.pages_leased,
         "pages_cached": load.pages_cached,
         "prefilled_tokens": load.prefilled_tokens,
+        "generated_tokens": load.generated_tokens,
         "received_pages": load.received_pages,
     }

@@ -72,20 +72,20 @@ class Supervisor:
         start, name = replace(start, seat=replace(start.seat, stand_in=None)), start.seat.id
         while True:
             await link.closed.wait()
-            ending = await asyncio.to_thread(self._processes[name].describe_exit)
+            cause = link.ending
             for failures in itertools.count():
                 if self._stopped or fleet.closing:
                     return
-                log.warning("Restarting %s: %s", name, link.ending or f"it {ending}")
+                ending = await asyncio.to_thread(self._processes[name].describe_exit)
+                log.warning("Restarting %s: %s", name, cause or f"it {ending}")
                 try:
                     self._processes[name] = WorkerProcess()
                     link = await self._connect(fleet, start)
                     log.info("%s is ready", name)
                     break
                 except (SplitfireError, OSError) as error:
-                    await asyncio.to_thread(self._processes[name].stop)
                     if failures + 1 >= _TRIES and not fleet.healthy:
                         self.failure = f"{name} cannot be restarted: {error}"
                         self.defeated.set()
-                    link.ending = f"the last try failed, since {error}"
+                    cause = f"the last try failed, since {error}"
                     await asyncio.sleep(min(2**failures, _LONGEST_PAUSE_S))

@@ -71,13 +71,14 @@ class Identity(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
-    """A worker's state. The last four are totals since it started."""
+    """A worker's state. The last five are totals since it started."""
 
     running: int = 0
     waiting: int = 0
     pages_leased: int = 0
     pages_cached: int = 0
     prefilled_tokens: int = 0
+    generated_tokens: int = 0
     received_pages: int = 0
     preemptions: int = 0
     drafts: dict[str, tuple[int, int]] = {}  # for each drafter, tokens checked and accepted

@@ -55,6 +55,7 @@ class Scheduler:
         self._fetching: dict[Fetch, Sequence] = {}
         self._offers: set[Offer] = set()  # each leases its pages
         self._prefilled_tokens = 0
+        self._generated_tokens = 0
         self._received_pages = 0
         self._preemptions = 0
         self._drafted: Counter[str] = Counter()
@@ -71,6 +72,7 @@ class Scheduler:
             pages_leased=self.pool.leased,
             pages_cached=self.pool.cached,
             prefilled_tokens=self._prefilled_tokens,
+            generated_tokens=self._generated_tokens,
             received_pages=self._received_pages,
             preemptions=self._preemptions,
             drafts={source: (count, self._accepted[source]) for source, count in self._drafted.items()},
@@ -339,6 +341,7 @@ class Scheduler:
             self.drafter.verified(sequence, row, accepted)
         if row.count > 1 or row.start < len(request.prompt):
             self._prefilled_tokens += row.count
+        self._generated_tokens += len(event.tokens)
         sequence.scored += len(outcome.prompt_logprobs)
         sequence.computed += row.count + max(0, len(event.tokens) - 1)
         self._publish(sequence)

@@ -45,7 +45,7 @@ def open_tensors(files: list[Path]) -> Iterator[dict[str, Stored]]:
         yield stored
 
 
-def load_weights(weights: Sequence[Weight], files: list[Path]) -> None:
+def load_weights(weights: Sequence[Weight], files: list[Path], *, quiet: bool = False) -> None:
     with open_tensors(files) as stored:
         for weight in weights:
             for piece in weight.pieces:
@@ -57,13 +57,13 @@ def load_weights(weights: Sequence[Weight], files: list[Path]) -> None:
 
         total, done = sum(weight.nbytes for weight in weights), 0
         columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn()
-        with Progress(*columns, console=Console(stderr=True)) as bar:
+        with Progress(*columns, console=Console(stderr=True), disable=quiet) as bar:
             task = bar.add_task("", total=total)
             for weight in weights:
                 weight.load(read)
                 bar.advance(task, weight.nbytes)
                 before, done = done, done + weight.nbytes
-                if not bar.console.is_terminal and before // _LINE_EVERY_BYTES < done // _LINE_EVERY_BYTES:
+                if not (quiet or bar.console.is_terminal) and before // _LINE_EVERY_BYTES < done // _LINE_EVERY_BYTES:
                     print(f"Loading weights: {format_size(done)} of {format_size(total)}", file=sys.stderr)
 
 

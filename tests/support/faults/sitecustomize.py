@@ -1,0 +1,19 @@
+"""Python runs this first in every process that has this folder on its path. It plants the faults that tests ask for."""
+
+import os
+
+if poison := os.environ.get("TEST_POISON_TOKEN"):
+    from splitfire.scheduler.scheduler import Scheduler
+
+    def plan(self, plan=Scheduler.plan):
+        step = plan(self)
+        if step and any(row.request.prompt[0] == int(poison) for row in step.rows):
+            os._exit(1)
+        return step
+
+    Scheduler.plan = plan
+
+if seconds := os.environ.get("TEST_GIVE_UP_S"):
+    from splitfire.protocol import messages
+
+    messages.GIVE_UP_S = float(seconds)
