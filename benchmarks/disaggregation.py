@@ -12,8 +12,8 @@ from itertools import pairwise
 from traffic import MODEL, Reply, Server, fresh, percentile, serve
 
 FLEETS = ["--prefill 1 --decode 1", "--workers 2 --step-tokens 512", "--workers 2"]
-STREAMS, STREAM_PROMPT, STREAM_OUTPUT = 8, 64, 256
-PROMPTS, OUTPUT = 12, 16
+STREAMS, STREAM_PROMPT, STREAM_OUTPUT = 24, 64, 512
+PROMPTS, OUTPUT = 8, 16
 
 
 async def measure(server: Server, prompt_tokens: int, every_s: float) -> str:
@@ -32,7 +32,8 @@ async def measure(server: Server, prompt_tokens: int, every_s: float) -> str:
         return await server.complete(fresh(random.Random(f"long {number}"), prompt_tokens), OUTPUT, reply=reply)
 
     streams = [asyncio.create_task(keep_streaming(random.Random(n))) for n in range(STREAMS)]
-    await asyncio.sleep(3)
+    while len(replies) < STREAMS or not all(reply.tokens for reply in replies):  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
     start_s = time.perf_counter()
     long = await asyncio.gather(*map(arrive, range(PROMPTS)))
     window_s = time.perf_counter() - start_s
@@ -58,7 +59,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--prompt", type=int, default=2048)
-    parser.add_argument("--every", type=float, default=5.0)
+    parser.add_argument("--every", type=float, default=9.0)
     parser.add_argument("--flags", default="", help="for every server")
     asked = parser.parse_args()
     print("| Fleet | Gap p50 | p99 | Most | First token, long | Short | Tokens/s | Mean handoff |")

@@ -6,9 +6,10 @@ from collections import deque
 import pytest
 
 from splitfire.protocol.keys import namespace, page_key, root_key
-from splitfire.protocol.request import Request
+from splitfire.protocol.request import Peer, Request, Sources
 from splitfire.scheduler.scheduler import Capacity, Scheduler
 from splitfire.scheduler.step import Outcome
+from splitfire.scheduler.transfers import Fetch, Offer, Progress
 
 from support.drafts import Scripted
 
@@ -39,10 +40,11 @@ class Machine:
         self.depth, self.in_flight = depth, deque()
         self.memory, self.tables, self.tokens, self.lengths = {}, {}, {}, {}
         self.output, self.events, self.steps = {}, [], []
+        self.network = None
 
-    def add(self, name, prompt, max_tokens=1, **fields):
+    def add(self, name, prompt, max_tokens=1, offer_from=None, **fields):
         request = Request(name, list(prompt), max_tokens, **fields)
-        self.scheduler.add(request)
+        self.scheduler.add(request, offer_from)
         self.output[name] = []
         return request
 
@@ -56,6 +58,8 @@ class Machine:
             for event in self.scheduler.commit(oldest, self.execute(oldest)):
                 self.output[event.id] += event.tokens
                 self.events.append(event)
+        if self.network:
+            self.network.turn()
         self.scheduler.check()
 
     def drain(self):
@@ -97,19 +101,61 @@ class Machine:
         return Outcome(sampled)
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_random_arrivals_aborts_and_preemptions_conserve_pages(seed):
+class Network:
+    """Transfers that take their time. Until a fetch ends it scribbles on the pages that it has not filled."""
+
+    def __init__(self, machine, rng):
+        self.machine, self.rng, self.fetches, self.offers = machine, rng, {}, []
+        self.lent = {}  # for each request that is prefilled for another worker: it, and its next page to be offered
+
+    def turn(self):
+        scheduler, memory = self.machine.scheduler, self.machine.memory
+        for transfer in scheduler.take_transfers():
+            if isinstance(transfer, Fetch):
+                self.fetches[transfer] = 0
+            elif isinstance(transfer, Offer):
+                request, first = self.lent[transfer.name]
+                self.lent[transfer.name] = request, first + len(transfer.pages)
+                self.offers.append((transfer, cells(request, first, transfer.pages)))
+        for fetch, done in list(self.fetches.items()):
+            now = self.rng.randint(done, len(fetch.pages)) if self.rng.random() < 0.3 else done
+            memory.update({(page, place): None for page in fetch.pages[now:] for place in range(PAGE)})
+            memory.update(cells(fetch.request, fetch.first + done, fetch.pages[done:now]))
+            self.fetches[fetch], ended = now, now == len(fetch.pages) or self.rng.random() < 0.1
+            scheduler.fetched(fetch, Progress(now, ended=ended))
+            if ended:
+                del self.fetches[fetch]
+        if self.offers and self.rng.random() < 0.5:
+            offer, wanted = self.offers.pop(0)
+            assert {cell: memory[cell] for cell in wanted} == wanted
+            scheduler.settle(offer)
+
+
+def cells(request, first, pages):
+    """What those pages should hold, for all of the prompt but its last token."""
+    positions = range(first * PAGE, min((first + len(pages)) * PAGE, len(request.prompt) - 1))
+    return {(pages[n // PAGE - first], n % PAGE): (request.salt, request.prompt[: n + 1]) for n in positions}
+
+
+@pytest.mark.parametrize("seed", range(250))
+def test_random_arrivals_aborts_preemptions_and_transfers_conserve_pages(seed):
     rng = random.Random(seed)
     drafter = rng.choice([None, Scripted(lambda *_: rng.choices(range(5), k=rng.randrange(5)))])
     machine = Machine(rng.randint(12, 40), rng.randint(1, 6), rng.randint(1, 24), rng.randint(1, 4), drafter, seed % 2)
     prefixes = [rng.choices(range(5), k=rng.randrange(20)) for _ in range(3)]
-    requests, aborted = [], set()
+    requests, aborted, peer = [], set(), Peer("", "", 0, "")
+    machine.network = network = Network(machine, rng)
+    hints = [Sources(), Sources(peer, rng.randrange(6)), Sources(prefiller=peer)][: rng.choice([1, 3])]
     for _ in range(300):
         roll = rng.random()
         if roll < 0.15:
             prompt = rng.choice(prefixes) + rng.choices(range(5), k=rng.randint(1, 9))
             fields = {"salt": rng.choice("ab"), "stop_ids": frozenset(rng.choice([[], [0]]))}
-            requests.append(machine.add(str(len(requests)), prompt, rng.randint(1, 20), **fields))
+            first = rng.randint(0, (len(prompt) - 1) // PAGE) if len(hints) > 1 and roll < 0.05 else None
+            name, sources = str(len(requests)), rng.choice(hints)
+            requests.append(machine.add(name, prompt, rng.randint(1, 20), first, sources=sources, **fields))
+            if first is not None:
+                network.lent[name] = requests[-1], first
         elif roll < 0.2 and requests:
             aborted.add(name := rng.choice(requests[-8:]).id)
             machine.scheduler.abort(name)
@@ -120,7 +166,31 @@ def test_random_arrivals_aborts_and_preemptions_conserve_pages(seed):
     machine.drain()
     for request in requests:
         output, expected = machine.output[request.id], continuation(request)
-        assert output == (expected[: len(output)] if request.id in aborted else expected)
+        if request.id in network.lent:
+            assert not output
+            assert request.id in aborted or network.lent[request.id][1] == -(-(len(request.prompt) - 1) // PAGE)
+        else:
+            assert output == (expected[: len(output)] if request.id in aborted else expected)
+
+
+def test_pages_are_offered_while_later_chunks_are_still_to_be_computed():
+    machine = Machine()
+    machine.add("a", range(43), offer_from=1)
+    offers = []
+    for _ in range(3):
+        machine.turn()
+        offers += machine.scheduler.take_transfers()
+    assert machine.steps == [{"a": 16}, {"a": 16}, {"a": 10}]
+    assert [(len(offer.pages), offer.last) for offer in offers] == [(3, False), (4, False), (3, True)]
+
+
+def test_a_queue_at_the_prefillers_holds_up_no_short_turn():
+    machine = Machine(slots=4)
+    for name in range(6):
+        machine.add(str(name), [name] * 20, sources=Sources(prefiller=Peer("", "", 0, "")))
+    machine.add("short", [9] * 3)
+    machine.turn()
+    assert machine.steps == [{"short": 3}] and len(machine.scheduler.take_transfers()) == 2
 
 
 @pytest.mark.parametrize("depth", [1, 2])

@@ -76,7 +76,9 @@ def route(demand: Demand, fleet: Iterable[W]) -> Placement[W] | None:
     if prefillers and not (decoders and demand.divisible):
         prefillers, decoders = [], prefillers
     worker = prefiller = _choose(decoders, copying if prefillers else prefilling, demand)
-    if prefillers and tokens - has[worker] * size > (_short_turn(worker.ready) if has[worker] else size):
+    # A short prompt is worth handing over only if no history has to travel, and it would not have to queue.
+    is_free = not has[worker] and any(not one.ledger.work for one in prefillers)
+    if prefillers and tokens - has[worker] * size > (size if is_free else _short_turn(worker.ready)):
         prefillers += [worker] * (worker.ready.role == "both")
         prefiller = min(prefillers, key=lambda one: (prefilling(one) + one.ledger.work, one.ledger.recent_work))
 
@@ -116,5 +118,5 @@ def _decoding(tokens: int) -> float:
 
 
 def _short_turn(worker: Ready) -> int:
-    """The most new tokens that a decoder prefills itself, rather than send the history away and get them back."""
+    """The most new tokens that a decoder prefills itself."""
     return max(128, worker.step_tokens // 16)
