@@ -9,8 +9,15 @@ from splitfire.protocol.request import Request, Sampling
 
 from support.checkpoints import REAL_MODEL, download, write_checkpoint
 from support.engines import make_engine, make_kernels, run
+from support.hosts import is_isolated
 from support.servers import ENV, ROOT
 from support.templates import template_source, write_text_model
+
+
+def pytest_collection_modifyitems(config, items):
+    """Mooncake listens on every interface, so its tests run only when asked for where there is none but loopback."""
+    if config.option.markexpr != "mooncake" or not is_isolated():
+        items[:] = [item for item in items if not item.get_closest_marker("mooncake")]
 
 
 @pytest.fixture(scope="session", autouse=True)

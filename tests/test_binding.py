@@ -6,7 +6,9 @@ A new feature joins by adding its name to FEATURES and its effect to `generate`.
 import contextlib
 import itertools
 import json
+import os
 import random
+import tempfile
 
 import pytest
 import torch
@@ -23,7 +25,8 @@ from splitfire.training.target import Example, Target
 
 from support.checkpoints import EOS, VOCAB, oracle_logits, tiny_tokenizer
 from support.engines import HAS_GPU, TRITON_HALF, make_engine, make_kernels, run
-from support.peers import on_network
+from support.mooncake import shared_master
+from support.peers import evict_all, on_network
 
 FEATURES = [
     "depth 2",
@@ -43,9 +46,23 @@ FEATURES = [
     "handoff",
     "peer's cache",
     "mapped memory",
+    "host tier",
+    "disk tier",
     "one at a time",
 ]
-PAIRS = [frozenset(pair) for pair in itertools.combinations_with_replacement(FEATURES, 2)]
+MOONCAKE = ["store tier", "mooncake transport"]
+PAIRS = [
+    pytest.param(frozenset(pair), marks=[pytest.mark.mooncake] * any(name in MOONCAKE for name in pair))
+    for pair in itertools.combinations_with_replacement(FEATURES + MOONCAKE, 2)
+]
+TRANSPORTS = {"handoff": "tcp", "mapped memory": "mapped", "mooncake transport": "mooncake"}
+CACHES = {
+    "host tier": "host",
+    "cache hit": "device",
+    "disk tier": "disk",
+    "peer's cache": "peer",
+    "store tier": "store",
+}
 SCHEMA = {
     "type": "object",
     "properties": {"a": {"type": "string", "maxLength": 5}, "b": {"enum": [1, "x", None]}},
@@ -116,8 +133,10 @@ def generate_within(network, folder, kernels, features, plain, head):
             draft=head if "eagle3" in sources else None,
         )
 
-    def connected():
-        return network.enter_context(on_network(new_engine(), mapped="mapped memory" in features))
+    def connected(**more):
+        engine, transports = new_engine(), [TRANSPORTS[name] for name in sorted(features & TRANSPORTS.keys())]
+        engine.scheduler.space = space
+        return network.enter_context(on_network(engine, *transports[-1:], **lasting, **more))
 
     def disturb(turn, answers):
         if "pre-emption" in features and turn % 9 == 4 and turn < 90:
@@ -127,22 +146,33 @@ def generate_within(network, folder, kernels, features, plain, head):
             if len(answers[request.id].tokens) >= cuts[request.id]:
                 engine.abort(request.id)
 
-    hands_over, warming = features & {"handoff", "mapped memory"}, [replace(one, max_tokens=1) for one in requests[:2]]
-    peers, hints, cuts = [], Sources(), None
-    if hands_over:
+    warming, space = [replace(one, max_tokens=1) for one in requests[:2]], os.urandom(8)
+    peers, hints, cuts, lasting = [], Sources(), None, {}
+    host = {"host_bytes": 1 << 20} if "host tier" in features else {}
+    if "disk tier" in features:
+        lasting |= {"disk_folder": network.enter_context(tempfile.TemporaryDirectory()), "disk_bytes": 1 << 30}
+    if "store tier" in features:
+        lasting |= {"store": shared_master().address}
+    if lasting:
+        run(connected(), warming)
+    if features & TRANSPORTS.keys():
         peers, hints = [prefiller := connected()], Sources(prefiller=prefiller.peer)
     if "peer's cache" in features:
         run(holder := connected(), warming)
         peers, hints = [*peers, holder], replace(hints, holder=holder.peer, held_pages=2)
-    engine, requests = connected() if peers else new_engine(), [replace(one, sources=hints) for one in requests]
-    if "cache hit" in features:
+    engine = connected(**host) if peers or lasting or host else new_engine()
+    requests = [replace(one, sources=hints) for one in requests]
+    if "cache hit" in features or host:
         run(engine, warming)
+    if host:
+        evict_all(engine)
     if "resumption" in features:
         cuts = {request.id: rng.randint(1, 12) for request in requests}
     answers = run(engine, requests, disturb, peers)
-    if "cache hit" in features or ("peer's cache" in features and "pre-emption" not in features):
-        assert answers["greedy"].cached_tokens >= 64
-    if peers and not features & {"cache hit", "pre-emption"}:
+    caches = [tier for name, tier in CACHES.items() if name in features]
+    if caches and ("pre-emption" not in features or caches[0] == "device"):
+        assert any(answer.hits.get(caches[0]) == 64 for answer in answers.values())
+    if peers and not caches and "pre-emption" not in features:
         assert engine.scheduler.load().received_pages
     if "pre-emption" in features and not features & {"one at a time", "resumption"}:
         assert engine.scheduler.load().preemptions
@@ -150,7 +180,7 @@ def generate_within(network, folder, kernels, features, plain, head):
         checked, accepted = engine.scheduler.load().drafts[sources[0]]
         assert accepted and (sources == ["forced"] or accepted < checked)
     if cuts:  # another engine carries on from the tokens alone
-        engine, cuts = connected() if peers else new_engine(), None
+        engine, cuts = connected(**host) if engine.pager else new_engine(), None
         cut_short = [r for r in requests if not answers[r.id].finish]
         assert cut_short
         resumed = [replace(r, generated=answers[r.id].tokens, score_prompt=False) for r in cut_short]

@@ -162,7 +162,7 @@ def test_a_draining_worker_hands_its_streams_and_their_pages_on(cluster, expecte
 
 def test_hosts_through_a_partition_and_its_healing(roomy, expected):
     answer = expected(prompt_of(200), 1000)
-    assert json.loads(run_isolated("partition", roomy)) == {
+    assert json.loads(run_isolated("support.partition", roomy)) == {
         "whole": [answer[:20], 1],
         "decoder cut off": [answer, 1],
         "prefiller out of the decoders' reach": [answer[:20], 200],

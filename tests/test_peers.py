@@ -31,9 +31,9 @@ def connect(tiny, monkeypatch):
     monkeypatch.setattr("splitfire.kv.peers._REROUTE_S", 0)
     with contextlib.ExitStack() as stack:
 
-        def connect(mapped=False, secret="secret", **settings):
+        def connect(transport="tcp", secret="secret", **settings):
             engine = make_engine(tiny, make_kernels("torch", torch.float64), step_tokens=64, **settings)
-            return stack.enter_context(on_network(engine, mapped, secret))
+            return stack.enter_context(on_network(engine, transport, secret))
 
         yield connect
 
@@ -96,7 +96,7 @@ def test_a_stranger_gets_and_gives_nothing(connect, answer, difference):
 def test_pages_that_were_read_after_their_lease_ran_out_are_not_used(connect, answer, monkeypatch):
     """The decoder freezes just before it copies, and the prefiller gives up on it and reuses the pages."""
     monkeypatch.setattr("splitfire.kv.lender.PATIENCE_S", 0.3)
-    decoder, prefiller = connect(mapped=True), connect(mapped=True)
+    decoder, prefiller = connect("mapped"), connect("mapped")
     memory, copy = prefiller.runner.memory, decoder.runner.memory.copy
 
     def late_copy(*arguments):
@@ -110,17 +110,17 @@ def test_pages_that_were_read_after_their_lease_ran_out_are_not_used(connect, an
 
 
 def test_a_peers_memory_is_let_go_when_the_peer_is_gone(connect):
-    decoder, prefiller, gone = connect(mapped=True), connect(mapped=True), threading.Event()
+    decoder, prefiller, gone = connect("mapped"), connect("mapped"), threading.Event()
 
     def back(lender, asker):
         threading.Thread(target=lambda: gone.wait(60) and lender.interrupt(), daemon=True).start()
         pipe(lender, asker)
 
     hand_over(decoder, prefiller, back=back)
-    transport = decoder.pager.tiers[0]._peers._transports[0]
-    assert isinstance(transport, Mapped) and transport._copies and decoder.scheduler.load().received_pages == 5
+    transport = decoder.pager._tiers[0]._peers._transports[0]
+    assert isinstance(transport, Mapped) and transport._attached and decoder.scheduler.load().received_pages == 5
     gone.set()
-    wait_for(lambda: not transport._copies)
+    wait_for(lambda: not transport._attached)
 
 
 def test_the_draft_heads_kv_survives_a_handoff_and_a_move(connect, tmp_path):
@@ -135,6 +135,6 @@ def test_the_draft_heads_kv_survives_a_handoff_and_a_move(connect, tmp_path):
     run(alone, [moved])
     assert heir.scheduler.load().received_pages == 5
     theirs, ours = (
-        one.runner.memory.pages[one.scheduler.pool.find(alone.scheduler.pool.keys())] for one in (heir, alone)
+        one.runner.memory.pages[one.scheduler.pool.find(alone.scheduler.pool.keys)] for one in (heir, alone)
     )
     torch.testing.assert_close(theirs.view(torch.float64), ours.view(torch.float64))

@@ -10,7 +10,7 @@ import pytest
 from splitfire.gateway.affinity import Session
 from splitfire.gateway.fleet import Fleet, Limits
 from splitfire.gateway.flight import Flight
-from splitfire.protocol.messages import Load, Report, Submit, decode_to_worker
+from splitfire.protocol.messages import Changes, Load, Report, Submit, decode_to_worker
 from splitfire.protocol.request import Event, Peer, Request
 from splitfire.protocol.wire import HEADER
 
@@ -53,7 +53,7 @@ class World:
         cached = PAGE * max(self.fleet.workers[worker].ledger.holds(keys), request.sources.held_pages)
         self.cached += cached
         self.computed[worker] += len(request.prompt) - cached + 50
-        self.report(worker, stored=keys, events=[Event(request.id, [1], finish="stop")])
+        self.report(worker, changes={"device": Changes(keys)}, events=[Event(request.id, [1], finish="stop")])
         return worker
 
     def assert_settled(self):
@@ -129,6 +129,19 @@ def test_prefill_goes_to_the_prefiller_with_less_to_do():
     world = World("prefill", "prefill", "decode")
     busy = world.where(world.send(tokens(1, 9000)))[1]
     assert busy not in [world.where(world.send(tokens(n, 1000)))[1] for n in range(2, 8)]
+
+
+def test_what_a_workers_tiers_hold_counts_and_a_shared_tier_counts_for_all():
+    world = World()
+    for name, scope in (("a", "one disk"), ("b", "another"), ("c", "one disk"), ("d", "another")):
+        world.join(name, tiers={"host": "", "disk": scope})
+    keys = [world.fleet.chain(tokens(n, 4000), "").short_keys for n in range(2)]
+    world.report("d", changes={"host": Changes(keys[0])})
+    world.report("a", changes={"disk": Changes(keys[1])})
+    world.fleet.workers["a"].close()
+    assert [world.where(world.send(tokens(n, 4010)))[0] for n in range(2)] == ["d", "c"]
+    world.report("c", changes={"disk": Changes([], keys[1][100:])})
+    assert [one.ledger.reaches(keys[1]) for one in world.fleet.workers.values()] == [0, 250, 0]  # c is loading it
 
 
 def test_a_short_prompt_does_not_queue_behind_long_ones():

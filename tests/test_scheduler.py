@@ -2,14 +2,17 @@
 
 import random
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 
 from splitfire.protocol.keys import namespace, page_key, root_key
 from splitfire.protocol.request import Peer, Request, Sources
+from splitfire.scheduler.retention import LEASE_S
 from splitfire.scheduler.scheduler import Capacity, Scheduler
 from splitfire.scheduler.step import Outcome
-from splitfire.scheduler.transfers import Fetch, Offer, Progress
+from splitfire.scheduler.transfers import Fetch, Offer, Progress, Save
+from splitfire.scheduler.waiting import MOST_PASSES
 
 from support.drafts import Scripted
 
@@ -106,6 +109,7 @@ class Network:
 
     def __init__(self, machine, rng):
         self.machine, self.rng, self.fetches, self.offers = machine, rng, {}, []
+        self.host, self.saves, self.withheld = {}, [], []
         self.lent = {}  # for each request that is prefilled for another worker: it, and its next page to be offered
 
     def turn(self):
@@ -113,6 +117,8 @@ class Network:
         for transfer in scheduler.take_transfers():
             if isinstance(transfer, Fetch):
                 self.fetches[transfer] = 0
+            elif isinstance(transfer, Save):
+                self.saves.append((transfer, [content(memory, page) for page in transfer.pages]))
             elif isinstance(transfer, Offer):
                 request, first = self.lent[transfer.name]
                 self.lent[transfer.name] = request, first + len(transfer.pages)
@@ -121,14 +127,39 @@ class Network:
             now = self.rng.randint(done, len(fetch.pages)) if self.rng.random() < 0.3 else done
             memory.update({(page, place): None for page in fetch.pages[now:] for place in range(PAGE)})
             memory.update(cells(fetch.request, fetch.first + done, fetch.pages[done:now]))
+            for page, slot in zip(fetch.pages[done:now], fetch.slots[done:], strict=False):
+                memory.update({(page, place): held for place, held in enumerate(self.host[slot])})
+            if (
+                now > done
+                and not fetch.slots[now - 1 :]
+                and fetch.first + now > (len(fetch.request.prompt) - 1) // PAGE
+            ):
+                now = now if fetch.sources.prefiller else done  # no tier here knows what was generated
             self.fetches[fetch], ended = now, now == len(fetch.pages) or self.rng.random() < 0.1
+            if ended and fetch.pages[now:] and self.rng.random() < 0.2:
+                self.withheld.append(scheduler.withhold(fetch, fetch.pages[now:]))
             scheduler.fetched(fetch, Progress(now, ended=ended))
             if ended:
                 del self.fetches[fetch]
+        memory.update({(page, place): None for one in self.withheld for page in one.pages for place in range(PAGE)})
+        if self.withheld and self.rng.random() < 0.2:
+            scheduler.settle(self.withheld.pop(0))
+        while self.saves and self.rng.random() < 0.5:
+            save, contents = self.saves.pop(0)
+            for page, stamp, held in zip(save.pages, save.stamps, contents, strict=True):
+                assert content(memory, page) == held or (not save.slots and scheduler.pool.stamps[page] != stamp)
+            if save.slots:
+                whole = self.rng.random() < 0.9
+                self.host.update(zip(save.slots, contents if whole else [None] * len(contents), strict=True))
+                scheduler.cache.spilled(save, whole)
         if self.offers and self.rng.random() < 0.5:
             offer, wanted = self.offers.pop(0)
             assert {cell: memory[cell] for cell in wanted} == wanted
             scheduler.settle(offer)
+
+
+def content(memory, page):
+    return [memory[page, place] for place in range(PAGE)]
 
 
 def cells(request, first, pages):
@@ -145,6 +176,8 @@ def test_random_arrivals_aborts_preemptions_and_transfers_conserve_pages(seed):
     prefixes = [rng.choices(range(5), k=rng.randrange(20)) for _ in range(3)]
     requests, aborted, peer = [], set(), Peer("", "", 0, "")
     machine.network = network = Network(machine, rng)
+    machine.scheduler.cache.host.grow(rng.choice([0, 5, 40]))
+    machine.scheduler.has_lasting_tiers = rng.random() < 0.3
     hints = [Sources(), Sources(peer, rng.randrange(6)), Sources(prefiller=peer)][: rng.choice([1, 3])]
     for _ in range(300):
         roll = rng.random()
@@ -161,6 +194,7 @@ def test_random_arrivals_aborts_preemptions_and_transfers_conserve_pages(seed):
             machine.scheduler.abort(name)
         elif roll < 0.35 and requests:
             machine.scheduler.preempt(rng.choice(requests).id)
+            machine.scheduler.expect_return(rng.choice(requests).id)
         else:
             machine.turn()
     machine.drain()
@@ -231,7 +265,7 @@ def test_a_step_in_flight_keeps_an_aborted_requests_pages_and_caches_nothing():
     machine.scheduler.abort("a")
     assert machine.scheduler.pool.leased == 4
     machine.turn()
-    assert (machine.scheduler.pool.leased, machine.scheduler.pool.cached) == (0, 0)
+    assert (machine.scheduler.pool.leased, len(machine.scheduler.pool.keys)) == (0, 0)
 
 
 def test_generated_tokens_are_cached_for_the_next_turn():
@@ -287,3 +321,60 @@ def test_keys_differ_with_everything_that_changes_a_page():
     ]
     assert len({key(), *(key(**change) for change in changes)}) == 7
     assert key().hex()[:16] == "763473a4ccc01096"  # the same in every process and release of this key format
+
+
+def serve_in_turn(machine, **prompts):
+    for name, prompt in prompts.items():
+        machine.add(name, prompt)
+        machine.drain()
+
+
+@pytest.mark.parametrize(("waited_s", "one_off", "kept"), [(1, 13, 12), (LEASE_S + 1, 13, 4), (1, 25, 4)])
+def test_a_conversation_that_called_a_tool_outranks_later_ones_until_time_or_pressure_ends_that(
+    waited_s, one_off, kept
+):
+    now = [0]
+    machine = Machine(pages=8, clock=lambda: now[0])
+    serve_in_turn(machine, agent=[1] * 13)
+    machine.scheduler.expect_return("agent")
+    serve_in_turn(machine, first=[2] * 13)
+    now[0] = waited_s
+    serve_in_turn(machine, second=[3] * one_off, third=[4] * 13, again=[1] * 14)
+    assert machine.cached("again") == kept
+
+
+def test_a_conversation_that_has_come_back_and_finished_is_ordinary_again():
+    machine = Machine(pages=8)
+    serve_in_turn(machine, agent=[1] * 13)
+    machine.scheduler.expect_return("agent")
+    serve_in_turn(machine, last=[1] * 14, first=[2] * 13, second=[3] * 13, third=[4] * 13, again=[1] * 14)
+    assert machine.cached("again") == 0
+
+
+def test_a_queued_request_keeps_its_pages_although_they_are_the_oldest():
+    machine = Machine(pages=10, slots=1)
+    serve_in_turn(machine, old=[1] * 13, newer=[2] * 13)
+    machine.add("first", [3] * 25)
+    machine.add("queued", [1] * 14)
+    machine.drain()
+    assert machine.cached("queued") == 12
+
+
+def test_under_pressure_cached_requests_go_first_but_nobody_starves():
+    machine = Machine(pages=12, slots=1)
+    serve_in_turn(machine, warm=[1] * 29)
+    machine.add("cold", [2] * 41)
+    for name in range(50):
+        machine.add(str(name), [1] * 30)
+    machine.drain()
+    assert [event.id for event in machine.events[1:]].index("cold") == MOST_PASSES
+
+
+def test_the_devices_and_the_hosts_capacities_add_up():
+    machine = Machine(pages=16)
+    machine.network = Network(machine, SimpleNamespace(random=lambda: 0.25, randint=max))
+    machine.scheduler.cache.host.grow(16)
+    for turn in range(3):
+        serve_in_turn(machine, **{f"{turn} {n}": [n] * 17 for n in range(7)})  # 28 full pages, and room for one to run
+    assert machine.scheduler.load().prefilled_tokens == 7 * (17 + 1 + 1)
+    assert machine.scheduler.pool.keys.isdisjoint(machine.scheduler.cache.host.keys)

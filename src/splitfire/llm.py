@@ -17,8 +17,8 @@ from splitfire.checkpoint.hub import locate
 from splitfire.errors import RequestError, SplitfireError
 from splitfire.gateway.fleet import Fleet, Limits
 from splitfire.gateway.generation import Generation
+from splitfire.gateway.options import tier_options, worker_options
 from splitfire.gateway.prepare import MAX_CHOICES
-from splitfire.gateway.process import worker_options
 from splitfire.gateway.service import Gateway, start_message
 from splitfire.gateway.supervisor import Supervisor
 from splitfire.text.conversation import ToolCall, mend_surrogates
@@ -78,9 +78,13 @@ class LLM:
         speculate: str = "auto",
         draft: str | os.PathLike[str] | None = None,
         token_reuse: bool = True,
+        host_cache: str | int | None = None,
+        disk_cache: str | os.PathLike[str] | None = None,
+        disk_cache_size: str | int | None = None,
     ) -> None:
         name, head = os.fspath(model), None if draft is None else os.fspath(draft)
-        options = worker_options(device, dtype, context, kv_memory, speculate, head)
+        tiers = tier_options(host_cache, None if disk_cache is None else os.fspath(disk_cache), disk_cache_size)
+        options = worker_options(device, dtype, context, kv_memory, speculate, head, tiers=tiers)
         supervisor, self._loop = Supervisor(["both"]), asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="splitfire", daemon=True).start()
         self._close = weakref.finalize(self, _shut_down, supervisor, self._loop)
@@ -88,7 +92,7 @@ class LLM:
             self._gateway = Gateway(name, TextModel(locate(name), token_reuse=token_reuse), Fleet(Limits()))
             self._run(supervisor.start(self._gateway.fleet, start_message(self._gateway.model, options)))
         except BaseException:
-            self.close()
+            self._close()
             raise
 
     @overload
@@ -120,7 +124,9 @@ class LLM:
         return self._stream(self._run(self._gateway.prepare(jobs[0])))
 
     def close(self) -> None:
-        """End the worker and free its memory."""
+        """End the worker and free its memory, once its pages are on the disk if it has a disk cache."""
+        if self._close.alive:
+            self._run(self._gateway.fleet.saved())
         self._close()
 
     def __enter__(self) -> Self:

@@ -58,7 +58,7 @@ def make_engine(
     options = WorkerOptions(kv_bytes=model.kv_spec.bytes_for(kv_tokens))
     plan = plan_memory(model, Tuning(slots, step_tokens, depth, 4 if guess or sources else 0), options, free=1 << 40)
     engine = build_engine(model, Start(str(folder), VOCAB, [EOS], options), plan, depth, b"test")
-    matchers = engine.grammars.matchers
+    engine.pager, matchers = None, engine.grammars.matchers
     host = [source for source in (Forced(matchers), Suffix()) if source.name in sources]
     speculator = Speculator(host, Eagle() if "eagle3" in sources else None, matchers, StepCost(FREE))
     speculator.timed = lambda *times: None
@@ -73,6 +73,7 @@ class Answer:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     cached_tokens: int = 0
+    hits: dict = field(default_factory=dict)
     longest_event: int = 0
     finish: str = None
     error: str = None
@@ -83,6 +84,7 @@ class Answer:
         self.logprobs += event.logprobs
         self.prompt_logprobs += event.prompt_logprobs
         self.cached_tokens = event.cached_tokens or self.cached_tokens
+        self.hits |= dict(event.hits)
         self.longest_event = max(self.longest_event, len(event.tokens))
         self.finish, self.error = event.finish, event.error
 
@@ -93,7 +95,7 @@ def run(engine, requests, after_turn=None, peers=()):
     for request in requests:
         engine.add(request)
     turn, deadline_s = 0, time.monotonic() + 500
-    while not all(one.scheduler.idle for one in engines):
+    while not all(one.scheduler.idle and not (one.pager and one.pager.saves) for one in engines):
         for one in engines:
             for event in take_turn(one):
                 answers[event.id].take(event)
@@ -110,7 +112,7 @@ def run(engine, requests, after_turn=None, peers=()):
 
 
 def take_turn(engine):
-    if not (pager := getattr(engine, "pager", None)):
+    if not (pager := engine.pager):
         return engine.turn()
     pager.receive()
     events = engine.turn()

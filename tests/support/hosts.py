@@ -1,6 +1,7 @@
 """Test hosts: network namespaces of our own, which reach nothing but each other."""
 
 import os
+import socket
 import subprocess
 import sys
 
@@ -13,8 +14,12 @@ _ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--
 _WITH_LOOPBACK = ["sh", "-c", 'ip link set lo up && "$@"', "sh"]
 
 
+def is_isolated():
+    return [name for _, name in socket.if_nameindex() if not name.startswith(("sit", "tunl", "ip6"))] == ["lo"]
+
+
 def run_isolated(module, *arguments):
-    """Runs a module of `support` in a namespace that has only loopback, and fails if that does."""
+    """Runs a Python module in a namespace that has only loopback, and fails if that does."""
     try:
         subprocess.run([*_ISOLATED, *_WITH_LOOPBACK, "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
@@ -22,9 +27,9 @@ def run_isolated(module, *arguments):
             raise
         pytest.skip("needs network namespaces, with `unshare` and `ip`")
     env = {name: value for name, value in ENV.items() if not name.lower().endswith("_proxy")}
-    command = [*_ISOLATED, *_WITH_LOOPBACK, sys.executable, "-m", f"support.{module}", *map(str, arguments)]
+    command = [*_ISOLATED, *_WITH_LOOPBACK, sys.executable, "-m", module, *map(str, arguments)]
     result = subprocess.run(command, env=env, cwd=ROOT / "tests", capture_output=True, text=True, timeout=500)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-20_000:]
     return result.stdout
 
 

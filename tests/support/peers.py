@@ -6,10 +6,14 @@ from queue import SimpleQueue
 from unittest import mock
 
 from splitfire.engine import network
+from splitfire.engine.tiers import add_tiers
 from splitfire.engine.worker import Worker
+from splitfire.kv.ipc import Mapping
 from splitfire.kv.transports import Direct
+from splitfire.protocol.messages import Seat, TierOptions
 from splitfire.sockets import bind
 
+from support.engines import run
 from support.scripted import make_ready
 
 
@@ -24,20 +28,29 @@ class Mapped(Direct):
         return str(id(self)).encode()
 
     def _attach(self, handle):
-        pages = self.memories[int(handle)].pages
-        return lambda theirs, ours: self._memory.copy(pages, theirs, self._memory.pages, ours)
+        return Mapping(self.memories[int(handle)].pages, self._memory)
 
 
 @contextlib.contextmanager
-def on_network(engine, mapped=False, secret="secret"):
+def on_network(engine, transport="tcp", secret="secret", **tiers):
     """The engine, with a `peer` to name it by and a `pager` for `run` to turn."""
     worker = Worker(engine, make_ready(), None, SimpleQueue())
+    add_tiers(worker.pager, TierOptions(**tiers), Seat())
     transports = mock.patch.object(network, "choose_transports", lambda name, memory, own: [Mapped(memory)])
     with bind("127.0.0.1", 0) as listener:
-        with transports if mapped else contextlib.nullcontext():
-            network.open_to_peers(worker, listener, "127.0.0.1", secret, "tcp")
+        with transports if transport == "mapped" else contextlib.nullcontext():
+            network.open_to_peers(worker, listener, "127.0.0.1", secret, transport)
         engine.peer, engine.pager = worker.ready.peer, worker.pager
         try:
             yield engine
         finally:
             listener.shutdown(socket.SHUT_RDWR)
+
+
+def evict_all(engine):
+    """To the host, if it has a tier there."""
+    engine.pager.receive()
+    engine.scheduler.cache.vacate(engine.scheduler.pool.size, needed=True)
+    run(engine, [])
+    for key in list(engine.scheduler.pool.keys):
+        engine.scheduler.pool.forget(key)

@@ -61,6 +61,7 @@ class ScriptedServer(Endpoint):
         self.cache.append((request.salt, request.prompt + tokens[:-1]))
         events = [Event(request.id, [token]) for token in tokens]
         events[0].cached_tokens = max(hits, default=0) // PAGE * PAGE
+        events[0].hits = [("device", events[0].cached_tokens)]
         events[-1].finish = "stop" if tokens[-1] == EOS else "length"
         return events
 

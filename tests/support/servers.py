@@ -91,7 +91,9 @@ class Endpoint:
 
     def wait_until_idle(self):
         wait_for(
-            lambda: not any(one[name] for one in self.workers() for name in ("running", "waiting", "pages_leased"))
+            lambda: (
+                not any(one[name] for one in self.workers() for name in ("running", "waiting", "pages_leased", "saves"))
+            )
         )
 
 

@@ -102,6 +102,7 @@ class CacheMiss:
     at: str | None  # the part of the request that changed
     reusable_tokens: int
     cached_tokens: int
+    tiers: dict[str, int]  # where the cached tokens were
     message: str
 
 

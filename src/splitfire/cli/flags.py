@@ -32,7 +32,15 @@ Draft = Annotated[str | None, Option(metavar="MODEL", help="An EAGLE-3 head: a h
 StepTokens = Annotated[
     int | None, Option(min=1, max=1 << 20, metavar="N", help="Most tokens in a step, and so in a chunk of a prompt.")
 ]
-Transport = Annotated[str, Option(help="How KV moves between workers: auto (CUDA IPC where it can, else TCP) or tcp.")]
+Transport = Annotated[str, Option(help="How KV moves between workers: auto (CUDA IPC or TCP), tcp or mooncake.")]
+HostCache = Annotated[str | None, Option(metavar="SIZE", help="Each worker's host memory for KV that is evicted.")]
+DiskCache = Annotated[str | None, Option(metavar="DIR", help="Keep KV there too, for other workers and later runs.")]
+DiskCacheSize = Annotated[str | None, Option(metavar="SIZE", help="The most in that folder. Default: 20GB.")]
+MooncakeStore = Annotated[str | None, Option(metavar="ADDRESS", help="Share KV through the Mooncake master there.")]
+MooncakeMemory = Annotated[
+    str | None, Option(metavar="SIZE", help="Host memory that each worker gives to that store. Default: 1GiB.")
+]
+MooncakeSsd = Annotated[str | None, Option(metavar="DIR", help="Where the store may offload that memory.")]
 
 
 def check_not_blank(flag: str, value: str | None) -> None:

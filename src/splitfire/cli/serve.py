@@ -7,7 +7,7 @@ from typer import Option
 from splitfire.cli import flags
 from splitfire.errors import SplitfireError
 from splitfire.gateway.fleet import Fleet, Limits
-from splitfire.gateway.process import worker_options
+from splitfire.gateway.options import tier_options, worker_options
 from splitfire.gateway.supervisor import Supervisor
 from splitfire.protocol.messages import Role
 from splitfire.sockets import bind
@@ -31,6 +31,12 @@ def serve(
     prefill: Annotated[int | None, _count("Workers that prefill for those of --decode.")] = None,
     decode: Annotated[int | None, _count("Workers that decode what those of --prefill computed.")] = None,
     transport: flags.Transport = "auto",
+    host_cache: flags.HostCache = None,
+    disk_cache: flags.DiskCache = None,
+    disk_cache_size: flags.DiskCacheSize = None,
+    mooncake_store: flags.MooncakeStore = None,
+    mooncake_memory: flags.MooncakeMemory = None,
+    mooncake_ssd: flags.MooncakeSsd = None,
     speculate: flags.Speculate = "auto",
     draft: flags.Draft = None,
     step_tokens: flags.StepTokens = None,
@@ -39,7 +45,8 @@ def serve(
     token_reuse: flags.TokenReuse = True,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs, with workers on this machine."""
-    options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport)
+    tiers = tier_options(host_cache, disk_cache, disk_cache_size, mooncake_store, mooncake_memory, mooncake_ssd)
+    options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport, tiers)
     roles = _roles(workers, prefill, decode)
     flags.check_not_blank("--api-key", api_key)
     listener = bind(host, port)  # now, so that a busy port is reported before the model loads

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from splitfire.cli import flags
 from splitfire.errors import SplitfireError
-from splitfire.gateway.process import worker_options
+from splitfire.gateway.options import worker_options
 
 
 def train_draft(

@@ -11,7 +11,7 @@ from typer import Option
 
 from splitfire.cli import flags
 from splitfire.errors import SplitfireError
-from splitfire.gateway.process import worker_options
+from splitfire.gateway.options import tier_options, worker_options
 from splitfire.protocol.messages import Role, Seat
 from splitfire.sockets import bind, is_loopback, parse_address
 
@@ -30,12 +30,19 @@ def worker(
     dtype: flags.Dtype = "auto",
     kv_memory: flags.KvMemory = None,
     transport: flags.Transport = "auto",
+    host_cache: flags.HostCache = None,
+    disk_cache: flags.DiskCache = None,
+    disk_cache_size: flags.DiskCacheSize = None,
+    mooncake_store: flags.MooncakeStore = None,
+    mooncake_memory: flags.MooncakeMemory = None,
+    mooncake_ssd: flags.MooncakeSsd = None,
     speculate: flags.Speculate = "auto",
     draft: flags.Draft = None,
     step_tokens: flags.StepTokens = None,
 ) -> None:
     """Run a model for a gateway. SIGTERM moves its requests to other workers, and then it leaves."""
-    options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport)
+    tiers = tier_options(host_cache, disk_cache, disk_cache_size, mooncake_store, mooncake_memory, mooncake_ssd)
+    options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport, tiers)
     if role not in get_args(Role):
         raise SplitfireError(f"--role {role!r} is unknown: use prefill, decode or both")
     gateway = parse_address(join, "--join", 8000)

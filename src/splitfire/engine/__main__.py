@@ -33,12 +33,11 @@ def main(descriptor: int) -> None:
     link, digests = GatewayLink(Channel(socket.socket(fileno=descriptor)), deliver), Digests(started)
     # Importing torch takes seconds, in which the gateway finds the model and another thread hashes it.
     from splitfire.engine.network import open_to_peers
-    from splitfire.engine.startup import start_engine
     from splitfire.engine.worker import Worker
 
     try:
         start = started.result()
-        worker = Worker(*start_engine(start, digests), digests, inbox)
+        worker = Worker.start(start, digests, inbox)
         if start.seat.secret is not None:
             open_to_peers(worker, bind("127.0.0.1", 0), "127.0.0.1", start.seat.secret, start.options.transport)
     except SplitfireError as error:

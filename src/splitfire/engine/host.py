@@ -3,12 +3,19 @@
 import contextlib
 import math
 import os
+import socket
 from pathlib import Path
 
 import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _CUDA_CONTEXT_BYTES = 1 << 30
+
+
+def machine_id() -> str:
+    """The same in all of a machine's containers, until it starts again."""
+    return _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else socket.gethostname()
 
 
 def usable_threads() -> int:

@@ -5,7 +5,9 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -13,20 +15,31 @@ from cachetools import TTLCache
 
 from splitfire.engine.loop import Engine
 from splitfire.errors import first_line
+from splitfire.kv.lasting import LastingTier
 from splitfire.kv.memory import Fence, wait_for
-from splitfire.kv.tier import Reading, Tier
+from splitfire.kv.tier import PEER, Keeper, Reading, StillWritingError, Tier
+from splitfire.kv.worth import Worth
 from splitfire.protocol.peers import Prefill, Want
-from splitfire.scheduler.transfers import Cancel, Fetch, Offer, Progress
+from splitfire.scheduler.transfers import Cancel, Fetch, Offer, Progress, Save
 
 log = logging.getLogger(__name__)
+
+_ORDER = ("host", "disk", PEER, "store", "prefill")
+_MOST_SAVES = 4096
 
 
 class Pager:
     """`lend` is for other threads. `wake` asks the loop, from any thread, to call `receive` soon."""
 
     def __init__(self, engine: Engine, wake: Callable[[], None]) -> None:
-        self.tiers: list[Tier] = []  # in the order in which they are tried
-        self._engine = engine
+        self.engine = engine
+        self.saves = 0  # under way to the lasting tiers
+        self._tiers: list[Tier] = []  # in the order in which they are tried
+        self._worth: defaultdict[Tier, Worth] = defaultdict(Worth)
+        self._host: Keeper | None = None
+        self._lasting: list[LastingTier] = []
+        self._writers: defaultdict[Keeper, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1, "save"))
+        engine.planned = self.dispatch  # or on a CPU, transfers would start only when the step had ended
         self._scheduler = engine.scheduler
         self._wake = wake
         self._mail: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -34,6 +47,33 @@ class Pager:
         self._loans: dict[str, _Loan] = {}
         self._started: list[str] = []
         self._complaints: TTLCache[tuple[str, str], bool] = TTLCache(64, 60)
+
+    def add_host(self, tier: Keeper) -> None:
+        self._host = tier
+        self._add(tier)
+
+    def grow_host(self, count: int) -> None:
+        self._post(self._scheduler.cache.host.grow, count)
+
+    def add_lasting(self, tier: LastingTier) -> None:
+        self._lasting.append(tier)
+        self._scheduler.has_lasting_tiers = True
+        self._add(tier)
+
+    def add_peers(self, *tiers: Tier) -> None:
+        for tier in tiers:
+            self._add(tier)
+
+    def take_changes(self, *, everything: bool = False) -> dict[str, dict[bytes, bool]]:
+        """The keys that have come (true) or gone in each cache. With `everything`, all are new, now or soon."""
+        pools = {"device": self._scheduler.pool, "host": self._scheduler.cache.host}
+        changes = {name: pool.take_changes() for name, pool in pools.items()}
+        if everything:
+            changes = {name: dict.fromkeys(pool.keys, True) for name, pool in pools.items()}
+            for tier in self._lasting:
+                self._writers[tier].submit(tier.survey).add_done_callback(lambda _: self._wake())
+        changes |= {tier.name: tier.take_changes() for tier in self._lasting}
+        return {name: keys for name, keys in changes.items() if keys}
 
     def receive(self) -> list[str]:
         """Take in what other threads have to say. Returns the ids of the requests that peers want prefilled."""
@@ -45,15 +85,17 @@ class Pager:
     def dispatch(self) -> None:
         if not (transfers := self._scheduler.take_transfers()):
             return
-        fence = self._engine.fence()
+        fence = self.engine.fence()
         for transfer in transfers:
             if isinstance(transfer, Fetch):
                 report = partial(self._post, self._take_progress, transfer)
-                self._readings[transfer] = reading = Reading(transfer, self._scheduler.capacity.page_size, report)
+                self._readings[transfer] = reading = Reading(transfer, self._scheduler.capacity, report)
                 threading.Thread(target=self._read, args=[reading, fence], name="fetch", daemon=True).start()
             elif isinstance(transfer, Cancel):
                 if transfer.fetch in self._readings:
                     self._readings[transfer.fetch].cancel()
+            elif isinstance(transfer, Save):
+                self._save(transfer, fence)
             elif loan := self._loans.get(transfer.name):
                 loan.unsettled.add(transfer)
                 loan.offers.put((transfer, fence, time.monotonic()))
@@ -70,6 +112,9 @@ class Pager:
         finally:
             self._post(self._close, loan)
 
+    def _add(self, tier: Tier) -> None:
+        self._tiers = sorted([*self._tiers, tier], key=lambda one: _ORDER.index(one.name))
+
     def _post(self, work: Callable[..., None], *arguments: object) -> None:
         self._mail.put(partial(work, *arguments))
         self._wake()
@@ -77,21 +122,62 @@ class Pager:
     def _read(self, reading: Reading, fence: Fence) -> None:
         try:
             wait_for(fence)
-            for tier in self.tiers:
+            for tier in self._tiers:
                 if reading.cancelled.is_set() or not reading.pages:
                     break
                 try:
-                    tier.read(reading)
+                    self._read_if_it_pays(tier, reading)
                 except Exception as error:
                     if not reading.cancelled.is_set():
-                        self._post(self._complain, tier.name, first_line(error))
+                        self._post(self._complain, f"Reading KV failed ({tier.name}: %s), so it is computed", error)
+                    if isinstance(error, StillWritingError):
+                        self._post(self._withhold, reading.fetch, error)
+                        break
         finally:
             reading.end()
 
-    def _complain(self, tier: str, cause: str) -> None:
-        if (tier, cause) not in self._complaints:
-            self._complaints[tier, cause] = True
-            log.warning("Reading KV failed (%s: %s), so it is computed instead", tier, cause)
+    def _read_if_it_pays(self, tier: Tier, reading: Reading) -> None:
+        token_s, worth = self.engine.prefill_token_s, self._worth[tier]
+        # A prefiller is no quicker than we are. It is there so that our streams go on.
+        if tier.name == _ORDER[-1] or worth.pays(
+            len(reading.keys), token_s and token_s * self._scheduler.capacity.page_size
+        ):
+            before, started_s = reading.first, time.monotonic()
+            tier.read(reading)
+            worth.observe(reading.first - before, time.monotonic() - started_s)
+
+    def _withhold(self, fetch: Fetch, error: StillWritingError) -> None:
+        offer = self._scheduler.withhold(fetch, error.pages)
+        error.over.add_done_callback(lambda _: self._post(self._scheduler.settle, offer))
+
+    def _save(self, save: Save, fence: Fence) -> None:
+        def write(tier: Keeper) -> None:
+            error = None
+            try:
+                wait_for(fence)
+                tier.write(save)
+            except Exception as failure:
+                error = failure
+            self._post(self._saved, tier, save, error)
+
+        tiers: Sequence[Keeper] = [self._host] if save.slots and self._host else self._lasting
+        for tier in tiers if save.slots or self.saves < _MOST_SAVES else ():
+            self.saves += not save.slots
+            self._writers[tier].submit(write, tier)
+
+    def _saved(self, tier: Keeper, save: Save, error: Exception | None) -> None:
+        if error:
+            self._complain(f"Saving KV to the {tier.name} cache failed: %s", error)
+        if save.slots:
+            self._scheduler.cache.spilled(save, whole=not error)
+        else:
+            self.saves -= 1
+
+    def _complain(self, message: str, error: Exception) -> None:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        if (message, cause) not in self._complaints:
+            self._complaints[message, cause] = True
+            log.warning(message, cause)
 
     def _take_progress(self, fetch: Fetch, progress: Progress) -> None:
         self._scheduler.fetched(fetch, progress)

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
+from typing import Self
 
 from llguidance import LLMatcher
 from msgspec.structs import replace
@@ -12,8 +13,10 @@ from splitfire.engine.identify import Digests
 from splitfire.engine.link import GatewayLink
 from splitfire.engine.loop import Engine
 from splitfire.engine.pager import Pager
+from splitfire.engine.startup import start_engine
+from splitfire.engine.tiers import add_tiers
 from splitfire.protocol.keys import short_key
-from splitfire.protocol.messages import HEARTBEAT_S, Abort, Ready, Report, Submit, ToWorker
+from splitfire.protocol.messages import HEARTBEAT_S, Abort, Await, Changes, Ready, Report, Start, Submit, ToWorker
 from splitfire.protocol.request import Event, Request
 
 STALL_S = 60.0  # a turn that takes longer counts as frozen
@@ -39,6 +42,12 @@ class Worker:
         self._turned_s = time.monotonic()
         self._unchecked = False
 
+    @classmethod
+    def start(cls, start: Start, digests: Digests, inbox: SimpleQueue[ToWorker | None]) -> Self:
+        worker = cls(*start_engine(start, digests), digests, inbox)
+        worker.ready = replace(worker.ready, tiers=add_tiers(worker.pager, start.options.tiers, start.seat))
+        return worker
+
     def drain(self) -> None:
         """Ask the gateway to move the requests away and then close the link. Safe in a signal handler."""
         self.draining = True
@@ -52,10 +61,9 @@ class Worker:
 
     def serve(self, link: GatewayLink) -> None:
         """Returns once the link has closed and its requests are aborted. The cache stays, for the next one."""
-        pool, self._turned_s = self.engine.scheduler.pool, time.monotonic()
+        self._turned_s = time.monotonic()
         threading.Thread(target=self._keep_beating, args=[link, self._parted], name="heartbeat", daemon=True).start()
-        pool.take_changes()
-        self._report(link, [], dict.fromkeys(pool.keys(), True))
+        self._report(link, [], self.pager.take_changes(everything=True))
         while not self._parted.is_set():
             events = self._take_messages() + self._take_grammars() + list(map(Event, self.pager.receive()))
             if events:  # before the step, so that the gateway knows what this worker died of, if it does
@@ -63,7 +71,7 @@ class Worker:
             events = self.engine.turn()
             self.pager.dispatch()
             self._turned_s = time.monotonic()
-            self._report(link, events, pool.take_changes())
+            self._report(link, events, self.pager.take_changes())
         self._take_messages(wait=False)
         for request_id in list(self._open):
             self._abort(request_id)
@@ -72,18 +80,21 @@ class Worker:
     def _wake(self) -> None:
         self._inbox.put(None)
 
-    def _report(self, link: GatewayLink, events: list[Event], changes: dict[bytes, bool]) -> None:
+    def _report(self, link: GatewayLink, events: list[Event], changes: dict[str, dict[bytes, bool]]) -> None:
         scheduler, identity = self.engine.scheduler, self._digests.complete(self.ready.identity)
-        state = report = Report(scheduler.load(), draining=self.draining)
+        state = report = Report(replace(scheduler.load(), saves=self.pager.saves), draining=self.draining)
         if identity is not self.ready.identity:
             self.ready, scheduler.space = replace(self.ready, identity=identity), identity.space
             report = replace(state, identity=identity)
         if events or changes or report != self._beat:
             self._open.difference_update(event.id for event in events if event.finish)
-            stored, evicted = ([short_key(key) for key in changes if changes[key] is now] for now in (True, False))
+            short = {
+                name: Changes(*([short_key(key) for key in keys if keys[key] is now] for now in (True, False)))
+                for name, keys in changes.items()
+            }
             with self._reporting:
                 self._beat, self._unchecked = state, True
-                link.send(replace(report, events=events, stored=stored, evicted=evicted))
+                link.send(replace(report, events=events, changes=short))
 
     def _keep_beating(self, link: GatewayLink, parted: threading.Event) -> None:
         """Through a long step, but not once the loop has stopped turning."""
@@ -105,6 +116,8 @@ class Worker:
                 break
             if isinstance(message, Abort):
                 self._abort(message.id)
+            elif isinstance(message, Await):
+                self.engine.scheduler.expect_return(message.id)
             elif isinstance(message, Submit):
                 request = message.request
                 self._open.add(request.id)

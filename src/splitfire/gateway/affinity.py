@@ -6,13 +6,12 @@ from typing import Self
 
 from cachetools import LRUCache
 
-from splitfire.protocol.keys import extend_keys, root_key, short_key
+from splitfire.protocol.keys import OPENER_TOKENS, extend_keys, root_key, short_key
 
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "thread-id", "session-id", "session_id")
 _REQUEST_HEADER = "x-client-request-id"  # a session's id from some clients, and one request's from others
 _PARENT_HEADER = "x-parent-session-id"
 _REMEMBERED = 1 << 17
-_OPENER_TOKENS = 4  # at a prompt's end, which a template may write differently once the answer follows
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,6 @@ class Homes:
     def put(self, session: Session, salt: str, tokens: list[int], keys: list[int], page_size: int, worker: str) -> None:
         if session.id:
             self._by_session[hash((salt, session.id))] = worker
-        if 0 < (pages := (len(tokens) - _OPENER_TOKENS) // page_size) <= len(keys):
-            rest = tuple(tokens[pages * page_size : -_OPENER_TOKENS])
+        if 0 < (pages := (len(tokens) - OPENER_TOKENS) // page_size) <= len(keys):
+            rest = tuple(tokens[pages * page_size : -OPENER_TOKENS])
             self._by_ending[keys[pages - 1]] = len(rest), hash(rest), worker

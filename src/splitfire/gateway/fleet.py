@@ -1,13 +1,16 @@
 """The workers that a gateway has, the terms on which one may join them, and the requests that are on them."""
 
 import asyncio
+import contextlib
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from splitfire.errors import RequestError, SplitfireError
 from splitfire.gateway.affinity import Chain, Homes
+from splitfire.gateway.ledger import Ledger, new_index
 from splitfire.gateway.link import WorkerLink
 from splitfire.protocol.messages import Identity, Ready, Welcome
 
@@ -41,6 +44,7 @@ class Fleet:
         self.weights: str | None = None  # the digests that every worker must have, once they are known
         self.tokenizer: str | None = None
         self.permanent: set[str] = set()  # the ids of workers that are listed even while they are being restarted
+        self._shared: defaultdict[tuple[str, str], MutableMapping[int, None]] = defaultdict(new_index)
         self._keying: tuple[bytes, int] | None = None  # the namespace and the page size
 
     @property
@@ -69,17 +73,21 @@ class Fleet:
             raise SplitfireError(reason)
         if earlier := self.workers.get(ready.id):
             earlier.close("it has connected again")
-        self.workers[ready.id] = link = WorkerLink(ready, reader, writer, self._changed)
+        ledger = Ledger(
+            {name: self._shared[name, scope] if scope else new_index() for name, scope in ready.tiers.items()}
+        )
+        self.workers[ready.id] = link = WorkerLink(ready, ledger, reader, writer, self._changed)
         link.send(Welcome())
         self._changed(link)
         return link
 
     async def drain(self) -> None:
-        """Take no more requests, and wait for those that are open, though not for ever."""
+        """Take no more requests, and wait a while for those that are open and for their pages to be saved."""
         self.closing = True
-        deadline_s = asyncio.get_running_loop().time() + self.limits.drain_s
-        while self.flights and asyncio.get_running_loop().time() < deadline_s:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+        await self._until(lambda: not self.flights and not self._saving())
+
+    async def saved(self) -> None:
+        await self._until(lambda: not self._saving())
 
     def close(self) -> None:
         self.closing = True
@@ -87,6 +95,15 @@ class Fleet:
             flight.fail("the server is shutting down")
         for worker in list(self.workers.values()):
             worker.close("the server is shutting down")
+
+    def _saving(self) -> bool:
+        return any(worker.healthy and worker.load.saves for worker in self.workers.values())
+
+    async def _until(self, done: Callable[[], bool]) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self.limits.drain_s):
+                while not done():  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
 
     def _objection(self, ready: Ready) -> str | None:
         own = ready.identity

@@ -9,7 +9,7 @@ from splitfire.gateway.affinity import Chain, Session
 from splitfire.gateway.fleet import Fleet
 from splitfire.gateway.link import WorkerLink
 from splitfire.gateway.router import Demand, Placement, can_take, reserve, route
-from splitfire.protocol.messages import Abort, Submit
+from splitfire.protocol.messages import Abort, Await, Submit
 from splitfire.protocol.request import Event, FinishReason, Logprob, Request, Sources
 
 PATIENCE_S = 60.0  # for a worker to appear, when a request has none to move to
@@ -52,6 +52,11 @@ class Flight:
         self._leave(abort=True)
         if self._giving_up:
             self._giving_up.cancel()
+
+    def expect_return(self) -> None:
+        """It has ended in a tool call."""
+        if self._home and (worker := self._fleet.workers.get(self._home)):
+            worker.send(Await(self._id))
 
     def fail(self, reason: str, finish: FinishReason = "lost") -> None:
         self.end()
@@ -97,7 +102,7 @@ class Flight:
         self._attempts += 1
         self._id, self._home, self._claimed = f"{request.id}.{self._attempts}", placement.worker.id, [*placement.claims]
         if self._attempts == 1:
-            self._cached_at_first = placement.held_pages * size
+            self._cached_at_first = placement.cached_pages * size
         fleet.homes.put(*turn, placement.worker.id)
         reserve(self._id, placement, workers)
         for link in self._claimed:

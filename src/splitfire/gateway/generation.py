@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from functools import partial
+from itertools import pairwise
 from typing import Self
 
 from splitfire.api.job import CacheMiss, Choice, Usage
@@ -110,23 +111,33 @@ class Generation:
         now_s, last_s = time.monotonic(), self._last_token_s.get(writer)
         self._last_token_s[writer] = now_s
         if last_s is None:
+            hits = _by_tier(event.hits, writer.cached_tokens)
             if len(self._last_token_s) == 1:
-                self._explain_miss(writer.cached_tokens)
+                self._explain_miss(hits)
             prompt_tokens, waited_s = len(writer.request.prompt), now_s - self._arrived_s
-            self._metrics.first_token(waited_s, event.queued_s or 0, prompt_tokens, writer.cached_tokens)
+            self._metrics.first_token(waited_s, event.queued_s or 0, prompt_tokens, hits)
         if event.handoff_s is not None:
             self._metrics.handoff(event.handoff_s)
         self._metrics.tokens(tokens, None if last_s is None else now_s - last_s)
 
-    def _explain_miss(self, cached_tokens: int) -> None:
-        if (chat := self._prepared.chat) and (miss := chat.turn.explain(cached_tokens)):
+    def _explain_miss(self, hits: dict[str, int]) -> None:
+        if (chat := self._prepared.chat) and (miss := chat.turn.explain(hits)):
             self._cache_miss = miss
             self._metrics.cache_miss(miss.cause)
             log.info("Cache miss (%s). %s", miss.cause, miss.message)
 
     def _finish(self, writer: ChoiceWriter, reason: str) -> None:
-        self._unfinished.pop(writer).end()
+        flight = self._unfinished.pop(writer)
+        flight.end()
+        if reason == "tool_calls":
+            flight.expect_return()
         if (chat := self._prepared.chat) and writer.generated:
             self._encoder.remember(chat.encoded, writer.generated)
             chat.turn.end(writer.generated, writer.answer())
         self._metrics.finished(reason, time.monotonic() - self._arrived_s)
+
+
+def _by_tier(hits: list[tuple[str, int]], cached_tokens: int) -> dict[str, int]:
+    """How many of the cached tokens each tier gave."""
+    ends = [0, *(min(end, cached_tokens) for _, end in hits)]
+    return {tier: end - start for (tier, _), (start, end) in zip(hits, pairwise(ends), strict=True) if end > start}

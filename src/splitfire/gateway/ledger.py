@@ -2,8 +2,14 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+
+from cachetools import FIFOCache
+
+from splitfire.protocol.messages import Changes
+
+_MOST_KEYS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -14,20 +20,38 @@ class Claim:
     keys: Sequence[int] = ()  # of the pages that it is about to have
 
 
+def new_index() -> MutableMapping[int, None]:
+    """For a tier below the device. A store does not say what it evicts, so the oldest keys are assumed gone."""
+    return FIFOCache(_MOST_KEYS)
+
+
 class Ledger:
-    def __init__(self) -> None:
-        self.cached: set[int] = set()
+    def __init__(self, tiers: Mapping[str, MutableMapping[int, None]]) -> None:
+        """Workers that share a tier share its index."""
+        self._cached: dict[int, None] = {}
+        self._indexes = {"device": self._cached, **tiers}
         self.work = 0.0  # in flight
         self.recent_work = 0.0  # given lately, whether done or not
         self.claims: dict[str, Claim] = {}
         self._expected: Counter[int] = Counter()
 
+    def update(self, tier: str, changes: Changes) -> None:
+        index = self._indexes.get(tier, {})
+        for key in changes.evicted:
+            index.pop(key, None)
+        index.update(dict.fromkeys(changes.stored))
+
     def holds(self, keys: Sequence[int]) -> int:
-        """How many pages of a prompt it has. Prefixes are evicted from their ends, so a search by halves will do."""
-        return bisect_left(keys, True, key=lambda key: key not in self.cached)
+        """How many pages of a prompt its device has. Prefixes lose their ends first, so a search by halves will do."""
+        return bisect_left(keys, True, key=lambda key: key not in self._cached)
 
     def will_hold(self, keys: Sequence[int]) -> int:
-        return bisect_left(keys, True, key=lambda key: key not in self.cached and key not in self._expected)
+        return bisect_left(keys, True, key=lambda key: key not in self._cached and key not in self._expected)
+
+    def reaches(self, keys: Sequence[int]) -> int:
+        """The same, counting what it can load from its tiers."""
+        indexes: list[Container[int]] = [*self._indexes.values(), self._expected]
+        return bisect_left(keys, True, key=lambda key: not any(key in index for index in indexes))
 
     def reserve(self, request_id: str, claim: Claim) -> None:
         self.release(request_id)

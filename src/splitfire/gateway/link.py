@@ -41,6 +41,7 @@ class WorkerLink:
     def __init__(
         self,
         ready: Ready,
+        ledger: Ledger,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         changed: Callable[["WorkerLink"], None],
@@ -48,7 +49,7 @@ class WorkerLink:
         self.id = ready.id
         self.ready = ready
         self.load = Load()
-        self.ledger = Ledger()
+        self.ledger = ledger
         self.listeners: dict[str, Callable[[WorkerLink, Event], None]] = {}
         self.draining = False
         self.closed = asyncio.Event()
@@ -90,8 +91,8 @@ class WorkerLink:
     def _take(self, report: Report) -> None:
         changed = not self.healthy or report.draining != self.draining or report.identity
         self.load, self.draining, self._silent_beats = report.load, report.draining, 0
-        self.ledger.cached.difference_update(report.evicted)
-        self.ledger.cached.update(report.stored)
+        for tier, changes in report.changes.items():
+            self.ledger.update(tier, changes)
         if report.identity:
             self.ready = replace(self.ready, identity=report.identity)
         for event in report.events:
@@ -108,5 +109,5 @@ class WorkerLink:
                 self._changed(self)
             elif self._silent_beats == _GIVE_UP_BEATS:
                 self.close("it stopped responding")
-            elif self.draining and not self.ledger.claims:
+            elif self.draining and not self.ledger.claims and not self.load.saves:
                 self.close("it has drained")

@@ -39,15 +39,19 @@ class Metrics(Collector):
         self._handoff = seconds("kv_handoff", "From the end of a prefill to the first step on the decoder.")
         labels = ["model_name", "finished_reason"]
         self._finished = Counter(_PREFIX + "request_success", "Requests ended.", labels, registry=registry)
+        about = "Prompt tokens found in the prefix cache, by where they were."
+        self._tier_hits = Counter(_PREFIX + "prefix_cache_tier_hits", about, ["model_name", "tier"], registry=registry)
         about = "Turns that reused much less than they could have."
         self._misses = Counter(_PREFIX + "cache_misses", about, ["model_name", "cause"], registry=registry)
 
-    def first_token(self, waited_s: float, queued_s: float, prompt_tokens: int, cached_tokens: int) -> None:
+    def first_token(self, waited_s: float, queued_s: float, prompt_tokens: int, hits: dict[str, int]) -> None:
         self._first_token.observe(waited_s)
         self._queued.observe(queued_s)
         self._prompt.inc(prompt_tokens)
         self._queries.inc(prompt_tokens)
-        self._hits.inc(cached_tokens)
+        self._hits.inc(sum(hits.values()))
+        for tier, tokens in hits.items():
+            self._tier_hits.labels(self._model_name, tier).inc(tokens)
 
     def tokens(self, count: int, gap_s: float | None) -> None:
         self._generated.inc(count)

@@ -75,7 +75,9 @@ class OpenTurn:
     turn: _Turn
     previous: _Turn | None
 
-    def explain(self, cached: int) -> CacheMiss | None:
+    def explain(self, hits: dict[str, int]) -> CacheMiss | None:
+        """`hits` are the cached tokens, by tier."""
+        cached = sum(hits.values())
         if not (previous := self.previous):
             return None
         same = shared_length(previous.blocks, self.turn.blocks) * _BLOCK
@@ -86,7 +88,11 @@ class OpenTurn:
             return None
 
         def miss(cause: str, at: str | None, why: str) -> CacheMiss:
-            return CacheMiss(cause, at, reusable, cached, f"Reused {cached} of {reusable} possible tokens: {why}.")
+            tiers = f" ({', '.join(f'{n} from the {tier}' for tier, n in hits.items())})" * bool(
+                hits.keys() - {"device"}
+            )
+            message = f"Reused {cached} of {reusable} possible tokens{tiers}: {why}."
+            return CacheMiss(cause, at, reusable, cached, hits, message)
 
         if same - cached >= reusable - same:
             return miss("evicted", None, "the pages were evicted since the last turn")

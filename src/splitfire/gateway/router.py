@@ -11,7 +11,7 @@ from typing import Generic, Protocol, TypeVar
 from splitfire.gateway.ledger import Claim, Ledger
 from splitfire.protocol.messages import Ready
 
-_COPY = 0.25  # getting a token's KV from another worker
+_COPY = 0.25  # getting a token's KV from a tier or another worker
 _TOLERANCE = 0.5  # of the mean load, by which a conversation's worker may exceed another before the conversation moves
 _LEAST_COPY_PAGES = 2
 _RECENT_REQUESTS = 16  # for each worker, that recent work is counted over
@@ -45,7 +45,8 @@ class Placement(Generic[W]):
     worker: W
     prefiller: W | None
     holder: W | None  # of a longer prefix than whichever of those prefills
-    held_pages: int  # the most that any worker has
+    held_pages: int  # the most that any worker's device has
+    cached_pages: int  # the same, with the tiers of those that it goes to
     claims: dict[W, Claim]  # until the first token ...
     decoding: Claim  # ... and the worker's from then on
 
@@ -64,12 +65,13 @@ def route(demand: Demand, fleet: Iterable[W]) -> Placement[W] | None:
     held = {w: w.ledger.holds(keys) for w in fleet if w.accepting or (w.healthy and w.ready.id == demand.home)}
     holder = max(held, key=lambda worker: (held[worker], -worker.ledger.work))
     has = {worker: worker.ledger.will_hold(keys) for worker in able}
+    reach = {worker: worker.ledger.reaches(keys) if worker.ready.tiers else has[worker] for worker in able}
 
     def copying(worker: W) -> float:
         return _COPY * (tokens - has[worker] * size)
 
     def prefilling(worker: W) -> float:
-        return tokens - has[worker] * size - (1 - _COPY) * max(0, held[holder] - has[worker]) * size
+        return tokens - has[worker] * size - (1 - _COPY) * (max(held[holder], reach[worker]) - has[worker]) * size
 
     prefillers = [worker for worker in able if worker.ready.role == "prefill"]
     decoders = [worker for worker in able if worker.ready.role != "prefill"]
@@ -77,8 +79,8 @@ def route(demand: Demand, fleet: Iterable[W]) -> Placement[W] | None:
         prefillers, decoders = [], prefillers
     worker = prefiller = _choose(decoders, copying if prefillers else prefilling, demand)
     # A short prompt is worth handing over only if no history has to travel, and it would not have to queue.
-    is_free = not has[worker] and any(not one.ledger.work for one in prefillers)
-    if prefillers and tokens - has[worker] * size > (size if is_free else _short_turn(worker.ready)):
+    is_free = not reach[worker] and any(not one.ledger.work for one in prefillers)
+    if prefillers and tokens - reach[worker] * size > (size if is_free else _short_turn(worker.ready)):
         prefillers += [worker] * (worker.ready.role == "both")
         prefiller = min(prefillers, key=lambda one: (prefilling(one) + one.ledger.work, one.ledger.recent_work))
 
@@ -87,7 +89,8 @@ def route(demand: Demand, fleet: Iterable[W]) -> Placement[W] | None:
     claims[worker] = Claim(decoding, keys[has[worker] :])
     claims[prefiller] = Claim(prefilling(prefiller) + decoding * (prefiller is worker), keys[has[prefiller] :])
     separate = prefiller if prefiller is not worker else None
-    return Placement(worker, separate, holder if copies else None, held[holder], claims, Claim(decoding))
+    cached = max(held[holder], reach[worker], reach[prefiller])
+    return Placement(worker, separate, holder if copies else None, held[holder], cached, claims, Claim(decoding))
 
 
 def reserve(request_id: str, placement: Placement[W], fleet: Sequence[W]) -> None:

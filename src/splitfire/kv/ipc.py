@@ -4,7 +4,7 @@ import msgspec
 import torch
 
 from splitfire.kv.memory import PageMemory
-from splitfire.kv.transports import Copy, Dial, Direct
+from splitfire.kv.transports import Attachment, Dial, Direct
 from splitfire.protocol.request import Peer
 
 # torch's description of a shared storage: device, handle, size, offset, its counter and offset, an event and its use.
@@ -25,11 +25,21 @@ class CudaIpc(Direct):
         with torch.cuda.device(self._memory.pages.device):
             return msgspec.msgpack.encode(self._memory.pages.untyped_storage()._share_cuda_())
 
-    def _attach(self, handle: bytes) -> Copy:
+    def _attach(self, handle: bytes) -> Attachment:
         own = self._memory.pages
         _, *shared, _ = msgspec.msgpack.decode(handle, type=_Shared)
         # Opened on our own device, the memory is read through peer access, and we make no context on the other GPU.
         with torch.cuda.device(own.device):
             storage = torch.UntypedStorage._new_shared_cuda(own.device.index, *shared, False)
-        pages = own.new_empty(0).set_(storage).view(-1, own.shape[1])
-        return lambda theirs, ours: self._memory.copy(pages, theirs, own, ours)
+        return Mapping(own.new_empty(0).set_(storage).view(-1, own.shape[1]), self._memory)
+
+
+class Mapping(Attachment):
+    """A peer's pages, which are unmapped when this is dropped."""
+
+    def __init__(self, pages: torch.Tensor, own: PageMemory) -> None:
+        self._pages = pages
+        self._own = own
+
+    def copy(self, theirs: list[int], ours: list[int]) -> None:
+        self._own.copy(self._pages, theirs, self._own.pages, ours)

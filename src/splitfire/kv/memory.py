@@ -33,8 +33,8 @@ class PageMemory:
     def copy(self, source: Tensor, origins: Sequence[int], target: Tensor, places: Sequence[int]) -> None:
         """Copy rows between this memory and another. It waits for the copy, but never for a step."""
         with torch.cuda.stream(self._stream) if self._stream else torch.no_grad():
-            for origin, place, count in _runs(origins, places):
-                target[place : place + count].copy_(source[origin : origin + count], non_blocking=True)
+            for origin, place in zip(origins, places, strict=True):
+                target[place].copy_(source[origin], non_blocking=True)
         if self._stream:
             self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
@@ -71,14 +71,3 @@ def wait_for(fence: Fence) -> None:
 def _views(rows: Tensor, indices: Sequence[int]) -> Iterator[memoryview]:
     array = rows.numpy()
     return (array[index].data for index in indices)
-
-
-def _runs(origins: Sequence[int], places: Sequence[int]) -> list[list[int]]:
-    """Origin, place and length of each stretch that is consecutive on both sides."""
-    runs: list[list[int]] = []
-    for origin, place in zip(origins, places, strict=True):
-        if runs and origin - runs[-1][0] == place - runs[-1][1] == runs[-1][2]:
-            runs[-1][2] += 1
-        else:
-            runs.append([origin, place, 1])
-    return runs

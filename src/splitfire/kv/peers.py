@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
-from splitfire.kv.tier import Reading
+from splitfire.kv.tier import PEER, Reading
 from splitfire.kv.transports import Transport
 from splitfire.protocol.peers import Pages, Prefill, Question, Want, decode_pages
 from splitfire.protocol.request import Peer, Request, Sources
@@ -52,7 +52,7 @@ class Peers:
 
 
 class Holder:
-    name = "peer"
+    name = PEER
 
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
@@ -61,9 +61,10 @@ class Holder:
         sources = reading.fetch.sources
         count = max(0, sources.held_pages - reading.first)
         keys, following = reading.keys[:count], reading.following[:count]
-        if keys and sources.holder and sources.holder != self._peers.own:
+        # A prefiller needs the prefix too, so it asks the holder itself.
+        if keys and sources.holder and sources.holder != self._peers.own and not sources.prefiller:
             for answer, _ in self._peers.ask(sources.holder, lambda name: Want(name, keys, following), reading):
-                reading.found(len(answer.places))
+                reading.found(PEER, len(answer.places))
 
 
 class Prefiller:
@@ -74,7 +75,7 @@ class Prefiller:
 
     def read(self, reading: Reading) -> None:
         fetch, first = reading.fetch, reading.first
-        if not (prefiller := fetch.sources.prefiller):
+        if not (prefiller := fetch.sources.prefiller) or not reading.keys:  # less than a page is quicker done here
             return
         # It needs the whole prefix to attend to, and may lack what was generated here.
         sources = Sources(self._peers.own, first)
@@ -86,7 +87,7 @@ class Prefiller:
         try:
             for answer, announced_s in answers:
                 prefilled_s = announced_s - answer.age_s if answer.last else None
-                reading.computed(len(answer.places), answer.cached_tokens, prefilled_s)
+                reading.arrived(PEER, len(answer.places), answer.cached_tokens, prefilled_s)
         except ConnectionError:
             # If it has died, the gateway is about to find another, or to fail a request that would kill us too.
             reading.cancelled.wait(_REROUTE_S)

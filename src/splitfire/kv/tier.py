@@ -3,20 +3,33 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Protocol
 
-from splitfire.scheduler.transfers import Fetch, Progress
+from splitfire.scheduler.scheduler import Capacity
+from splitfire.scheduler.transfers import Fetch, Progress, Save
+
+PEER = "peer"
+
+
+class StillWritingError(OSError):
+    """A read was given up, but cannot be stopped. Its pages may be written until `over` is done."""
+
+    def __init__(self, pages: list[int], over: Future[None]) -> None:
+        super().__init__("a transfer stalled, and cannot be cancelled")
+        self.pages = pages
+        self.over = over
 
 
 class Reading:
     """A fetch under way. Tiers take it in turn, each from where the one before stopped."""
 
-    def __init__(self, fetch: Fetch, page_size: int, report: Callable[[Progress], None]) -> None:
+    def __init__(self, fetch: Fetch, capacity: Capacity, report: Callable[[Progress], None]) -> None:
         self.fetch = fetch
         self.progress = Progress()
         self.cancelled = threading.Event()
-        self._page_size = page_size
+        self._capacity = capacity
         self._report = report
         self._interrupt: Callable[[], None] | None = None
         self._lock = threading.Lock()
@@ -39,14 +52,19 @@ class Reading:
     def following(self) -> list[int]:
         return self.fetch.following[self.progress.pages :]
 
-    def found(self, count: int) -> None:
-        """The next pages are whole in device memory, and came from a cache."""
-        self.computed(count, (self.first + count) * self._page_size)
+    def may_end_with(self, index: int, following: int) -> bool:
+        """Whether the last page found can be the one for `keys[index]` that was computed before that token."""
+        return not self._capacity.looks_ahead or self.following[index] == following
 
-    def computed(self, count: int, cached_tokens: int, prefilled_s: float | None = None) -> None:
+    def found(self, tier: str, count: int) -> None:
+        """The next pages are whole in device memory, and came from a cache."""
+        self.arrived(tier, count, (self.first + count) * self._capacity.page_size)
+
+    def arrived(self, tier: str, count: int, cached_tokens: int, prefilled_s: float | None = None) -> None:
         """The same, for pages that were computed for this request beyond its first `cached_tokens`."""
-        cached_tokens = max(cached_tokens, self.progress.cached_tokens)
-        self.progress = Progress(self.progress.pages + count, cached_tokens, prefilled_s)
+        before = self.progress
+        hits, received = dict(before.hits) | {tier: cached_tokens}, before.received_pages + count * (tier == PEER)
+        self.progress = Progress(before.pages + count, received, tuple(hits.items()), prefilled_s)
         if self.pages:  # otherwise the end is about to be reported
             self._report(self.progress)
 
@@ -80,5 +98,13 @@ class Tier(Protocol):
     def read(self, reading: Reading) -> None:
         """Fill the next pages, as far as this tier has them. It runs beside the step loop, on many threads at once.
 
-        It ends in bounded time, and once it has, nothing writes to the pages. Raising OSError is just a miss.
+        It ends in bounded time, and then nothing writes to the pages, unless it raises StillWritingError. Any
+        error is just a miss.
         """
+
+
+class Keeper(Tier, Protocol):
+    """A tier that this worker also writes to."""
+
+    def write(self, save: Save) -> None:
+        """On one thread, beside the step loop. An error loses no more than those pages."""

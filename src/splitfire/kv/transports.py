@@ -13,7 +13,6 @@ from splitfire.protocol.wire import Channel
 
 log = logging.getLogger(__name__)
 
-Copy = Callable[[list[int], list[int]], None]  # from those pages of a peer's to those of ours
 Dial = Callable[[Peer], Channel]
 
 
@@ -49,12 +48,26 @@ class Tcp(Transport):
             channel.fill(page)
 
 
+class Attachment(ABC):
+    """A hold on a peer's memory."""
+
+    @property
+    def usable(self) -> bool:
+        return True
+
+    @abstractmethod
+    def copy(self, theirs: list[int], ours: list[int]) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        """The peer has ended."""
+
+
 class Direct(Transport):
     """The receiver reads the sender's memory by itself."""
 
     def __init__(self, memory: PageMemory) -> None:
         super().__init__(memory)
-        self._copies: dict[Peer, Copy | None] = {}  # None for a peer whose memory is out of reach
+        self._attached: dict[Peer, Attachment | None] = {}  # None for a peer whose memory is out of reach
         self._attaching: dict[Peer, threading.Lock] = {}
 
     @abstractmethod
@@ -62,22 +75,23 @@ class Direct(Transport):
         """What a peer needs to read our memory. Raises RuntimeError if it cannot be shared."""
 
     @abstractmethod
-    def _attach(self, handle: bytes) -> Copy:
-        """Raises RuntimeError if the memory cannot be reached. The hold on it ends with the result."""
+    def _attach(self, handle: bytes) -> Attachment:
+        """Raises RuntimeError if the memory cannot be reached."""
 
     def reaches(self, peer: Peer, dial: Dial) -> bool:
         with self._attaching.setdefault(peer, threading.Lock()):
-            if peer not in self._copies:
+            if peer not in self._attached:
                 self._hold(peer, dial(peer))
-            return self._copies.get(peer) is not None
+            attachment = self._attached.get(peer)
+            return bool(attachment and attachment.usable)
 
     def send(self, channel: Channel, pages: list[int]) -> None:
         channel.socket.sendall(channel.read(1))
 
     def receive(self, channel: Channel, peer: Peer, theirs: list[int], ours: list[int]) -> None:
-        if not (copy := self._copies.get(peer)):
+        if not (attachment := self._attached.get(peer)):
             raise ConnectionError("the peer has gone")
-        copy(theirs, ours)
+        attachment.copy(theirs, ours)
         # A sender that gave up on us may have reused the pages meanwhile. Its echo shows that it still held them.
         channel.socket.sendall(b"\0")
         channel.read(1)
@@ -86,10 +100,10 @@ class Direct(Transport):
         try:
             channel.send(Attach(self.name))
             handle = channel.receive(decode_handle).data
-            self._copies[peer] = self._attach(handle) if handle else None
+            self._attached[peer] = self._attach(handle) if handle else None
         except RuntimeError as error:
             log.warning("%s cannot reach the worker at port %d: %s", self.name, peer.port, first_line(error))
-            self._copies[peer] = None
+            self._attached[peer] = None
         except OSError:
             channel.socket.close()
             raise
@@ -98,5 +112,6 @@ class Direct(Transport):
     def _let_go(self, peer: Peer, channel: Channel) -> None:
         """A dead worker's memory is not freed, for its successor, while anyone holds it."""
         channel.wait_for_close()
-        del self._copies[peer]
+        if attachment := self._attached.pop(peer):
+            attachment.close()
         self._attaching.pop(peer, None)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 KEY_FORMAT = 1
+OPENER_TOKENS = 4  # at a prompt's end, which a template may write differently once the answer follows
 
 
 def namespace(*, weights: str, kv_layout: str, draft: str = "") -> bytes:

@@ -16,6 +16,15 @@ JOIN_UPGRADE = "splitfire"
 Role = Literal["prefill", "decode", "both"]
 
 
+class TierOptions(Struct, frozen=True):
+    host_bytes: int = 0
+    disk_folder: str | None = None
+    disk_bytes: int = 0
+    store: tuple[str, int] | None = None  # the address of a Mooncake master
+    store_bytes: int = 0  # of this worker's memory, given to the store
+    store_ssd_folder: str | None = None
+
+
 class WorkerOptions(Struct, frozen=True):
     """The operator's choices. None leaves one to the engine."""
 
@@ -27,6 +36,7 @@ class WorkerOptions(Struct, frozen=True):
     draft: str | None = None  # an EAGLE-3 head; by the time that a worker sees it, a folder
     step_tokens: int | None = None
     transport: str = "auto"
+    tiers: TierOptions = TierOptions()
 
 
 class Seat(Struct, frozen=True):
@@ -55,6 +65,12 @@ class Abort(Struct, tag=True):
     id: str
 
 
+class Await(Struct, tag=True):
+    """The request has just ended in a tool call, so its pages will be needed again soon."""
+
+    id: str
+
+
 class Identity(Struct, frozen=True):
     """What the workers of a fleet have in common, so that any can carry on from another's tokens and pages."""
 
@@ -77,6 +93,9 @@ class Load(Struct, frozen=True):
     waiting: int = 0
     pages_leased: int = 0
     pages_cached: int = 0
+    host_pages: int = 0
+    host_pages_cached: int = 0
+    saves: int = 0  # runs of pages on their way to the disk or the store
     prefilled_tokens: int = 0
     generated_tokens: int = 0
     received_pages: int = 0
@@ -96,6 +115,7 @@ class Ready(Struct, tag=True, kw_only=True):
     device: str
     kernels: str
     peer: Peer | None = None
+    tiers: dict[str, str] = {}  # those below the device, each with a name that all workers that share it give it
 
 
 class Welcome(Struct, tag=True):
@@ -108,18 +128,24 @@ class Failed(Struct, tag=True):
     message: str
 
 
+class Changes(Struct, array_like=True):
+    """The short keys of pages that have entered a cache, and left it."""
+
+    stored: list[int] = []
+    evicted: list[int] = []
+
+
 class Report(Struct, tag=True, omit_defaults=True):
     """What has changed. Even with nothing new, it says that the engine's loop is still turning."""
 
     load: Load
     events: list[Event] = []
-    stored: list[int] = []  # the short keys of pages that have entered the cache ...
-    evicted: list[int] = []  # ... and left it
+    changes: dict[str, Changes] = {}  # for the device and each tier
     identity: Identity | None = None
     draining: bool = False
 
 
-ToWorker = Start | Welcome | Failed | Submit | Abort
+ToWorker = Start | Welcome | Failed | Submit | Abort | Await
 ToGateway = Ready | Failed | Report
 
 decode_to_worker = msgspec.msgpack.Decoder(ToWorker).decode

@@ -1,21 +1,34 @@
-"""The pool of KV pages: who leases each one, and which are worth keeping for their contents."""
+"""A pool of KV pages: who leases each one, and which are worth keeping for their contents."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, KeysView
+
+from splitfire.scheduler.retention import ORDINARY, EvictionOrder, Retention
 
 
 class PagePool:
     """Every page is free, leased (by one holder or more), or idle: unleased but findable by its key."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._free = list(reversed(range(size)))  # a stack, so that untouched memory stays untouched
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._holders = [0] * size
+    def __init__(self, size: int, retention: Retention) -> None:
+        self.size = 0
+        self.following: list[int] = []  # the token that came after each cached page's
+        self.stamps: list[int] = []  # each changes when its page is evicted, and so before it is written again
+        self._free: list[int] = []  # a stack, so that untouched memory stays untouched
+        self._idle = EvictionOrder(retention)
+        self._holders: list[int] = []
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._changes: dict[bytes, bool] = {}
-        self.following = [0] * size  # the token that came after each cached page's
+        self.grow(size)
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def spare(self) -> int:
+        """How many pages can be had without taking any that somebody is coming for."""
+        return len(self._free) + len(self._idle.ranks[ORDINARY])
 
     @property
     def available(self) -> int:
@@ -26,8 +39,14 @@ class PagePool:
         return self.size - self.available
 
     @property
-    def cached(self) -> int:
-        return len(self._page_of)
+    def keys(self) -> KeysView[bytes]:
+        return self._page_of.keys()
+
+    def grow(self, count: int) -> None:
+        self._free[:0] = reversed(range(self.size, self.size + count))
+        self.size += count
+        for each in (self.following, self.stamps, self._holders):
+            each += [0] * count
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached run at the start of `keys`."""
@@ -38,8 +57,9 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def keys(self) -> list[bytes]:
-        return list(self._page_of)
+    def victims(self) -> Iterator[bytes]:
+        """The idle pages' keys, in the order of their eviction."""
+        return iter(self._idle)
 
     def take_changes(self) -> dict[bytes, bool]:
         """The keys that have come (true) or gone since the last call."""
@@ -47,17 +67,18 @@ class PagePool:
         return changes
 
     def count_idle(self, pages: Iterable[int]) -> int:
-        return sum(page in self._idle for page in pages)
+        return sum(not self._holders[page] for page in pages)
 
     def lease(self, pages: Iterable[int]) -> None:
         """Become one more holder of pages that are cached or already leased."""
         for page in pages:
-            self._idle.pop(page, None)
+            if not self._holders[page] and page in self._key_of:
+                self._idle.remove(self._key_of[page])
             self._holders[page] += 1
 
     def allocate(self, count: int) -> list[int]:
         """Lease `count` blank pages, evicting idle ones when none is free."""
-        pages = [self._free.pop() if self._free else self._evict(next(iter(self._idle))) for _ in range(count)]
+        pages = [self._free.pop() if self._free else self._evict(next(self.victims())) for _ in range(count)]
         self.lease(pages)
         return pages
 
@@ -68,35 +89,40 @@ class PagePool:
             if self._holders[page]:
                 continue
             if page in self._key_of:
-                self._idle[page] = None
+                self._idle.add(self._key_of[page])
             else:
                 self._free.append(page)
 
     def publish(self, page: int, key: bytes, following: int) -> None:
         """Make a leased page, full of committed tokens, findable."""
-        if (twin := self._page_of.get(key)) is not None:
-            if twin not in self._idle:
-                return
-            self._free.append(self._evict(twin))  # the leased copy cannot be evicted before the pages that follow it
-        self._page_of[key] = page
-        self._key_of[page], self.following[page] = key, following
-        self._note(key, True)
+        self.forget(key)  # an idle twin: the leased copy cannot be evicted before the pages that follow it
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page], self.following[page] = key, following
+            self._note(key, True)
+
+    def forget(self, key: bytes) -> None:
+        """Free the page with that key, if there is one and it is idle."""
+        if key in self._idle:
+            self._free.append(self._evict(key))
 
     def check(self, held: Iterable[int]) -> None:
         """Raise unless the books balance, given one entry in `held` for each lease that should exist."""
         holders = {page: count for page, count in enumerate(self._holders) if count}
         if holders != Counter(held):
             raise AssertionError("page leases do not match their holders")
-        if sorted([*self._free, *self._idle, *holders]) != list(range(self.size)):
-            raise AssertionError("a page is lost, or in two states")
         if self._page_of != {key: page for page, key in self._key_of.items()}:
             raise AssertionError("the cache's two indexes disagree")
-        if not self._idle.keys() <= self._key_of.keys() or not self._key_of.keys().isdisjoint(self._free):
+        if not self.keys >= set(self._idle) or not self._key_of.keys().isdisjoint(self._free):
             raise AssertionError("an idle page has no key, or a free page has one")
+        if sorted([*self._free, *self.find(self._idle), *holders]) != list(range(self.size)):
+            raise AssertionError("a page is lost, or in two states")
 
-    def _evict(self, page: int) -> int:
-        key = self._key_of.pop(page)
-        del self._idle[page], self._page_of[key]
+    def _evict(self, key: bytes) -> int:
+        self._idle.remove(key)
+        page = self._page_of.pop(key)
+        del self._key_of[page]
+        self.stamps[page] += 1
         self._note(key, False)
         return page
 

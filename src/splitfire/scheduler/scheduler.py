@@ -5,13 +5,19 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cachetools import FIFOCache
+
 from splitfire.protocol.messages import Load
 from splitfire.protocol.request import Event, Request, Sources
+from splitfire.scheduler.cache import PrefixCache
 from splitfire.scheduler.drafter import Drafter
-from splitfire.scheduler.pages import PagePool
 from splitfire.scheduler.sequence import Sequence
 from splitfire.scheduler.step import Admission, Outcome, Row, Step
 from splitfire.scheduler.transfers import Cancel, Fetch, Offer, Progress, Transfer
+from splitfire.scheduler.waiting import choose_next
+
+_SAVE_PAGES = 8  # at a time, while a request runs
+_REMEMBERED_ENDS = 256
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,10 @@ class Scheduler:
     ) -> None:
         self.capacity = capacity
         self.space = space  # the page-key namespace of requests added from now on
-        self.pool = PagePool(capacity.pages)
+        self._transfers: list[Transfer] = []  # for `take_transfers`
+        self.cache = PrefixCache(capacity.pages, capacity.looks_ahead, self._transfers.append)
+        self.pool = self.cache.device
+        self.has_lasting_tiers = False  # which every page is saved to, and which may have any page
         self.drafter = drafter or Drafter()
         self._clock = clock
         self._open: dict[str, Sequence] = {}
@@ -51,7 +60,7 @@ class Scheduler:
         self._slots: dict[int, Sequence] = {}  # the running, and those that only steps in flight still hold
         self._free_slots = list(reversed(range(capacity.slots)))
         self._promised: dict[bytes, Sequence] = {}  # prompt pages that a running sequence has yet to commit
-        self._transfers: list[Transfer] = []  # for `take_transfers`
+        self._ended: FIFOCache[str, tuple[bytes, list[bytes]]] = FIFOCache(_REMEMBERED_ENDS)  # for `expect_return`
         self._fetching: dict[Fetch, Sequence] = {}
         self._offers: set[Offer] = set()  # each leases its pages
         self._prefilled_tokens = 0
@@ -63,14 +72,16 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self._open and not self._slots and not self._offers
+        return not self._open and not self._slots and not self._offers and not self.cache.spills
 
     def load(self) -> Load:
         return Load(
             running=len(self._running),
             waiting=len(self._waiting),
             pages_leased=self.pool.leased,
-            pages_cached=self.pool.cached,
+            pages_cached=len(self.pool.keys),
+            host_pages=self.cache.host.size,
+            host_pages_cached=len(self.cache.host.keys),
             prefilled_tokens=self._prefilled_tokens,
             generated_tokens=self._generated_tokens,
             received_pages=self._received_pages,
@@ -93,6 +104,7 @@ class Scheduler:
         sequence = Sequence(request, self.space, capacity.page_size, self._clock(), offer_from)
         self._open[request.id] = sequence
         self._waiting.append(sequence)
+        self._want(sequence)
 
     def abort(self, request_id: str) -> None:
         if sequence := self._open.get(request_id):
@@ -104,28 +116,34 @@ class Scheduler:
         if sequence in self._running:
             self._preemptions += 1
             self._waiting.appendleft(sequence)
+            self._want(sequence)
             self._stop_running(sequence)
+
+    def expect_return(self, request_id: str) -> None:
+        """A request that has just ended called a tool, so its conversation is about to go on."""
+        if ended := self._ended.pop(request_id, None):
+            self.cache.retention.lease(*ended, self._clock())
 
     def offer_cached(self, name: str, keys: list[bytes], following: list[int]) -> None:
         """Offer the longest cached run at the start of `keys`."""
-        hits = self.pool.find(keys)
-        self._offer(Offer(name, hits and self._usable(hits, following[len(hits) - 1]), 0, True))
+        self._offer(Offer(name, self.cache.find(keys, lambda pages: following[pages - 1])[0]))
 
     def take_transfers(self) -> list[Transfer]:
-        """What to start beside the steps. Each fetch has to end in `fetched`, and each offer in `settle`."""
-        transfers, self._transfers = self._transfers, []
+        """What to start beside the steps. A fetch ends in `fetched`, an offer in `settle`, a spill in `cache`."""
+        transfers = self._transfers.copy()
+        self._transfers.clear()
         return transfers
 
     def fetched(self, fetch: Fetch, progress: Progress) -> None:
         sequence, size = self._fetching[fetch], self.capacity.page_size
-        before = sequence.computed
         sequence.computed = min((fetch.first + progress.pages) * size, len(sequence.tokens) - 1)
-        self._received_pages += -(-sequence.computed // size) + -before // size
-        cached = min(progress.cached_tokens, sequence.computed, len(sequence.request.prompt))
-        sequence.cached_tokens, sequence.prefilled_s = max(sequence.cached_tokens, cached), progress.prefilled_s
+        sequence.prefilled_s = progress.prefilled_s
+        sequence.count_hits(progress.hits)
         self._publish(sequence)
         if progress.ended:
             del self._fetching[fetch]
+            self._received_pages += progress.received_pages
+            self.cache.loaded(fetch.slots, fetch.keys[: len(fetch.slots)])
             sequence.fetch = None
             if sequence in self._running:
                 sequence.sources = Sources()
@@ -134,8 +152,18 @@ class Scheduler:
         if sequence in self._running:
             self._hand_over(sequence)
 
+    def withhold(self, fetch: Fetch, pages: list[int]) -> Offer:
+        """A write to some of a fetch's pages cannot be stopped. Its request gets others, and they wait for `settle`."""
+        self.pool.lease(pages)
+        self._offers.add(offer := Offer("", pages))
+        sequence = self._fetching[fetch]
+        sequence.sources = Sources()
+        if sequence in self._running:
+            self.preempt(sequence.request.id)
+        return offer
+
     def settle(self, offer: Offer) -> None:
-        """Nothing reads the offer's pages any more."""
+        """Nothing uses the offer's pages any more."""
         self._offers.remove(offer)
         self.pool.release(offer.pages)
 
@@ -143,6 +171,8 @@ class Scheduler:
         """The next step, or None when nothing can run until a commit, a transfer or an arrival."""
         step, budget = Step(), self.capacity.step_tokens
         prefilling, starved = [], False
+        if self.cache.retention.leases:
+            self.cache.retention.expire(self._clock())
         for sequence in list(self._running):  # decodes go first, so that no prompt crowds them out
             if sequence.fetch:
                 continue
@@ -160,6 +190,10 @@ class Scheduler:
                 budget -= self._add_row(step, sequence, budget)
         if not starved:
             self._admit_waiting(step, budget)
+        # Pages move to the host ahead of need, so that growing requests and most new ones find free ones.
+        reserve = min(self.pool.size // 16, len(self._running) + self.capacity.step_tokens // self.capacity.page_size)
+        if step.rows and 2 * self.pool.free < reserve:
+            self.cache.vacate(reserve, needed=False)
         return step if step.rows else None
 
     def commit(self, step: Step, outcomes: list[Outcome]) -> list[Event]:
@@ -179,7 +213,8 @@ class Scheduler:
     def check(self) -> None:
         """Raise if a page, a slot or a promise has leaked."""
         leases = [sequence.pages for sequence in self._slots.values()] + [offer.pages for offer in self._offers]
-        self.pool.check(page for pages in leases for page in pages)
+        self.cache.check(leases, [fetch.slots for fetch in self._fetching])
+        self.cache.retention.check(key for sequence in self._waiting for key in sequence.wanted)
         if sorted([*self._slots, *self._free_slots]) != list(range(self.capacity.slots)):
             raise AssertionError("a slot is lost, or in two states")
         if any(sequence not in self._running for sequence in self._promised.values()):
@@ -188,7 +223,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """See that a page is there for one more token, pre-empting the newest sequences if need be."""
         while sequence.planned >= len(sequence.pages) * self.capacity.page_size and not self.pool.available:
-            if len(self._slots) > len(self._running):  # pages will come back with a commit, or a fetch's end
+            if len(self._slots) > len(self._running) or self.cache.spills:  # pages are about to come back
                 return False
             victim = next(reversed(self._running))
             self.preempt(victim.request.id)
@@ -240,15 +275,17 @@ class Scheduler:
         sequence.pages_sent = len(sequence.pages)
 
     def _admit_waiting(self, step: Step, budget: int) -> None:
-        """Admit in order of arrival. Only a request that waits for others' prefill lets later ones pass."""
+        """A request that waits for others' prefill lets later ones pass."""
         deferred = []
-        while self._waiting and budget and self._free_slots and self._waiting[0].slot is None:
+        while self._waiting and budget and self._free_slots and self._waiting[0].slot is None and not self._loading():
             sequence = self._waiting[0]
             # A queue at the prefillers must not take every slot here.
             crowded = sequence.sources.prefiller and 2 * len(self._fetching) >= self.capacity.slots
             if crowded or (hits := self._find_prefix(sequence)) is None:
                 deferred.append(self._waiting.popleft())
-            elif self._admit(sequence, hits):
+            elif choose_next(self._waiting, self.cache) is not sequence:
+                continue
+            elif self._admit(sequence, *hits):
                 self._waiting.popleft()
                 self._hand_over(sequence)
                 if not sequence.fetch and not sequence.done:
@@ -257,39 +294,52 @@ class Scheduler:
                 break
         self._waiting.extendleft(reversed(deferred))
 
-    def _find_prefix(self, sequence: Sequence) -> list[int] | None:
+    def _loading(self) -> bool:
+        """Whether enough is being looked for in the tiers to fill the next steps, should none of it be found."""
+        pages = [len(fetch.pages) for fetch in self._fetching if not fetch.sources.prefiller]
+        return len(pages) >= 4 and sum(pages) * self.capacity.page_size >= 2 * self.capacity.step_tokens
+
+    def _want(self, sequence: Sequence) -> None:
+        sequence.hash_full_pages()
+        sequence.wanted = sequence.keys.copy()
+        self.cache.retention.want(sequence.wanted)
+
+    def _find_prefix(self, sequence: Sequence) -> tuple[list[int], list[int]] | None:
         """The sequence's cached pages, or None if it should wait for another sequence to compute the next one."""
         if sequence.awaits in self._promised:
             return None
         sequence.hash_full_pages()
         keys = sequence.keys[: sequence.reusable_pages]
-        hits = self.pool.find(keys)
-        sequence.awaits = keys[len(hits)] if len(hits) < len(keys) else None
-        return None if sequence.awaits in self._promised else self._usable(hits, sequence.token_after(len(hits)))
+        hits, slots = self.cache.find(keys, sequence.token_after)
+        sequence.awaits = next((key for key in keys[len(hits) : len(hits) + 2] if key not in self.pool.keys), None)
+        return None if sequence.awaits in self._promised else (hits, slots)
 
-    def _usable(self, hits: list[int], following: int) -> list[int]:
-        if hits and self.capacity.looks_ahead and self.pool.following[hits[-1]] != following:
-            return hits[:-1]  # its last row has to be redone, and others may be reading it
-        return hits
-
-    def _admit(self, sequence: Sequence, hits: list[int]) -> bool:
+    def _admit(self, sequence: Sequence, hits: list[int], slots: list[int]) -> bool:
         size = self.capacity.page_size
         needed = -(-len(sequence.tokens) // size) - len(hits)
         # Leave a page for each running sequence to grow into, or the newcomer would soon be pre-empted.
         if needed + len(self._running) > self.pool.available - self.pool.count_idle(hits):
             return False
+        if needed > self.pool.free and self.cache.host.size:
+            self.cache.retention.favour(sequence.wanted)
+            if not self.cache.vacate(needed, needed=True):
+                return False
         self.pool.lease(hits)
+        self.cache.host.lease(slots)
+        self.cache.retention.unwant(sequence.wanted)
         sequence.pages = hits + self.pool.allocate(needed)
-        sequence.pages_sent, sequence.published, sequence.computed = 0, len(hits), len(hits) * size
+        sequence.pages_sent, sequence.computed = 0, len(hits) * size
+        sequence.published = sequence.saved = len(hits)
         sequence.slot, sequence.announced = self._free_slots.pop(), False
         self._slots[sequence.slot] = sequence
         self._running[sequence] = None
         for key in sequence.keys[len(hits) :]:
             self._promised.setdefault(key, sequence)
-        if sequence.queued_s is None:  # finding its own pages again after pre-emption is no cache hit
+        sequence.admissions += 1
+        if sequence.queued_s is None:
             sequence.queued_s = self._clock() - sequence.arrived_s
-            sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
-        sequence.fetch = sequence.plan_fetch()
+        sequence.count_hits([("device", sequence.computed)])
+        sequence.fetch = sequence.plan_fetch(slots, self.has_lasting_tiers)
         if sequence.fetch:
             self._fetching[sequence.fetch] = sequence
             self._transfers.append(sequence.fetch)
@@ -322,8 +372,8 @@ class Scheduler:
             return Event(request.id, finish=outcome.finish, error=outcome.error)
         event = Event(request.id, prompt_logprobs=outcome.prompt_logprobs)
         if outcome.tokens and len(sequence.tokens) == len(request.prompt) + len(request.generated):
-            event.cached_tokens, event.queued_s = sequence.cached_tokens, sequence.queued_s
-            event.handoff_s = sequence.handoff_s
+            event.cached_tokens, event.hits = sequence.cached_tokens, sequence.hits
+            event.queued_s, event.handoff_s = sequence.queued_s, sequence.handoff_s
         for token in outcome.tokens:
             sequence.tokens.append(token)
             event.tokens.append(token)
@@ -351,21 +401,32 @@ class Scheduler:
         while sequence.published < sequence.computed // self.capacity.page_size:
             sequence.hash_full_pages()
             key = sequence.keys[sequence.published]
-            self.pool.publish(sequence.pages[sequence.published], key, sequence.token_after(sequence.published + 1))
+            self.cache.publish(sequence.pages[sequence.published], key, sequence.token_after(sequence.published + 1))
             self._promised.pop(key, None)
             sequence.published += 1
+        if sequence.published - sequence.saved >= _SAVE_PAGES:
+            self._save(sequence, sequence.saved)
+
+    def _save(self, sequence: Sequence, first: int) -> None:
+        if self.has_lasting_tiers and sequence.published:
+            self._transfers.append(self.cache.describe(sequence.keys[first : sequence.published]))
+        sequence.saved = sequence.published
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.done = True
         del self._open[sequence.request.id]
         self.drafter.finished(sequence)
         if sequence in self._running:
+            if anchor := sequence.anchor:
+                self._ended[sequence.request.id] = anchor, sequence.keys[: sequence.published]
             self._stop_running(sequence)
         else:
             self._waiting.remove(sequence)
+            self.cache.retention.unwant(sequence.wanted)
 
     def _stop_running(self, sequence: Sequence) -> None:
         del self._running[sequence]
+        self._save(sequence, 0)  # all of it: the tiers may have let its start go, and should keep that longest
         if sequence.fetch:
             self._transfers.append(Cancel(sequence.fetch))
         for key in sequence.keys[sequence.published :]:

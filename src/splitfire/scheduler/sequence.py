@@ -1,6 +1,8 @@
 """A request's progress on this worker. All of it can be rebuilt from the request and its tokens."""
 
-from splitfire.protocol.keys import extend_keys, root_key
+from collections.abc import Iterable
+
+from splitfire.protocol.keys import OPENER_TOKENS, extend_keys, root_key
 from splitfire.protocol.request import Request, Sources
 from splitfire.scheduler.transfers import Fetch
 
@@ -23,7 +25,9 @@ class Sequence:
         self.announced = False  # whether the device knows that the slot is this sequence's
         self.pages_sent = 0  # how many of them the device's page table has
         self.published = 0  # how many of them have been offered to the prefix cache
+        self.saved = 0  # and to the lasting tiers
         self.keys: list[bytes] = []
+        self.wanted: list[bytes] = []  # those of them that are kept for it while it is queued
         self.awaits: bytes | None = None  # the key of a page that another sequence is about to compute
         self.sources = Sources() if request.score_prompt else request.sources  # those not tried yet
         self.fetch: Fetch | None = None  # under way, and writing to `pages`
@@ -32,7 +36,9 @@ class Sequence:
         self.done = False
         self.arrived_s = arrived_s
         self.queued_s: float | None = None
-        self.cached_tokens = 0
+        self.passes = 0  # how often a later one was put before it in the queue
+        self.admissions = 0
+        self.hits: list[tuple[str, int]] = []  # each tier that had some of the prompt, and the token up to which
         self._page_size = page_size
         self._root = root_key(space, request.salt)
 
@@ -51,21 +57,38 @@ class Sequence:
         """How many pages may come from the cache: a position whose logits are needed has to be computed."""
         return (self.scored if self.unscored else len(self.tokens) - 1) // self._page_size
 
+    @property
+    def cached_tokens(self) -> int:
+        return self.hits[-1][1] if self.hits else 0
+
+    @property
+    def anchor(self) -> bytes | None:
+        """The last key that the conversation's next turn is sure to have."""
+        pages = (len(self.request.prompt) - OPENER_TOKENS) // self._page_size
+        return self.keys[pages - 1] if pages > 0 else None
+
+    def count_hits(self, hits: Iterable[tuple[str, int]]) -> None:
+        for tier, end in hits if self.admissions == 1 else ():  # finding its own pages after pre-emption is no hit
+            if (end := min(end, self.computed, len(self.request.prompt))) > self.cached_tokens:
+                self.hits = [*(hit for hit in self.hits if hit[0] != tier), (tier, end)]
+
     def hash_full_pages(self) -> None:
         extend_keys(self.keys, self._root, self.tokens, self._page_size)
 
     def token_after(self, pages: int) -> int:
         return self.tokens[pages * self._page_size]
 
-    def plan_fetch(self) -> Fetch | None:
-        """What to ask of its sources, now that it has its pages and the cache has filled the first ones."""
+    def plan_fetch(self, slots: list[int], has_lasting_tiers: bool) -> Fetch | None:
+        """What to look for beyond the device's cache. The host's has the next pages at `slots`."""
         size, first, sources = self._page_size, self.published, self.sources
         if sources.prefiller and len(self.tokens) - self.computed > size:
             end = -(-(len(self.tokens) - 1) // size)
         else:
-            sources, end = Sources(sources.holder, sources.held_pages), min(sources.held_pages, self.reusable_pages)
+            sources = Sources(sources.holder, sources.held_pages)
+            known = max(first + len(slots), sources.held_pages)
+            end = self.reusable_pages if has_lasting_tiers else min(known, self.reusable_pages)
         if end <= first:
             return None
         keys = self.keys[first : min(end, self.reusable_pages)]
         following = [self.token_after(first + 1 + n) for n in range(len(keys))]
-        return Fetch(self.request, sources, self.space, first, self.pages[first:end], keys, following)
+        return Fetch(self.request, sources, self.space, first, self.pages[first:end], keys, following, slots)

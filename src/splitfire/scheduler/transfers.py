@@ -16,6 +16,7 @@ class Fetch:
     pages: list[int]  # from a prefiller, the last may be a partial one
     keys: list[bytes]  # of the full ones
     following: list[int]  # the token after each of those
+    slots: list[int]  # where the host's pool has the first ones, leased
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Progress:
     """How far a fetch has come."""
 
     pages: int = 0
-    cached_tokens: int = 0  # how much of the request, from its start, nobody had to compute
+    received_pages: int = 0  # those that came from other workers
+    hits: tuple[tuple[str, int], ...] = ()  # each tier that spared computing, and the token up to which it did
     prefilled_s: float | None = None  # when a prefiller computed the last token that it was asked for
     ended: bool = False  # nothing will write to the pages any more
 
@@ -39,8 +41,23 @@ class Offer:
 
     name: str
     pages: list[int]
-    cached_tokens: int
-    last: bool
+    cached_tokens: int = 0
+    last: bool = True
 
 
-Transfer = Fetch | Cancel | Offer
+@dataclass(frozen=True, eq=False)
+class Save:
+    """Copy cached pages to `slots` of the host's pool or, with none, to every lasting tier that lacks them.
+
+    A slow disk must not hold up the device, so in the second case eviction revokes the lease: a copy is good only if
+    its page still has the same stamp afterwards.
+    """
+
+    keys: list[bytes]
+    following: list[int]
+    pages: list[int]
+    stamps: list[int]
+    slots: list[int]
+
+
+Transfer = Fetch | Cancel | Offer | Save

@@ -1,0 +1,39 @@
+"""Gives a worker the tiers that its operator asked for."""
+
+from pathlib import Path
+
+import torch
+
+from splitfire.engine.host import free_bytes, machine_id
+from splitfire.engine.pager import Pager
+from splitfire.errors import SplitfireError
+from splitfire.kv.disk import DiskTier
+from splitfire.kv.host import HostTier
+from splitfire.kv.lasting import LastingTier
+from splitfire.kv.mooncake.store import StoreTier
+from splitfire.protocol.messages import Seat, TierOptions
+from splitfire.sizes import format_size
+
+
+def add_tiers(pager: Pager, options: TierOptions, seat: Seat) -> dict[str, str]:
+    """Returns each one's scope, by name."""
+    memory, stamps = pager.engine.runner.memory, pager.engine.scheduler.pool.stamps
+    free = free_bytes(torch.device("cpu"), seat.share[1]) - memory.pages.nbytes * memory.pages.is_cpu
+    if options.host_bytes + options.store_bytes > max(0, free):
+        flags = ["--host-cache"] * bool(options.host_bytes) + ["--mooncake-memory"] * bool(options.store_bytes)
+        raise SplitfireError(f"{' with '.join(flags)} is more than the {format_size(max(0, free))} free for a worker")
+    scopes = {}
+    if options.host_bytes:
+        if options.host_bytes < memory.page_bytes:
+            raise SplitfireError(f"--host-cache holds no page of {format_size(memory.page_bytes)}: raise it")
+        pager.add_host(HostTier(memory, options.host_bytes // memory.page_bytes, pager.grow_host))
+        scopes["host"] = ""
+    lasting: list[LastingTier] = []
+    if options.disk_folder:
+        lasting.append(DiskTier(memory, stamps, Path(options.disk_folder), options.disk_bytes, machine_id()))
+    if options.store:
+        ssd = Path(options.store_ssd_folder, str(seat.share[0])) if options.store_ssd_folder else None
+        lasting.append(StoreTier(memory, stamps, options.store, options.store_bytes, ssd))
+    for tier in lasting:
+        pager.add_lasting(tier)
+    return scopes | {tier.name: tier.scope for tier in lasting}

@@ -1,0 +1,75 @@
+"""Checks what can be checked of a worker's flags, before paying for its start."""
+
+import re
+from pathlib import Path
+
+from splitfire.errors import SplitfireError
+from splitfire.protocol.messages import TierOptions, WorkerOptions
+from splitfire.sizes import parse_size
+from splitfire.sockets import parse_address
+
+_DTYPES = ("auto", "bfloat16", "float16", "float32", "float64")
+_TRANSPORTS = ("auto", "tcp", "mooncake")
+_DISK_BYTES = 20 * 10**9
+_STORE_BYTES = 1 << 30
+
+
+def worker_options(
+    device: str,
+    dtype: str,
+    context: int | None,
+    kv_memory: str | int | None,
+    speculate: str = "auto",
+    draft: str | None = None,
+    step_tokens: int | None = None,
+    transport: str = "auto",
+    tiers: TierOptions | None = None,
+) -> WorkerOptions:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise SplitfireError(f"--device {device!r} is unknown: use auto, cpu, cuda or cuda:N")
+    if dtype not in _DTYPES:
+        raise SplitfireError(f"--dtype {dtype!r} is unknown: use one of {', '.join(_DTYPES)}")
+    if context is not None and not (isinstance(context, int) and 2 <= context < 2**31):
+        raise SplitfireError(f"--context {context!r} should be a number of tokens, from 2 up to the model's own")
+    if speculate not in ("auto", "off"):
+        raise SplitfireError(f"--speculate {speculate!r} is unknown: use auto or off")
+    if draft is not None and speculate == "off":
+        raise SplitfireError("--draft has no use with --speculate off: leave one of them out")
+    if transport not in _TRANSPORTS:
+        raise SplitfireError(f"--transport {transport!r} is unknown: use one of {', '.join(_TRANSPORTS)}")
+    kv_bytes = None if kv_memory is None else _size(kv_memory, "--kv-memory")
+    return WorkerOptions(
+        device, dtype, context, kv_bytes, speculate == "auto", draft, step_tokens, transport, tiers or TierOptions()
+    )
+
+
+def tier_options(
+    host_cache: str | int | None,
+    disk_cache: str | None,
+    disk_cache_size: str | int | None,
+    store: str | None = None,
+    store_memory: str | None = None,
+    store_ssd: str | None = None,
+) -> TierOptions:
+    if disk_cache is None and disk_cache_size is not None:
+        raise SplitfireError("--disk-cache-size has no use without --disk-cache: give a folder there")
+    if store is None and (store_memory is not None or store_ssd is not None):
+        raise SplitfireError("--mooncake-memory and --mooncake-ssd have no use without --mooncake-store")
+    return TierOptions(
+        0 if host_cache is None else _size(host_cache, "--host-cache"),
+        _folder(disk_cache, "--disk-cache"),
+        _DISK_BYTES if disk_cache_size is None else _size(disk_cache_size, "--disk-cache-size"),
+        None if store is None else parse_address(store, "--mooncake-store", 50051),
+        0 if store is None else _STORE_BYTES if store_memory is None else _size(store_memory, "--mooncake-memory"),
+        _folder(store_ssd, "--mooncake-ssd"),
+    )
+
+
+def _size(size: str | int, flag: str) -> int:
+    return min(parse_size(str(size), flag), 2**62)
+
+
+def _folder(name: str | None, flag: str) -> str | None:
+    if name is not None and not name.strip():
+        raise SplitfireError(f"{flag} is empty: give a folder")
+    return name and str(Path(name).expanduser().absolute())

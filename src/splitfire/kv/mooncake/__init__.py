@@ -1,0 +1,1 @@
+"""Mooncake: its Store as a tier, and its Transfer Engine as a transport."""

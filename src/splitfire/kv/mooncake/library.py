@@ -1,0 +1,36 @@
+"""Loads Mooncake, which is an extra, with settings that make it fail quickly and quietly."""
+
+import importlib
+import os
+from pathlib import Path
+from types import ModuleType
+
+from splitfire.errors import SplitfireError, first_line
+
+# An operator's own values for these win.
+_SETTINGS = {
+    "MC_LOG_LEVEL": "ERROR",
+    "MC_STORE_CLIENT_SETUP_RETRIES": "1",  # joining a store holds the interpreter's lock, for 4 s in each failed try
+    "MC_RPC_TIMEOUT_MS": "2000",
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",  # beyond it, the connection to that peer jams
+    "MOONCAKE_OFFLOAD_STORAGE_BACKEND_DESCRIPTOR": "file_per_key_storage_backend",  # buckets lose keys in a restart
+    "MOONCAKE_OFFLOAD_HEARTBEAT_INTERVAL_SECONDS": "1",  # or pages are evicted before they are offloaded
+    "MOONCAKE_OFFLOAD_LOCAL_BUFFER_SIZE_BYTES": str(256 << 20),
+}
+
+
+def load(name: str, flag: str) -> ModuleType:
+    for variable, value in _SETTINGS.items():
+        os.environ.setdefault(variable, value)
+    try:
+        return importlib.import_module(f"mooncake.{name}")
+    except ModuleNotFoundError:
+        extras = "mooncake (CUDA 12), mooncake-cuda13 or mooncake-cpu"
+        raise SplitfireError(f"{flag} needs Mooncake: install splitfire with the extra {extras}") from None
+    except ImportError as error:
+        cure = "on Debian, install libibverbs1, libnuma1 and libcurl4; without a GPU, use the extra mooncake-cpu"
+        raise SplitfireError(f"Mooncake cannot be loaded ({first_line(error)}): {cure}") from None
+
+
+def protocol() -> str:
+    return "rdma" if any(Path("/dev/infiniband").glob("uverbs*")) else "tcp"

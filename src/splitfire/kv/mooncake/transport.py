@@ -1,0 +1,87 @@
+"""Mooncake's Transfer Engine as a transport. The device's pages are registered, so they go from pool to pool."""
+
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import msgspec
+
+from splitfire.errors import SplitfireError
+from splitfire.kv.memory import PageMemory
+from splitfire.kv.mooncake import library
+from splitfire.kv.peers import PATIENCE_S
+from splitfire.kv.tier import StillWritingError
+from splitfire.kv.transports import Attachment, Direct
+
+_BATCH_PAGES = 128
+_BATCH_BYTES = 256 << 20
+_BATCHES = 4  # at once from one peer: a few thousand pages under way would jam the connection
+_GRACE_S = 1.0  # for bytes that were on their way when their sender died
+
+
+class Mooncake(Direct):
+    name = "mooncake"
+
+    def __init__(self, memory: PageMemory, host: str) -> None:
+        super().__init__(memory)
+        module = library.load("engine", "--transport mooncake")
+        if memory.pages.is_cuda and not module.SUPPORT_CUDA:
+            raise SplitfireError("this build of Mooncake cannot reach a GPU: use the extra mooncake or mooncake-cuda13")
+        self._engine = engine = module.TransferEngine()
+        if code := engine.initialize(host, "P2PHANDSHAKE", library.protocol(), ""):
+            raise SplitfireError(f"Mooncake's Transfer Engine cannot start (its error {code})")
+        if code := engine.register_memory(memory.pages.data_ptr(), memory.pages.nbytes):
+            raise SplitfireError(f"Mooncake cannot register the KV memory (its error {code}): use another --transport")
+        self._segment = f"{f'[{host}]' if ':' in host else host}:{engine.get_rpc_port()}"
+
+    def handle(self) -> bytes:
+        return msgspec.msgpack.encode((self._segment, self._memory.pages.data_ptr()))
+
+    def _attach(self, handle: bytes) -> Attachment:
+        return _Segment(self._engine, self._memory, *msgspec.msgpack.decode(handle, type=tuple[str, int]))
+
+
+class _Segment(Attachment):
+    """A read that fails or times out is not cancelled: its bytes land whenever the peer goes on.
+
+    So its pages are safe again only once the read has succeeded after all, or the peer has ended.
+    """
+
+    def __init__(self, engine: Any, memory: PageMemory, name: str, base: int) -> None:
+        self._engine, self._memory, self._name, self._base = engine, memory, name, base
+        self._threads = ThreadPoolExecutor(_BATCHES, "mooncake")
+        self._gone = threading.Event()
+        self._doubtful: set[Future[None]] = set()
+
+    @property
+    def usable(self) -> bool:
+        return not self._doubtful
+
+    def copy(self, theirs: list[int], ours: list[int]) -> None:
+        count = min(max(1, _BATCH_BYTES // self._memory.page_bytes), _BATCH_PAGES)
+        for first in range(0, len(ours), count):
+            pages = ours[first : first + count]
+            if self._doubtful or self._gone.is_set():
+                raise ConnectionError("an earlier read from that peer has not ended")
+            read = self._threads.submit(self._read, theirs[first : first + count], pages)
+            if not wait([read], PATIENCE_S).done:
+                if read.cancel():
+                    raise TimeoutError("that peer's other reads take too long")
+                self._doubtful.add(read)
+                read.add_done_callback(self._doubtful.discard)
+                raise StillWritingError(pages, read)
+            read.result()
+
+    def close(self) -> None:
+        self._gone.set()
+        self._threads.shutdown(wait=False)
+
+    def _read(self, theirs: list[int], ours: list[int]) -> None:
+        """Ends only when nothing more can land."""
+        size, own = self._memory.page_bytes, self._memory.pages.data_ptr()
+        places = [own + page * size for page in ours], [self._base + page * size for page in theirs]
+        if code := self._engine.batch_transfer_sync_read(self._name, *places, [size] * len(ours)):
+            self._gone.wait()
+            time.sleep(_GRACE_S)
+            raise ConnectionError(f"Mooncake's error {code}")

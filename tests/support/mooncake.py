@@ -1,0 +1,45 @@
+"""A real `mooncake_master`, for tests that run in a network namespace of their own."""
+
+import itertools
+import socket
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from splitfire.kv.mooncake import library
+
+from support.hosts import is_isolated
+from support.servers import wait_for
+
+_PORTS = itertools.count(50100, 2)
+
+
+class Master:
+    """With a client that gives the store some memory."""
+
+    def __init__(self, *flags, segment_bytes=64 << 20):
+        assert is_isolated()
+        self.address, self._flags = ("127.0.0.1", next(_PORTS)), flags
+        self.name = "{}:{}".format(*self.address)
+        self.start()
+        self.client = library.load("store", "").MooncakeDistributedStore()
+        assert self.client.setup("127.0.0.1", "P2PHANDSHAKE", segment_bytes, 4 << 20, "tcp", "", self.name) == 0
+
+    def start(self):
+        host, port = self.address
+        flags = f"--rpc_address={host} --rpc_port={port} --metrics_host={host} --metrics_port={port + 1}".split()
+        command = [Path(sys.executable).with_name("mooncake_master"), *flags, *self._flags]
+        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+        wait_for(self._listens)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(self.address) == 0
+
+
+shared_master = cache(Master)  # it ends with the namespace
