@@ -137,6 +137,13 @@ def test_a_call_cut_short_never_reaches_the_client(server, api, stream):
         assert api(server, USER, stream, limit)[1:4] == ("One moment 🙂", calls, ENDINGS[api][2])
 
 
+def test_the_worker_is_told_when_a_turn_ends_in_a_call_and_only_then(server):
+    before = server.awaited
+    for server.script in (ANSWER, "Fine.", "Fine."):
+        chat(server, USER, stream=False)
+    assert server.awaited == before + 1
+
+
 def test_stop_strings_apply_to_the_content_alone(server):
     server.script = ANSWER
     assert chat(server, USER, False, stop=["Oslo", "both", "🙂!"])[:4] == (

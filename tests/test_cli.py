@@ -37,6 +37,11 @@ def assert_one_line(result, cause):
         (["--workers", "2", "--decode", "1"], "does not go with"),
         (["--prefill", "1"], "give both"),
         (["--transport", "pigeon"], "--transport"),
+        (["--disk-cache-size", "1GB"], "without --disk-cache"),
+        (["--disk-cache", "/dev/null/cache"], "Not a directory"),
+        (["--host-cache", "9999TB"], "--host-cache is more than"),
+        (["--mooncake-ssd", "x"], "without --mooncake-store"),
+        (["--mooncake-store", "a:b:c"], "HOST:PORT"),
     ],
 )
 def test_a_bad_flag(tiny, flags, cause):

@@ -59,6 +59,13 @@ def test_the_choices_of_a_prompt_share_one_handoff(split):
     assert costs(split, prompt_of(300), "b", n=4)[:3] == (0, 299, 1 + 3 * 12)
 
 
+def test_a_decoder_prefills_no_long_prompt_however_many_share_it(split):
+    before = split.total("prefilled_tokens", "decode")
+    body = {"prompt": [prompt_of(320, first) for first in range(10, 50)], "n": 2, "max_tokens": 1}
+    assert split.call("/v1/completions", body)[0] == 200
+    assert split.total("prefilled_tokens", "decode") - before == 40 * (1 + 32)
+
+
 def test_clients_that_leave_during_a_handoff_leave_no_pages_leased(split):
     for length in range(3000, 3400, 100):
         with contextlib.suppress(openai.APITimeoutError):
@@ -115,7 +122,7 @@ def test_a_full_queue_gets_429(mixed):
 
 def test_a_request_that_brings_down_two_workers_is_not_sent_to_a_third(mixed):
     pids = {one["pid"] for one in mixed.workers()}
-    status, reply = mixed.call("/v1/completions", {"prompt": prompt_of(50, POISON)})
+    status, reply = mixed.call("/v1/completions", {"prompt": prompt_of(50, POISON), "n": 8})
     assert status == 500 and "two workers went down" in reply["error"]["message"]
     assert len(mixed.stream(prompt_of(50), 3)) == 3
     assert len(pids & {one["pid"] for one in mixed.workers() if one["healthy"]}) == 1

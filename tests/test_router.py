@@ -9,7 +9,7 @@ import pytest
 
 from splitfire.gateway.affinity import Session
 from splitfire.gateway.fleet import Fleet, Limits
-from splitfire.gateway.flight import Flight
+from splitfire.gateway.flight import Flight, Party
 from splitfire.protocol.messages import Changes, Load, Report, Submit, decode_to_worker
 from splitfire.protocol.request import Event, Peer, Request
 from splitfire.protocol.wire import HEADER
@@ -37,7 +37,9 @@ class World:
     def send(self, prompt, session=None, max_tokens=100, parent=None):
         self.count += 1
         request = Request(str(self.count), prompt, max_tokens)
-        Flight(request, self.fleet.chain(prompt, ""), Session(session, parent), self.fleet, self.events.append).start()
+        Flight(
+            request, Party(self.fleet.chain(prompt, ""), Session(session, parent)), self.fleet, self.events.append
+        ).start()
         return request.id
 
     def where(self, name):
@@ -146,7 +148,11 @@ def test_what_a_workers_tiers_hold_counts_and_a_shared_tier_counts_for_all():
 
 def test_a_short_prompt_does_not_queue_behind_long_ones():
     world = World("prefill", "decode")
-    assert [world.where(world.send(tokens(n, 100)))[1] for n in range(2)] == ["p0", None]
+    assert [world.submitted[world.send(tokens(n, 100))][1].sources.short_tokens < 100 for n in range(2)] == [
+        True,
+        False,
+    ]
+    assert world.fleet.workers["p0"].ledger.work == 100
 
 
 def test_a_prefillers_load_is_released_with_the_first_token():
@@ -179,6 +185,15 @@ def test_only_workers_that_started_on_a_request_count_against_it(started):
         world.fleet.workers[worker].close()
     assert [event.finish for event in world.events] == ["error"] * started
     assert len(world.fleet.flights) == 1 - started
+
+
+def test_a_worker_whose_link_drops_twice_counts_once():
+    world = World("both")
+    name = world.send(tokens(1, 100))
+    for _ in range(3):
+        world.report("b0", events=[Event(world.submitted[name][1].id)])
+        world.join("b0")
+    assert not world.events and world.finish(name) == "b0"
 
 
 def test_a_request_waits_for_a_worker_whose_context_it_fits():

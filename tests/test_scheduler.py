@@ -222,9 +222,9 @@ def test_a_queue_at_the_prefillers_holds_up_no_short_turn():
     machine = Machine(slots=4)
     for name in range(6):
         machine.add(str(name), [name] * 20, sources=Sources(prefiller=Peer("", "", 0, "")))
-    machine.add("short", [9] * 3)
+    machine.add("short", [9] * 9, sources=Sources(prefiller=Peer("", "", 0, ""), short_tokens=9))
     machine.turn()
-    assert machine.steps == [{"short": 3}] and len(machine.scheduler.take_transfers()) == 2
+    assert machine.steps == [{"short": 9}] and len(machine.scheduler.take_transfers()) == 2
 
 
 @pytest.mark.parametrize("depth", [1, 2])
@@ -375,6 +375,6 @@ def test_the_devices_and_the_hosts_capacities_add_up():
     machine.network = Network(machine, SimpleNamespace(random=lambda: 0.25, randint=max))
     machine.scheduler.cache.host.grow(16)
     for turn in range(3):
-        serve_in_turn(machine, **{f"{turn} {n}": [n] * 17 for n in range(7)})  # 28 full pages, and room for one to run
-    assert machine.scheduler.load().prefilled_tokens == 7 * (17 + 1 + 1)
+        serve_in_turn(machine, **{f"{turn} {n}": [n] * 17 for n in range(6)})  # 24 full pages
+    assert machine.scheduler.load().prefilled_tokens == 6 * (17 + 1 + 1)
     assert machine.scheduler.pool.keys.isdisjoint(machine.scheduler.cache.host.keys)

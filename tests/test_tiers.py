@@ -13,6 +13,7 @@ import torch
 import xxhash
 from msgspec.structs import replace
 
+from splitfire import LLM
 from splitfire.kv.entries import Entries
 from splitfire.kv.mooncake.store import _name
 from splitfire.kv.worth import Worth
@@ -23,7 +24,7 @@ from support.fleets import prompt_of
 from support.heads import write_head
 from support.mooncake import Master, shared_master
 from support.peers import evict_all, on_network
-from support.servers import wait_for
+from support.servers import serve, wait_for
 
 REQUEST = Request("a", prompt_of(170), 6, Sampling(1))
 STORE = pytest.param("store", marks=pytest.mark.mooncake)
@@ -313,3 +314,27 @@ def test_the_engine_computes_what_would_take_longer_to_load(tier, answer):
     assert tier.get() == (answer, 160)  # it has yet to time a prefill
     run(tier.reader, [replace(REQUEST, salt="timed")])
     assert tier.get() == (answer, 0)
+
+
+def test_a_conversation_goes_on_from_the_host_and_after_a_restart_from_the_disk(roomy, tmp_path):
+    def turn(server, system="Be brief."):
+        body = {"messages": [{"role": "system", "content": system * 60}, *messages], "max_tokens": 20, "seed": 1}
+        return server.call("/v1/chat/completions", body)[1]
+
+    messages = [{"role": "user", "content": "Wrap this text. " * 100}]
+    with serve(roomy, "--kv-memory", "512KiB", "--host-cache", "1MiB", "--disk-cache", str(tmp_path)) as server:
+        first = turn(server)
+        server.stream(prompt_of(2000), 1)
+        assert turn(server)["choices"] == first["choices"]
+        assert server.metric('tier="host"') == (first["usage"]["prompt_tokens"] - 1) // 32 * 32
+        server.stream(prompt_of(2000), 1)
+        messages = [{"role": "user", "content": "Fill it."}, first["choices"][0]["message"], *messages]
+        miss = turn(server)["cache_miss"]
+        assert miss["tiers"] == {"host": miss["cached_tokens"]} and "from the host" in miss["message"]
+        second = turn(server, "Be kind.")
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+    with LLM(roomy, disk_cache=tmp_path) as llm:
+        again = llm.chat([{"role": "system", "content": "Be kind." * 60}, *messages], max_tokens=20, seed=1)
+    assert again.text == second["choices"][0]["message"]["content"]
+    assert again.usage.cached_tokens >= 0.95 * again.usage.prompt_tokens

@@ -11,9 +11,8 @@ import torch
 from splitfire.engine import worker as worker_module
 from splitfire.engine.link import GatewayLink
 from splitfire.gateway import link as link_module
-from splitfire.gateway.affinity import Chain, Session
 from splitfire.gateway.fleet import Fleet, Limits
-from splitfire.gateway.flight import Flight
+from splitfire.gateway.flight import Flight, Party
 from splitfire.protocol.request import Request
 from splitfire.protocol.wire import Channel
 
@@ -37,7 +36,7 @@ def test_health_survives_a_long_step_but_not_a_stuck_loop(tiny, monkeypatch):
     async def scenario():
         fleet, events = Fleet(Limits()), []
         link = fleet.admit(worker.ready, *await asyncio.open_connection(sock=ours))
-        Flight(Request("a", [5, 6], 400), Chain(), Session(), fleet, events.append).start()
+        Flight(Request("a", [5, 6], 400), Party(), fleet, events.append).start()
         await asyncio.sleep(1.5)  # more beats than the gateway would wait for
         assert not events and link.ledger.work > 0
         await until(lambda: link.healthy)

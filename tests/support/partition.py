@@ -46,7 +46,7 @@ def main(model, stack):
         hosts[prefiller].reach(hosts[decoder], True)
     next(worker for worker in decoders if worker is not cut_off).process.terminate()
     wait_for(lambda: len(gateway.workers()) == 2)
-    seen["healed"] = answer()
+    seen["healed"] = wait_for(lambda: (again := answer())[1] == 1 and again)  # a silent peer is shunned for a moment
     gateway.wait_until_idle()
     print(json.dumps(seen))
 

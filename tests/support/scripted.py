@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from splitfire.gateway.fleet import Fleet, Limits
 from splitfire.gateway.routes import build_app
 from splitfire.gateway.service import Gateway
-from splitfire.protocol.messages import Identity, Load, Ready, Report, Submit, decode_to_worker
+from splitfire.protocol.messages import Await, Identity, Load, Ready, Report, Submit, decode_to_worker
 from splitfire.protocol.request import Event
 from splitfire.protocol.wire import HEADER, frame
 from splitfire.text.encoder import shared_length
@@ -39,6 +39,7 @@ class ScriptedServer(Endpoint):
     def __init__(self, folder, context, **options):
         self.text_model, self._grammar_tokenizer = TextModel(folder, **options), grammar_tokenizer(folder)
         self.script, self.pause_s, self.requests, self.cache = "", 0, [], []
+        self.awaited = 0  # how often the worker was told that the last request's conversation would go on
         self._context = context
 
     @property
@@ -77,6 +78,7 @@ class ScriptedServer(Endpoint):
             while True:
                 (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
                 message = decode_to_worker(await reader.readexactly(size))
+                self.awaited += isinstance(message, Await) and message.id == self.requests[-1].id
                 for event in self._answer(message.request) if isinstance(message, Submit) else ():
                     writer.write(frame(Report(Load(), [event])))
                     await asyncio.sleep(self.pause_s)

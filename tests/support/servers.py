@@ -68,7 +68,9 @@ class Endpoint:
     def metric(self, name):
         """The sum of the series whose lines hold that text."""
         lines = self.call("/metrics")[1].splitlines()
-        return sum(float(line.split()[-1]) for line in lines if name in line and not line.startswith("#"))
+        return sum(
+            float(line.split()[-1]) for line in lines if name in line and not re.match(r"#|[\w:]+_created", line)
+        )
 
     def total(self, field, role=None):
         return sum(one[field] for one in self.workers() if role in (None, one["role"]))

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import traceback
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -12,7 +13,7 @@ from queue import SimpleQueue
 from splitfire.engine.identify import Digests
 from splitfire.engine.link import GatewayLink
 from splitfire.errors import SplitfireError
-from splitfire.protocol.messages import Failed, Start, ToWorker
+from splitfire.protocol.messages import HEARTBEAT_S, Failed, Load, Report, Start, ToWorker
 from splitfire.protocol.wire import Channel
 from splitfire.sockets import bind
 
@@ -30,7 +31,13 @@ def main(descriptor: int) -> None:
         else:
             inbox.put(message)
 
+    def beat() -> None:
+        while not ready.wait(HEARTBEAT_S):
+            link.send(Report(Load()))
+
+    ready = threading.Event()
     link, digests = GatewayLink(Channel(socket.socket(fileno=descriptor)), deliver), Digests(started)
+    threading.Thread(target=beat, name="starting", daemon=True).start()
     # Importing torch takes seconds, in which the gateway finds the model and another thread hashes it.
     from splitfire.engine.network import open_to_peers
     from splitfire.engine.worker import Worker
@@ -44,6 +51,7 @@ def main(descriptor: int) -> None:
         link.send(Failed(str(error)))
         return
     signal.signal(signal.SIGTERM, lambda *_: worker.drain())
+    ready.set()
     link.send(worker.ready)
     worker.serve(link)
 

@@ -13,6 +13,7 @@ from splitfire.gateway.affinity import Chain, Homes
 from splitfire.gateway.ledger import Ledger, new_index
 from splitfire.gateway.link import WorkerLink
 from splitfire.protocol.messages import Identity, Ready, Welcome
+from splitfire.sockets import is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Fleet:
     def __init__(self, limits: Limits) -> None:
         self.workers: dict[str, WorkerLink] = {}
         self.flights: dict[Passenger, None] = {}  # oldest first
+        self.answering = 0  # jobs whose answers are still being made or sent
         self.homes = Homes()
         self.moves: Counter[str] = Counter()  # of requests, by cause
         self.context: int | None = None  # the least of any worker's
@@ -78,13 +80,18 @@ class Fleet:
         )
         self.workers[ready.id] = link = WorkerLink(ready, ledger, reader, writer, self._changed)
         link.send(Welcome())
+        if len({is_loopback(one.ready.peer.host) for one in self._present() if one.ready.peer}) > 1:
+            log.warning(
+                "Some workers serve KV on loopback, where those on other machines cannot fetch it: "
+                "have every worker --join the gateway's network address"
+            )
         self._changed(link)
         return link
 
     async def drain(self) -> None:
         """Take no more requests, and wait a while for those that are open and for their pages to be saved."""
         self.closing = True
-        await self._until(lambda: not self.flights and not self._saving())
+        await self._until(lambda: not self.answering and not self._saving())
 
     async def saved(self) -> None:
         await self._until(lambda: not self._saving())

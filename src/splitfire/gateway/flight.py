@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -16,21 +17,28 @@ PATIENCE_S = 60.0  # for a worker to appear, when a request has none to move to
 _MOST_DOWNED = 2
 
 
+@dataclass
+class Party:
+    """The choices of one prompt. They stay together, to compute it once and to put no more than one worker at risk."""
+
+    chain: Chain = field(default_factory=Chain)
+    session: Session = field(default_factory=Session)
+    worker: str | None = None
+    downed: set[tuple[str, int]] = field(default_factory=set)  # the id and pid of each that went down under them
+
+
 class Flight:
     """The listener gets the events of one unbroken run, whichever workers they come from."""
 
-    def __init__(
-        self, request: Request, chain: Chain, session: Session, fleet: Fleet, listener: Callable[[Event], None]
-    ) -> None:
+    def __init__(self, request: Request, party: Party, fleet: Fleet, listener: Callable[[Event], None]) -> None:
         self._request = request
-        self._chain = chain
-        self._session = session
+        self._party = party
+        self._chain = party.chain
         self._fleet = fleet
         self._listener = listener
         self._longest = len(request.prompt) + request.max_tokens
         self._generated: list[int] = []
         self._home: str | None = None
-        self._downed = 0
         self._cached_at_first = 0
         self._giving_up: asyncio.TimerHandle | None = None
         # Each attempt has an id of its own, so that a worker that wakes up again is not listened to.
@@ -74,8 +82,9 @@ class Flight:
             return
         # With nowhere to go, it may as well stay where a worker might yet recover, or finish it.
         if worker.closed.is_set() or any(can_take(one, self._longest) for one in self._fleet.workers.values()):
-            self._downed += any(one in self._started_on and not (one.draining and one.ending) for one in down)
-            if self._downed == _MOST_DOWNED:
+            blamed = [one for one in down if one in self._started_on and not (one.draining and one.ending)]
+            self._party.downed.update((one.id, one.ready.pid) for one in blamed[:1])
+            if len(self._party.downed) >= _MOST_DOWNED:
                 self.fail("two workers went down while running it, so it was not sent to a third", "error")
                 return
             self._fleet.moves["failover" if down else "drain"] += 1
@@ -93,13 +102,14 @@ class Flight:
             self._giving_up = None
         tokens, size = request.prompt + self._generated, taker.ready.page_size
         self._chain = fleet.chain(tokens, request.salt, self._chain)
-        turn = self._session, request.salt, request.prompt, self._chain.short_keys, size
+        turn = self._party.session, request.salt, request.prompt, self._chain.short_keys, size
         scores = request.score_prompt and not self._generated
         keys = [] if scores else self._chain.short_keys[: (len(tokens) - 1) // size]
         home = self._home or fleet.homes.take(*turn)
-        self._placement = placement = route(Demand(len(tokens), self._longest, keys, home, not scores), workers)
+        demand = Demand(len(tokens), self._longest, keys, home, not scores, self._party.worker)
+        self._placement = placement = route(demand, workers)
         assert placement
-        self._attempts += 1
+        self._attempts, self._party.worker = self._attempts + 1, placement.worker.id
         self._id, self._home, self._claimed = f"{request.id}.{self._attempts}", placement.worker.id, [*placement.claims]
         if self._attempts == 1:
             self._cached_at_first = placement.cached_pages * size
@@ -108,7 +118,7 @@ class Flight:
         for link in self._claimed:
             link.listeners[self._id] = self._take
         holder, prefiller = (one.ready.peer if one else None for one in (placement.holder, placement.prefiller))
-        sources = Sources(holder, placement.held_pages if holder else 0, prefiller)
+        sources = Sources(holder, placement.held_pages if holder else 0, prefiller, placement.short_tokens)
         attempt = replace(request, id=self._id, generated=self._generated, score_prompt=scores, sources=sources)
         placement.worker.send(Submit(attempt))
 

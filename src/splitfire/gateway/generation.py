@@ -9,9 +9,8 @@ from typing import Self
 
 from splitfire.api.job import CacheMiss, Choice, Usage
 from splitfire.errors import RequestError
-from splitfire.gateway.affinity import Chain, Session
 from splitfire.gateway.fleet import Fleet
-from splitfire.gateway.flight import Flight
+from splitfire.gateway.flight import Flight, Party
 from splitfire.gateway.metrics import Metrics
 from splitfire.gateway.prepare import Prepared
 from splitfire.gateway.writer import ChoiceWriter
@@ -27,14 +26,13 @@ class Generation:
     def __init__(
         self,
         prepared: Prepared,
-        chains: list[Chain],
-        session: Session,
+        parties: list[Party],
         model: TextModel,
         fleet: Fleet,
         metrics: Metrics,
         arrived_s: float,
     ) -> None:
-        """There is a chain for each prompt."""
+        """There is a party for each prompt."""
         self.prompt_ids = prepared.prompt_ids
         self._prepared = prepared
         self._encoder = model.encoder
@@ -45,9 +43,7 @@ class Generation:
         self._arrived_s = arrived_s
         self._last_token_s: dict[ChoiceWriter, float] = {}
         self._unfinished = {
-            writer: Flight(
-                writer.request, chains[n // prepared.job.options.n], session, fleet, partial(self._take, writer)
-            )
+            writer: Flight(writer.request, parties[n // prepared.job.options.n], fleet, partial(self._take, writer))
             for n, writer in enumerate(self._writers)
         }
         self._unread: dict[int, Choice] = {}  # a slow reader gets fewer, longer deltas rather than a backlog
@@ -56,11 +52,13 @@ class Generation:
 
     def __enter__(self) -> Self:
         self._fleet.check_room(len(self._writers))
+        self._fleet.answering += 1
         for flight in self._unfinished.values():
             flight.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._fleet.answering -= 1
         for writer in list(self._unfinished):
             self._finish(writer, "error" if self._error else "abort")
 

@@ -38,12 +38,14 @@ class Demand:
     keys: Sequence[int]  # of the pages that could come from a cache
     home: str | None = None  # the worker that the conversation was last on
     divisible: bool = True  # whether one worker can prefill it for another
+    beside: str | None = None  # the worker that its prompt's other choices are on
 
 
 @dataclass(frozen=True)
 class Placement(Generic[W]):
     worker: W
-    prefiller: W | None
+    prefiller: W | None  # for the worker to ask, if it lacks ...
+    short_tokens: int  # ... more than these
     holder: W | None  # of a longer prefix than whichever of those prefills
     held_pages: int  # the most that any worker's device has
     cached_pages: int  # the same, with the tiers of those that it goes to
@@ -77,20 +79,32 @@ def route(demand: Demand, fleet: Iterable[W]) -> Placement[W] | None:
     decoders = [worker for worker in able if worker.ready.role != "prefill"]
     if prefillers and not (decoders and demand.divisible):
         prefillers, decoders = [], prefillers
+    decoders = [worker for worker in decoders if worker.ready.id == demand.beside] or decoders
     worker = prefiller = _choose(decoders, copying if prefillers else prefilling, demand)
     # A short prompt is worth handing over only if no history has to travel, and it would not have to queue.
     is_free = not reach[worker] and any(not one.ledger.work for one in prefillers)
-    if prefillers and tokens - reach[worker] * size > (size if is_free else _short_turn(worker.ready)):
-        prefillers += [worker] * (worker.ready.role == "both")
-        prefiller = min(prefillers, key=lambda one: (prefilling(one) + one.ledger.work, one.ledger.recent_work))
+    short = size if is_free else size + _short_turn(worker.ready)
+    prefillers += [worker] * (worker.ready.role == "both" or not prefillers)
+    # It is named even for a short turn: the worker may find that pages which we count on are not there.
+    helper = min(prefillers, key=lambda one: (prefilling(one) + one.ledger.work, one.ledger.recent_work))
+    if tokens - reach[worker] * size > short:
+        prefiller = helper
 
     copies, decoding = held[holder] - has[prefiller] >= _LEAST_COPY_PAGES, _decoding(tokens)
-    claims = {holder: Claim()} if copies else {}
+    claims = {helper: Claim(), **({holder: Claim()} if copies else {})}
     claims[worker] = Claim(decoding, keys[has[worker] :])
     claims[prefiller] = Claim(prefilling(prefiller) + decoding * (prefiller is worker), keys[has[prefiller] :])
-    separate = prefiller if prefiller is not worker else None
     cached = max(held[holder], reach[worker], reach[prefiller])
-    return Placement(worker, separate, holder if copies else None, held[holder], cached, claims, Claim(decoding))
+    return Placement(
+        worker,
+        None if helper is worker else helper,
+        short,
+        holder if copies else None,
+        held[holder],
+        cached,
+        claims,
+        Claim(decoding),
+    )
 
 
 def reserve(request_id: str, placement: Placement[W], fleet: Sequence[W]) -> None:
@@ -121,5 +135,5 @@ def _decoding(tokens: int) -> float:
 
 
 def _short_turn(worker: Ready) -> int:
-    """The most new tokens that a decoder prefills itself."""
+    """The most new tokens that a decoder prefills itself, besides the history's partial page."""
     return max(128, worker.step_tokens // 16)

@@ -34,8 +34,8 @@ async def run_server(gateway: Gateway, app: web.Application, listener: socket.so
         gc.freeze()
         log.info("Serving %s at %s/v1 (%s)", gateway.name, site.name, _describe(gateway))
         await _first(signals.acquire(), doom.wait())
-        if gateway.fleet.flights and not doom.is_set():
-            log.info("Letting %d open requests finish; signal again to stop now", len(gateway.fleet.flights))
+        if gateway.fleet.answering and not doom.is_set():
+            log.info("Letting %d open requests finish; signal again to stop now", gateway.fleet.answering)
         await _first(gateway.fleet.drain(), signals.acquire(), doom.wait())
     finally:
         gateway.fleet.close()

@@ -10,6 +10,7 @@ from splitfire.api.job import Job
 from splitfire.checkpoint.hub import locate_draft
 from splitfire.gateway.affinity import Chain, Session
 from splitfire.gateway.fleet import Fleet
+from splitfire.gateway.flight import Party
 from splitfire.gateway.generation import Generation
 from splitfire.gateway.link import WorkerLink
 from splitfire.gateway.metrics import Metrics
@@ -42,7 +43,8 @@ class Gateway:
         arrived_s = time.monotonic()
         self.fleet.check_room(1)  # if there is no room, say so before the expensive work
         prepared, chains = await asyncio.to_thread(self._prepare, job)
-        return Generation(prepared, chains, session or Session(), self.model, self.fleet, self.metrics, arrived_s)
+        parties = [Party(chain, session or Session()) for chain in chains]
+        return Generation(prepared, parties, self.model, self.fleet, self.metrics, arrived_s)
 
     def status(self) -> dict[str, Any]:
         return {"model": self.name, "context": self.context, "workers": list(map(_status, self.fleet.workers.values()))}

@@ -11,13 +11,14 @@ from splitfire.errors import SplitfireError
 from splitfire.gateway.fleet import Fleet
 from splitfire.gateway.link import WorkerLink, read_message
 from splitfire.gateway.process import WorkerProcess
-from splitfire.protocol.messages import Failed, Ready, Role, Seat, Start
+from splitfire.protocol.messages import Failed, Ready, Report, Role, Seat, Start, ToGateway
 from splitfire.protocol.wire import frame
 
 log = logging.getLogger(__name__)
 
-_TRIES = 3  # to restart a worker, before a server that has no other gives up
+_TRIES = 3  # to restart a worker, after which a server that has no other gives up
 _LONGEST_PAUSE_S = 30
+_STARTING_SILENCE_S = 120  # loading a library from a cold disk holds up even a heartbeat
 
 
 class Supervisor:
@@ -32,6 +33,7 @@ class Supervisor:
         ]
         self._processes = {seat.id: WorkerProcess() for seat in self._seats}
         self._stopped = False
+        self._hopeless: set[str] = set()
         self.defeated = asyncio.Event()  # no worker is left, and none can be restarted
         self.failure = ""
 
@@ -55,7 +57,9 @@ class Supervisor:
         writer.write(frame(start))
         try:
             try:
-                reply = await read_message(reader)
+                reply = await _first_word(reader)
+            except TimeoutError:
+                raise SplitfireError("the worker froze while starting") from None
             except OSError:
                 ending = await asyncio.to_thread(process.describe_exit)
                 raise SplitfireError(f"the worker {ending} while starting") from None
@@ -82,10 +86,19 @@ class Supervisor:
                     self._processes[name] = WorkerProcess()
                     link = await self._connect(fleet, start)
                     log.info("%s is ready", name)
+                    self._hopeless.discard(name)
                     break
                 except (SplitfireError, OSError) as error:
-                    if failures + 1 >= _TRIES and not fleet.healthy:
+                    self._hopeless.update([name] * (failures + 1 >= _TRIES))
+                    if len(self._hopeless) == len(self._seats) and not fleet.closing:
                         self.failure = f"{name} cannot be restarted: {error}"
                         self.defeated.set()
                     cause = f"the last try failed, since {error}"
                     await asyncio.sleep(min(2**failures, _LONGEST_PAUSE_S))
+
+
+async def _first_word(reader: asyncio.StreamReader) -> ToGateway:
+    """What follows the heartbeats of a worker that is starting."""
+    while isinstance(message := await asyncio.wait_for(read_message(reader), _STARTING_SILENCE_S), Report):
+        pass
+    return message

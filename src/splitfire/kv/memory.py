@@ -1,5 +1,6 @@
 """The device's pages, and copies to and from them that run beside the step loop."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -32,11 +33,9 @@ class PageMemory:
 
     def copy(self, source: Tensor, origins: Sequence[int], target: Tensor, places: Sequence[int]) -> None:
         """Copy rows between this memory and another. It waits for the copy, but never for a step."""
-        with torch.cuda.stream(self._stream) if self._stream else torch.no_grad():
+        with self._beside_the_steps():
             for origin, place in zip(origins, places, strict=True):
                 target[place].copy_(source[origin], non_blocking=True)
-        if self._stream:
-            self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
     def reading(self, pages: Sequence[int]) -> Iterator[memoryview]:
         """Each page's bytes, good until the next is asked for. On a CPU they are the page itself."""
@@ -51,6 +50,18 @@ class PageMemory:
             yield from _views(rows, own if rows is self.pages else range(len(own)))
             if rows is not self.pages:
                 self.copy(rows, range(len(own)), self.pages, own)
+
+    @contextlib.contextmanager
+    def _beside_the_steps(self) -> Iterator[None]:
+        if not self._stream:
+            yield
+            return
+        # A new thread is on GPU 0, and leaving a stream would make a context there.
+        with torch.cuda.device(self.pages.device), torch.cuda.stream(self._stream):
+            try:
+                yield
+            finally:
+                self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
     def _in_host_memory(self, pages: Sequence[int]) -> Iterator[tuple[Tensor, Sequence[int]]]:
         """The pages in groups, each with the host's rows that it passes through."""

@@ -1,19 +1,25 @@
 """Other workers as tiers: one that has a prefix in its cache, and one that prefills it for us."""
 
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
+from functools import partial
 
+from cachetools import TTLCache
+
+from splitfire.errors import first_line
 from splitfire.kv.tier import PEER, Reading
 from splitfire.kv.transports import Transport
 from splitfire.protocol.peers import Pages, Prefill, Question, Want, decode_pages
 from splitfire.protocol.request import Peer, Request, Sources
-from splitfire.protocol.wire import Channel
+from splitfire.protocol.wire import Channel, StrangerError
 
 PATIENCE_S = 5.0  # with a peer that neither sends nor reads
 _CONNECT_S = 2.0
 _REROUTE_S = 0.5
+_SHUN_S = 3.0
 
 
 class Peers:
@@ -23,10 +29,12 @@ class Peers:
         self.own = own
         self._secret = secret
         self._transports = transports  # the best first
+        self._silent: TTLCache[Peer, bool] = TTLCache(1024, _SHUN_S)
+        self._lock = threading.Lock()
 
     def ask(self, peer: Peer, question: Callable[[str], Question], reading: Reading) -> Iterator[tuple[Pages, float]]:
         """Each answer once its pages have arrived, with the time at which it was announced."""
-        transport = next(one for one in self._transports if one.reaches(peer, self._dial))
+        transport = next(one for one in self._transports if one.reaches(peer, partial(self._dial, reading=reading)))
         with self._dial(peer, reading) as channel, reading.interrupted_by(channel.interrupt):
             channel.send(question(transport.name))
             while True:
@@ -39,16 +47,26 @@ class Peers:
                 if answer.last:
                     return
 
-    def _dial(self, peer: Peer, reading: Reading | None = None) -> Channel:
-        channel = Channel(socket.create_connection((peer.host, peer.port), _CONNECT_S))
+    def _dial(self, peer: Peer, reading: Reading) -> Channel:
+        """A peer that has just kept one request waiting in vain does not get to do so with the next."""
         try:
-            channel.socket.settimeout(PATIENCE_S)
-            with reading.interrupted_by(channel.interrupt) if reading else nullcontext():
-                channel.greet_listener(self._secret)
-        except BaseException:
-            channel.socket.close()
-            raise
-        return channel
+            with self._lock:
+                if peer in self._silent:
+                    raise ConnectionError("timed out")
+            with ExitStack() as unless_greeted:
+                channel = Channel(
+                    unless_greeted.enter_context(socket.create_connection((peer.host, peer.port), _CONNECT_S))
+                )
+                channel.socket.settimeout(PATIENCE_S)
+                with reading.interrupted_by(channel.interrupt):
+                    channel.greet_listener(self._secret)
+                unless_greeted.pop_all()
+                return channel
+        except (OSError, StrangerError) as error:
+            if isinstance(error, TimeoutError):
+                with self._lock:
+                    self._silent[peer] = True
+            raise OSError(f"cannot reach the worker at {peer.host}:{peer.port}: {first_line(error)}") from None
 
 
 class Holder:
@@ -75,7 +93,11 @@ class Prefiller:
 
     def read(self, reading: Reading) -> None:
         fetch, first = reading.fetch, reading.first
-        if not (prefiller := fetch.sources.prefiller) or not reading.keys:  # less than a page is quicker done here
+        if (
+            not (prefiller := fetch.sources.prefiller)
+            or not reading.keys
+            or reading.missing_tokens <= fetch.sources.short_tokens
+        ):
             return
         # It needs the whole prefix to attend to, and may lack what was generated here.
         sources = Sources(self._peers.own, first)

@@ -52,6 +52,12 @@ class Reading:
     def following(self) -> list[int]:
         return self.fetch.following[self.progress.pages :]
 
+    @property
+    def missing_tokens(self) -> int:
+        return (
+            len(self.fetch.request.prompt) + len(self.fetch.request.generated) - self.first * self._capacity.page_size
+        )
+
     def may_end_with(self, index: int, following: int) -> bool:
         """Whether the last page found can be the one for `keys[index]` that was computed before that token."""
         return not self._capacity.looks_ahead or self.following[index] == following

@@ -36,7 +36,8 @@ class Sources(Struct, frozen=True):
 
     holder: Peer | None = None  # has the first `held_pages` in its cache
     held_pages: int = 0
-    prefiller: Peer | None = None  # will compute all but the last token
+    prefiller: Peer | None = None  # will compute all but the last token ...
+    short_tokens: int = 0  # ... unless no more than these, or a page, are missing
 
 
 class Request(Struct, frozen=True):

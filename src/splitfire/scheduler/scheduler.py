@@ -279,9 +279,7 @@ class Scheduler:
         deferred = []
         while self._waiting and budget and self._free_slots and self._waiting[0].slot is None and not self._loading():
             sequence = self._waiting[0]
-            # A queue at the prefillers must not take every slot here.
-            crowded = sequence.sources.prefiller and 2 * len(self._fetching) >= self.capacity.slots
-            if crowded or (hits := self._find_prefix(sequence)) is None:
+            if self._crowds(sequence) or (hits := self._find_prefix(sequence)) is None:
                 deferred.append(self._waiting.popleft())
             elif choose_next(self._waiting, self.cache) is not sequence:
                 continue
@@ -293,6 +291,12 @@ class Scheduler:
             else:
                 break
         self._waiting.extendleft(reversed(deferred))
+
+    def _crowds(self, sequence: Sequence) -> bool:
+        """A queue at the prefillers must not take every slot here."""
+        if 2 * len(self._fetching) < self.capacity.slots:
+            return False
+        return sequence.needs_prefiller(self.cache.lacks(sequence.keys) * self.capacity.page_size)
 
     def _loading(self) -> bool:
         """Whether enough is being looked for in the tiers to fill the next steps, should none of it be found."""

@@ -78,10 +78,13 @@ class Sequence:
     def token_after(self, pages: int) -> int:
         return self.tokens[pages * self._page_size]
 
+    def needs_prefiller(self, missing_tokens: float) -> bool:
+        return bool(self.sources.prefiller) and missing_tokens > max(self._page_size, self.sources.short_tokens)
+
     def plan_fetch(self, slots: list[int], has_lasting_tiers: bool) -> Fetch | None:
         """What to look for beyond the device's cache. The host's has the next pages at `slots`."""
         size, first, sources = self._page_size, self.published, self.sources
-        if sources.prefiller and len(self.tokens) - self.computed > size:
+        if self.needs_prefiller(len(self.tokens) - self.computed):
             end = -(-(len(self.tokens) - 1) // size)
         else:
             sources = Sources(sources.holder, sources.held_pages)

@@ -1,0 +1,40 @@
+"""First-token time for a 4,096-token prefix: computed, and restored from disk by a server that has just started.
+
+Usage: python benchmarks/disk_restore.py [MODEL]
+"""
+
+import asyncio
+import os
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+from traffic import MODEL, fresh, percentile, serve
+
+PREFIX, ROUNDS = 4096, 3
+
+
+def drop_from_memory(folder: str) -> None:
+    """So that the files are read from the disk, not from the system's cache."""
+    os.sync()
+    for path in Path(folder).glob("*/*/*"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+async def main(model: str) -> None:
+    medians_s = []
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        for run in ("computed", "restored"):
+            async with serve(model, f"--disk-cache {folder}") as server:
+                drop_from_memory(folder)
+                prompts = [fresh(random.Random(n), PREFIX) + fresh(random.Random(run), 8) for n in range(ROUNDS)]
+                replies = [await server.complete(prompt, 1) for prompt in prompts]
+            medians_s.append(percentile([reply.first_token_s for reply in replies], 0.5))
+            print(f"{run}: {medians_s[-1]:.3f} s, with {min(reply.cached_tokens for reply in replies)} tokens cached")
+    print(f"{medians_s[0] / medians_s[1]:.0f} times as fast")
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1] if sys.argv[1:] else MODEL))
