@@ -9,8 +9,9 @@ CLIENTS := opencode-ai@1.19.5 @openai/codex@0.177.3 @mariozechner/pi-coding-agen
 serve: .venv/.serve
 	$(BIN)/splitfire serve $(MODEL) $(FLAGS)
 
+# One thread for each process: those of the kernels spin while they wait for a core that another test has.
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -264,7 +264,11 @@ def test_close_logprobs_in_bf16_on_the_cpu_kernels(tiny, plain, head, features):
 
 
 # The interpreter is too slow for every pair, so there it takes most features at once.
-@pytest.mark.parametrize("features", PAIRS if HAS_GPU else [frozenset(FEATURES[:-1]) - {"small chunks"}], ids=pair_name)
+@pytest.mark.parametrize(
+    "features",
+    PAIRS if HAS_GPU else [frozenset(FEATURES[: FEATURES.index("handoff")]) - {"small chunks"}],
+    ids=pair_name,
+)
 def test_close_logprobs_in_half_precision_on_the_gpu_kernels(tiny, plain, head, features):
     answers = generate(tiny, make_kernels("triton", TRITON_HALF), features, plain, head)
     assert_logprobs_close(tiny, answers, 48 * torch.finfo(TRITON_HALF).eps)

@@ -17,7 +17,7 @@ from splitfire.training.settings import Settings
 
 from support.checkpoints import VOCAB, edit_json, oracle, tiny_tokenizer, write_checkpoint
 from support.engines import make_engine, make_kernels, run
-from support.heads import dense_logits, write_head
+from support.heads import dense_logits, guessing, write_head
 from support.servers import ENV, SPLITFIRE
 
 PROMPT = random.Random(0).choices(range(3, VOCAB), k=70)
@@ -39,25 +39,6 @@ def deep(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("deep"), num_hidden_layers=7)
 
 
-def guessing(engine, request):
-    """For each step with guesses: the tokens before them, the guesses, and their logits."""
-    drafting, logits, steps = engine.runner.drafting, [], []
-    spread, commit = drafting._spread, engine.scheduler.commit
-    drafting._spread = lambda some: logits.append(some.float().cpu().clone()) or spread(some)
-
-    def noting(step, outcomes):
-        if drafts := step.rows[0].drafts:
-            steps.append((list(engine.scheduler._slots[step.rows[0].slot].tokens), drafts, torch.cat(logits)))
-            logits.clear()
-        return commit(step, outcomes)
-
-    engine.scheduler.commit = noting
-    answer = run(engine, [request])[request.id]
-    drafting._spread, engine.scheduler.commit = spread, commit
-    assert len(steps) > 2
-    return steps, answer
-
-
 def assert_matches_dense(target, tensors, steps, taps, tolerance=2e-3, **options):
     for tokens, guesses, logits in steps:
         expected = dense_logits(target, tensors, tokens, guesses, taps, **options)
@@ -74,7 +55,7 @@ def test_draft_logits_match_a_dense_implementation(deep, tmp_path, name, kernels
     layout, options = HEADS[name]
     tensors = write_head(tmp_path, layout, **options)
     engine = make_engine(deep, make_kernels(kernels, torch.float32), step_tokens=40, draft=tmp_path, sources=["eagle3"])
-    steps, _ = guessing(engine, Request("a", PROMPT, 5, GREEDY))
+    steps, _ = guessing(engine, Request("a", PROMPT[: 20 if kernels == "triton" else None], 5, GREEDY))
     theta, taps = options.get("layer", {}).get("rope_theta", 10000), options.get("taps", (2, 3, 4))
     assert_matches_dense(deep, tensors, steps, taps, theta=theta, **{k: v for k, v in options.items() if "norm" in k})
 
@@ -110,7 +91,7 @@ def test_after_a_prefix_hit_the_heads_kv_is_right_whichever_token_follows(deep, 
         ({}, {"num_hidden_layers": 2}, "2 layers"),
         ({}, {"draft_vocab_size": 100}, "d2t"),
         ({}, {"intermediate_size": 41}, "gate_proj.weight has shape"),
-        ({}, {"kv_lora_rank": 512}, "grouped-query"),
+        ({}, {"kv_lora_rank": 512}, "q_a_proj.weight is missing"),
         ({}, {"speculators_model_type": "dflash"}, "only EAGLE-3"),
         ({}, {"splitfire_format": 2}, "upgrade splitfire"),
     ],

@@ -20,10 +20,12 @@ SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that on
     scope="module",
     params=[
         "90 llama bfloat16 32 8 128",
-        "90 granitemoe bfloat16 16 8 64",
+        "90 llama4_text bfloat16 40 8 128",
+        "90 deepseek-int4 bfloat16 64 64 128",
+        "80 deepseek-fp8 bfloat16 16 16 128",
         "90 qwen3 float32 28 4 128",
         "89 qwen2 bfloat16 28 4 128",
-        "80 llama float16 9 3 64",
+        "80 granitemoe float16 9 3 64",
     ],
 )
 def dry_run(request):
@@ -33,22 +35,30 @@ def dry_run(request):
         command, env=ENV | {"TRITON_INTERPRET": "0"}, cwd=ROOT / "tests", capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    case = {"architecture": int(request.param[:2]), "half": "16" in request.param, "experts": "moe" in request.param}
+    case = {
+        "architecture": int(request.param[:2]),
+        "half": "16" in request.param,
+        "latent": "deepseek" in request.param,
+    }
+    case["experts"] = case["latent"] or "moe" in request.param or "llama4" in request.param
     return json.loads(result.stdout) | case
 
 
 def test_every_kernel_compiles_and_fits(dry_run):
     kernels = dry_run["kernels"]
-    names = {"_attend", "_join_parts", "_rms_norm", "_rope_and_cache", "_silu_mul", "_sample"}
+    attend, cache = (name + "_latents" * dry_run["latent"] for name in ("_attend", "_rope_and_cache"))
+    names = {attend, cache, "join_parts", "_rms_norm", "_silu_mul", "_sample"}
     assert {k["name"] for k in kernels} == names | ({"_routed_linear"} if dry_run["experts"] else set())
     assert all(k["cubin_bytes"] and k["shared_bytes"] <= SHARED_MEMORY[dry_run["architecture"]] for k in kernels)
     if dry_run["half"]:  # attention uses tensor cores and asynchronous loads
-        long, short = (k["instructions"] for k in kernels if k["name"] == "_attend")
-        assert long == ["wgmma" if dry_run["architecture"] == 90 else "mma.sync", "cp.async"]
-        assert short == ["mma.sync", "cp.async"]
+        attending = sorted((k for k in kernels if k["name"] == attend), key=lambda k: -k["cubin_bytes"])
+        count = 0 if dry_run["latent"] else len(attending) // 2
+        longs, shorts = attending[:count], attending[count:]
+        matmul = "wgmma" if dry_run["architecture"] == 90 else "mma.sync"
+        assert all(k["instructions"] == [matmul, "cp.async"] for k in longs)
+        assert shorts and all(k["instructions"] == ["mma.sync", "cp.async"] for k in shorts)
     if dry_run["half"] and dry_run["architecture"] == 90:
-        long = next(k for k in kernels if k["name"] == "_attend")
-        assert long["spilled_bytes"] < 512 and not any(k["spilled_bytes"] for k in kernels if k is not long)
+        assert all(k["spilled_bytes"] < (512 if k in longs else 1) for k in kernels)
 
 
 def test_steps_neither_wait_for_the_device_nor_compile_after_the_warm_up(dry_run):

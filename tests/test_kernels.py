@@ -1,14 +1,15 @@
 """Every fast kernel against the float64 reference: Triton's on a GPU or in its interpreter, and each CPU build."""
 
+import itertools
 import math
 
 import numpy as np
 import pytest
 import torch
 
-from splitfire.kernels.batch import Batch, HeadNorm, cut_tiles, ramps
+from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routing, Unrotated, cut_tiles, ramps
 from splitfire.kernels.cpu.library import usable_builds
-from splitfire.kernels.reference import Kernels
+from splitfire.kernels.reference import Kernels, decode
 
 from support.engines import CPU, HAS_GPU, TRITON_HALF, make_kernels
 
@@ -33,6 +34,12 @@ def exact(tensor):
     return None if tensor is None else tensor.to(CPU, torch.float64, copy=True)
 
 
+def pack(kernels, parts, dtype=None):
+    """Joined along their outputs."""
+    runs = [run for own in zip(*parts, strict=True) for run in own] if parts[0].dim() == 3 else parts
+    return kernels.pack(torch.cat(parts, dim=-2).shape, dtype or kernels.weight_dtype, runs)
+
+
 def assert_close(actual, expected, dtype):
     tolerance = max(2e-5, 4 * torch.finfo(dtype).eps)
     torch.testing.assert_close(exact(actual), expected, atol=tolerance, rtol=tolerance)
@@ -48,8 +55,8 @@ def test_linear_and_embed(name, dtype):
     kernels = make_kernels(name, dtype)
     for heights, inputs in [([5], 7), ([40, 9, 51], 129), ([700], 1700)]:
         parts = [(torch.randn(height, inputs) / math.sqrt(inputs)).to(dtype) for height in heights]
-        packed, weight, outputs = kernels.pack(parts), torch.cat(parts).double(), sum(heights)
-        assert packed.dtype == dtype and packed.nbytes == kernels.packed_bytes(outputs, inputs)
+        packed, weight, outputs = pack(kernels, parts), torch.cat(parts).double(), sum(heights)
+        assert packed.dtype == dtype and packed.nbytes == kernels.packed_bytes((outputs, inputs), dtype)
         assert torch.equal(kernels.embed(torch.arange(outputs, dtype=torch.int32), packed).double(), weight)
         for rows in [*range(1, 14), 97, 200]:
             x, bias = torch.randn(rows, inputs + 3)[:, :inputs], torch.randn(outputs) if rows % 2 else None
@@ -60,7 +67,7 @@ def test_linear_and_embed(name, dtype):
 @pytest.mark.parametrize("name", BUILDS)
 def test_a_rows_result_does_not_depend_on_its_batch(name):
     kernels = make_kernels(name, torch.bfloat16)
-    packed, x = kernels.pack([torch.randn(70, 2000)]), torch.randn(100, 2000)
+    packed, x = pack(kernels, [torch.randn(70, 2000)]), torch.randn(100, 2000)
     assert torch.equal(kernels.linear(x[:1], packed, 70), kernels.linear(x, packed, 70)[:1])
 
 
@@ -84,17 +91,57 @@ def test_rms_norm_and_silu_mul(name, dtype, size):
 def test_experts(name, dtype, tokens, experts, top_k, inputs):
     kernels = make_kernels(name, dtype)
     parts = [(torch.randn(experts, height, inputs) / math.sqrt(inputs)).to(dtype) for height in (40, 35)]
-    packed, weights = kernels.pack(parts), torch.cat(parts, dim=1).double()
-    logits = (torch.rand(tokens, experts).argsort(dim=1) / 4).to(kernels.device, kernels.activation_dtype)  # no ties
+    packed, weights = pack(kernels, parts), torch.cat(parts, dim=1).double()
+    logits = (torch.rand(tokens, experts).argsort(dim=1) / 4).to(kernels.device)  # no ties
     best, chosen = exact(logits).topk(top_k)
-    routes = kernels.route(logits, top_k)
+    routes = kernels.route(logits, Routing(top_k))
     for rows in (tokens, tokens * top_k):
         x = randn(kernels, rows, inputs)
         each = exact(x).view(tokens, -1, inputs).expand(-1, top_k, -1)
         expected = torch.einsum("tk,tki,tkoi->to", best.softmax(dim=1), each, weights[chosen])
         assert_close(kernels.combine(kernels.routed_linear(x, packed, 75, routes), routes), expected, x.dtype)
-    spoilt = kernels.route(logits.fill_(math.nan), top_k)  # a graph's padding may hold anything
+    spoilt = kernels.route(logits.fill_(math.nan), Routing(top_k))  # a graph's padding may hold anything
     assert sorted(spoilt.order.tolist()) == list(range(tokens * top_k)) and spoilt.starts[-1] == tokens * top_k
+
+
+@pytest.mark.parametrize("name", BUILDS)
+@pytest.mark.parametrize(
+    "routing", [Routing(3, normalise=False), Routing(1, True, False), Routing(4, True, True, 2.5, 4, 2)]
+)
+def test_each_way_of_routing(name, routing):
+    kernels, logits = make_kernels(name, torch.float32), torch.randn(50, 12) * 2
+    bias = torch.randn(12) / 4 if routing.groups > 1 else None
+    ours, theirs = kernels.route(logits, routing, bias), EXACT.route(exact(logits), routing, exact(bias))
+    assert_close(ours.weights, theirs.weights, torch.float32)
+    assert torch.equal(ours.starts, theirs.starts)
+    for first, last in itertools.pairwise(ours.starts.tolist()):
+        assert set(ours.order[first:last].tolist()) == set(theirs.order[first:last].tolist())
+
+
+@each_fast
+@pytest.mark.parametrize(("bits", "block", "inputs"), [(4, (1, 32), 160), (4, (1, 8), 24), (8, (32, 128), 196)])
+def test_quantized_weights(name, dtype, bits, block, inputs):
+    kernels, outputs = make_kernels(name, dtype), 75
+    codes = torch.randint(256, (3, outputs, inputs * bits // 8), dtype=torch.uint8)
+    words = codes.masked_fill_((codes & 127 == 127) & (bits == 8), 1).view(torch.int32)  # but not E4M3's NaN
+    kind = dtype if bits == 4 else torch.float32
+    scales = (torch.rand(3, -(-outputs // block[0]), -(-inputs // block[1])) / (30 if bits == 4 else 1000)).to(kind)
+    weights = torch.stack(
+        [decode(Codes(*one, bits, block, outputs), torch.float64) for one in zip(words, scales, strict=True)]
+    )
+    if kernels.scales_each_output:
+        scales, block = scales.repeat_interleave(block[0], dim=1)[:, :outputs], (1, block[1])
+
+    def packed(experts):
+        return Codes(
+            pack(kernels, [words[experts]], torch.int32), pack(kernels, [scales[experts]], kind), bits, block, outputs
+        )
+
+    x, bias = randn(kernels, 53, inputs + 8)[:, :inputs], randn(kernels, outputs)
+    assert_close(kernels.coded_linear(x, packed(0), bias=bias), exact(x) @ weights[0].T + exact(bias), x.dtype)
+    logits = torch.rand(53, 3, device=kernels.device)
+    expected = torch.einsum("ti,tkoi->tko", exact(x), weights[logits.cpu().topk(2).indices]).flatten(0, 1)
+    assert_close(kernels.coded_linear(x, packed(slice(None)), kernels.route(logits, Routing(2))), expected, x.dtype)
 
 
 def layer_cache(kernels, pages, kv_heads, head_size):
@@ -106,7 +153,7 @@ def layer_cache(kernels, pages, kv_heads, head_size):
 class Paged:
     """Requests on shuffled pages, each with `past` tokens in the cache and `width` new ones. The rest is NaN."""
 
-    def __init__(self, kernels, spans, group, head_size, kv_heads=2):
+    def __init__(self, kernels, spans, group, head_size, kv_heads=2, tile_tokens=None):
         size, (past, widths) = kernels.page_size, np.array(spans, np.int32).T
         per_request = -(-int((past + widths).max()) // size)
         table = torch.randperm(len(spans) * per_request).view(len(spans), -1).int()
@@ -121,7 +168,7 @@ class Paged:
                 theirs[pages[places // size], :, places % size] = torch.randn(length, kv_heads, head_size).double()
             theirs.copy_(ours.copy_(theirs))
         slots, positions = np.repeat(np.arange(len(spans)), widths), np.repeat(past, widths) + ramps(widths)
-        short, long = cut_tiles(widths, *(max(1, rows // group) for rows in kernels.tile_rows))
+        short, long = cut_tiles(widths, *tile_tokens or (max(1, rows // group) for rows in kernels.tile_rows))
         short = np.concatenate([short, [[0, 0]]])  # a graph's padding
         tensors = [torch.as_tensor(part).int() for part in (slots, slots, positions, short, long, table)]
         self.exact_batch, self.batch = Batch(*tensors), Batch(*(part.to(kernels.device) for part in tensors))
@@ -162,6 +209,43 @@ def test_rope_and_attention(name, dtype, spans, group, head_size, normed):
     for processors in [1, 24] if name == "triton" else [None]:  # with the keys whole, then split
         kernels.processors = processors
         assert_close(kernels.attention(q, case.batch, case.cache, head_size**-0.5), expected, q.dtype)
+
+
+@each_fast
+@pytest.mark.parametrize("chunk", [128, 100])
+def test_attention_within_chunks_and_without_rope(name, dtype, chunk):
+    kernels = make_kernels(name, dtype)
+    case, turn = Paged(kernels, [(380, 24), (299, 2), (511, 1), (5, 1)], 2, 16, kv_heads=1), Unrotated(0.3, 100)
+    expected = case.reference.rope_and_cache(exact(case.qkv), case.exact_batch, case.exact_cache, turn, None)
+    q = kernels.rope_and_cache(case.qkv, case.batch, case.cache, turn, None)
+    assert_close(q, expected, q.dtype)
+    for ours, theirs in case.halves():
+        theirs.copy_(ours)
+    expected = case.reference.attention(exact(q), case.exact_batch, case.exact_cache, 0.25, chunk)
+    assert_close(kernels.attention(q, case.batch, case.cache, 0.25, chunk), expected, q.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, TRITON_HALF], ids=str)
+@pytest.mark.parametrize(("spans", "heads"), [([(60, 19), (0, 2)], 3), ([(130, 1), (31, 2)], 40)])
+def test_latent_attention(dtype, spans, heads):
+    kernels, latent, rope = make_kernels("triton", dtype), 40, 12
+    case = Paged(kernels, spans, 1, latent + rope, kv_heads=1, tile_tokens=kernels.latent_tile_tokens)
+    caches = [LayerCache(one.keys, one.keys[..., :latent]) for one in (case.cache, case.exact_cache)]
+    tokens, angles = len(case.qkv), torch.rand(200, rope // 2) * 7
+    q, absorbed = randn(kernels, tokens, heads, 4 + rope)[..., 4:], randn(kernels, tokens, heads, latent)
+    given = case.qkv[:, 8 : 8 + latent + rope], torch.cat([angles.cos(), angles.sin()], dim=1), randn(kernels, latent)
+    expected = exact(q)
+    case.reference.rope_and_cache_latents(
+        expected, exact(given[0]), case.exact_batch, caches[1], given[1], exact(given[2]), 0.01
+    )
+    kernels.rope_and_cache_latents(q, given[0], case.batch, caches[0], given[1].to(kernels.device), given[2], 0.01)
+    assert_close(q, expected, dtype)
+    assert torch.equal(caches[0].keys.isnan().cpu(), caches[1].keys.isnan())
+    assert_close(caches[0].keys.nan_to_num(), caches[1].keys.nan_to_num(), dtype)
+    caches[1].keys.copy_(caches[0].keys)
+    expected = case.reference.latent_attention(exact(absorbed), exact(q), case.exact_batch, caches[1], 0.1)
+    for kernels.processors in (1, 16):  # with the keys whole, then split
+        assert_close(kernels.latent_attention(absorbed, q, case.batch, caches[0], 0.1), expected, dtype)
 
 
 @pytest.mark.parametrize("name", ["torch", *BUILDS])
@@ -210,7 +294,7 @@ def test_sample_reports_broken_rows_and_spares_their_neighbours(name):
 
 def test_a_recording_replays_on_new_inputs_and_reuses_its_buffers():
     kernels = make_kernels("native", torch.bfloat16)
-    packed, x, addresses = kernels.pack([torch.randn(64, 32) / 4]), torch.zeros(3, 32), set()
+    packed, x, addresses = pack(kernels, [torch.randn(64, 32) / 4]), torch.zeros(3, 32), set()
 
     def forward():
         y = x

@@ -1,9 +1,5 @@
 """Our models against transformers."""
 
-import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 
@@ -12,11 +8,10 @@ from splitfire.checkpoint.config import read_model_config
 from splitfire.layers.builder import Builder
 from splitfire.layers.rope import rope_table
 from splitfire.models import build_model
-from splitfire.parallel.mesh import Mesh
-from splitfire.protocol.request import Request, Sampling
 
-from support.checkpoints import EMBEDDING_ROWS, VOCAB, edit_json, oracle_logits, write_checkpoint
-from support.engines import TRITON_HALF, make_engine, make_kernels, run
+from support.checkpoints import edit_json, oracle_logits, write_checkpoint
+from support.engines import TRITON_HALF, make_engine, make_kernels
+from support.logits import PROMPT, assert_matches_transformers, every_logprob, on_two_ranks
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
@@ -35,27 +30,12 @@ VARIANTS = {
     "granite": ("granite", GRANITE),
     "granitemoe": ("granitemoe", GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
 }
-PROMPT = random.Random(0).choices(range(VOCAB), k=90)
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
 def checkpoint(request, tmp_path_factory):
     family, overrides = VARIANTS[request.param]
     return write_checkpoint(tmp_path_factory.mktemp(request.param), family, torch.bfloat16, 0, "100KB", **overrides)
-
-
-def every_logprob(engine):
-    """The tokens, and [positions, rows] logprobs: over the prompt's chunks, then while decoding."""
-    request = Request("a", PROMPT, 4, Sampling(seed=1), logprobs=EMBEDDING_ROWS, score_prompt=True)
-    answer = run(engine, [request])["a"]
-    rows = [[value for _, value in sorted(entry.top)] for entry in answer.prompt_logprobs + answer.logprobs]
-    return PROMPT + answer.tokens, torch.tensor(rows)
-
-
-def assert_matches_transformers(folder, tokens, logprobs, tolerance):
-    expected = oracle_logits(folder, tokens[:-1]).log_softmax(dim=1)
-    assert expected.std() > 1
-    torch.testing.assert_close(logprobs, expected[:, :VOCAB], atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +51,9 @@ def assert_matches_transformers(folder, tokens, logprobs, tolerance):
 def test_logits_match_transformers(checkpoint, name, dtype, tolerance):
     config = read_model_config(checkpoint)
     kernels = make_kernels(name, dtype, config.head_size, config.num_attention_heads // config.kv_heads)
-    assert_matches_transformers(checkpoint, *every_logprob(make_engine(checkpoint, kernels, step_tokens=70)), tolerance)
+    work = (PROMPT[:72], 2) if name == "triton" else ()  # its interpreter is slow
+    engine = make_engine(checkpoint, kernels, step_tokens=70)
+    assert_matches_transformers(checkpoint, *every_logprob(engine, *work), tolerance)
 
 
 def test_logits_match_transformers_in_half_precision_on_triton(tiny):
@@ -80,22 +62,8 @@ def test_logits_match_transformers_in_half_precision_on_triton(tiny):
 
 
 def test_two_ranks_of_a_mesh_make_one_model(checkpoint):
-    barrier, partial_sums = threading.Barrier(2, timeout=60), [None, None]
-
-    def run_rank(rank):
-        def all_reduce(tensor):
-            partial_sums[rank] = tensor
-            barrier.wait()
-            total = partial_sums[0] + partial_sums[1]
-            barrier.wait()
-            return total
-
-        mesh = Mesh(rank, 2, all_reduce)
-        return every_logprob(make_engine(checkpoint, make_kernels("torch", torch.float64), mesh=mesh))
-
-    with ThreadPoolExecutor(2) as pool:
-        for result in pool.map(run_rank, range(2)):
-            assert_matches_transformers(checkpoint, *result, 2e-4)
+    for result in on_two_ranks(checkpoint):
+        assert_matches_transformers(checkpoint, *result, 2e-4)
 
 
 @pytest.mark.parametrize("type_key", ["rope_type", "type"])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +27,11 @@ from support.peers import evict_all, on_network
 from support.servers import serve, wait_for
 
 EXACT = "--dtype", "float64", "--device", "cpu", "--context", "4096"
+
+
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    wait_for(lambda: all(") T " in path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")))
 
 
 @pytest.mark.timeout(900)
@@ -75,7 +81,10 @@ def test_pages_come_back_from_the_stores_ssd(roomy, expected, tmp_path):
         server.wait_until_idle()
         assert server.stream(prompt_of(500), 5, cache_salt="") == expected(prompt_of(500), 5)
         assert server.metric('tier="store"') == 480
-        key = next(path.name for path in sorted(tmp_path.rglob("splitfire*"), key=os.path.getmtime))
+        key = next(
+            "splitfire" + path.name.split("splitfire")[1]
+            for path in sorted(tmp_path.rglob("*splitfire*"), key=os.path.getmtime)
+        )
         assert not any(one.is_memory_replica() for one in master.client.get_replica_desc(key))
 
 
@@ -96,9 +105,7 @@ def test_pages_that_a_frozen_peer_may_still_write_are_not_used_until_it_has(room
             assert run(engine, [request])["a"].hits == {"peer": 192}
             evict_all(engine)
 
-            monkeypatch.setattr(
-                _Segment, "_read", lambda *given: (os.kill(holder["pid"], signal.SIGSTOP), read(*given))
-            )
+            monkeypatch.setattr(_Segment, "_read", lambda *given: (freeze(holder["pid"]), read(*given)))
             engine.add(request)
             tokens = []
             wait_for(

@@ -23,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 from splitfire.checkpoint.config import ModelConfig, RopeConfig
 from splitfire.checkpoint.draft import DraftConfig
+from splitfire.checkpoint.quantization import Quantization
 from splitfire.engine import runner as runner_module
 from splitfire.engine.build import warm_up
 from splitfire.engine.memory import Tuning, plan_memory
@@ -120,6 +121,32 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
     config = ModelConfig(family, vocab, 4096, 14336, 2, heads, 32768, RopeConfig(), kv_heads, head_size)
     if family == "granitemoe":
         config = replace(config, intermediate_size=1024, num_local_experts=32, num_experts_per_tok=8)
+    if family == "llama4_text":
+        llama4 = {"attention_chunk_size": 8192, "use_qk_norm": True, "no_rope_layers": (1, 0)}
+        config = replace(config, intermediate_size=8192, num_local_experts=16, attn_temperature_tuning=True, **llama4)
+    if family.startswith("deepseek"):  # Kimi's attention
+        ranks = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+        experts = {
+            "num_local_experts": 32,
+            "num_experts_per_tok": 8,
+            "n_shared_experts": 1,
+            "n_group": 8,
+            "topk_group": 4,
+        }
+        coding = (
+            Quantization("fp8", (128, 128))
+            if "fp8" in family
+            else Quantization("int4", (1, 32), ("self_attn", "shared_experts"))
+        )
+        config = replace(
+            config,
+            model_type="deepseek_v3",
+            v_head_dim=128,
+            moe_intermediate_size=2048,
+            quantization=coding,
+            **ranks,
+            **experts,
+        )
     kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), head_size, heads // kv_heads)
     kernels.processors = 132
     model = build_model(Builder(kernels), config)
@@ -128,11 +155,11 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
     plan = plan_memory(model, Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), free=80 << 30)
     with Memory() as memory:
         for weight in model.weights + (model.head.weights if model.head else []):
-            weight.load(lambda piece: torch.empty(piece.own_shape, device="meta"))
+            weight.load(lambda piece: torch.empty(piece.own_shape, dtype=piece.dtype, device="meta"))
         weights = memory.total
         runner = runner_module.Runner(model, plan.capacity, vocab)
         resident = memory.peak = memory.total
-        warm_up(runner, plan.capacity, kernels.tile_rows[1] // model.group)
+        warm_up(runner, plan.capacity, model.tile_tokens[1])
         when_ready = len(compiled)
         steps = run_traffic(runner, plan.capacity, vocab)
     report = {

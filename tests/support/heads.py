@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from support.checkpoints import EMBEDDING_ROWS, oracle
+from support.engines import run
 
 
 def write_head(folder, layout, *, hidden=72, draft_vocab=150, taps=None, legacy=False, layer=(), **flags):
@@ -84,3 +85,22 @@ def dense_logits(target, tensors, tokens, guesses, taps, theta=10000, eps=1e-5, 
         logits.append(norm("norm", h) @ weights.get("lm_head.weight", model.lm_head.weight).T)
         states = torch.cat([states, norm("norm", h) if flags.get("norm_output") else h])
     return torch.cat(logits)
+
+
+def guessing(engine, request):
+    """For each step with guesses: the tokens before them, the guesses, and their logits."""
+    drafting, logits, steps = engine.runner.drafting, [], []
+    spread, commit = drafting._spread, engine.scheduler.commit
+    drafting._spread = lambda some: logits.append(some.float().cpu().clone()) or spread(some)
+
+    def noting(step, outcomes):
+        if drafts := step.rows[0].drafts:
+            steps.append((list(engine.scheduler._slots[step.rows[0].slot].tokens), drafts, torch.cat(logits)))
+            logits.clear()
+        return commit(step, outcomes)
+
+    engine.scheduler.commit = noting
+    answer = run(engine, [request])[request.id]
+    drafting._spread, engine.scheduler.commit = spread, commit
+    assert len(steps) > 2
+    return steps, answer

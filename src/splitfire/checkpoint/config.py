@@ -5,26 +5,16 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from splitfire.checkpoint.families import SUPPORTED, text_values, unsupported_feature
 from splitfire.checkpoint.files import read_json, typed
+from splitfire.checkpoint.quantization import Quantization, read_quantization
 from splitfire.errors import SplitfireError
 
 Count = Annotated[int, Meta(gt=0)]
+Size = Annotated[int, Meta(ge=0)]
 Positive = Annotated[float, Meta(gt=0)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
-# The families that `splitfire.models` implements, with what their configs mean by leaving a value out.
-FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": {"max_position_embeddings": 2048},
-    "qwen2": {"max_position_embeddings": 32768},
-    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
-    "granite": {"max_position_embeddings": 2048, "attention_multiplier": 1.0},
-    "granitemoe": {
-        "max_position_embeddings": 2048,
-        "attention_multiplier": 1.0,
-        "num_local_experts": 8,
-        "num_experts_per_tok": 2,
-    },
-}
 _ROPE_NEEDS = {
     "default": [],
     "linear": ["factor"],
@@ -33,7 +23,8 @@ _ROPE_NEEDS = {
 }
 
 
-class RopeConfig(Struct, frozen=True):
+# These two are part of a model's identity. Leaving defaults out lets them gain fields without losing any disk cache.
+class RopeConfig(Struct, frozen=True, omit_defaults=True):
     rope_type: str = "default"
     rope_theta: Positive = 10000.0
     factor: Positive = 1.0
@@ -48,7 +39,7 @@ class RopeConfig(Struct, frozen=True):
     mscale_all_dim: float = 0.0
 
 
-class ModelConfig(Struct, frozen=True):
+class ModelConfig(Struct, frozen=True, omit_defaults=True):
     model_type: str
     vocab_size: Count
     hidden_size: Count
@@ -70,6 +61,35 @@ class ModelConfig(Struct, frozen=True):
     residual_multiplier: Positive = 1.0
     attention_multiplier: Positive | None = None  # replaces one over the root of the head's size
     logits_scaling: Positive = 1.0  # a divisor
+    tensor_prefix: str = ""
+    quantization: Quantization | None = None
+    # Which layers have experts, and how those are chosen.
+    moe_intermediate_size: Count = 1
+    first_k_dense_replace: Size = 0
+    mlp_only_layers: tuple[int, ...] = ()
+    decoder_sparse_step: Count = 1
+    n_shared_experts: Size = 0
+    norm_topk_prob: bool = True
+    n_group: Count = 1
+    topk_group: Count = 1
+    routed_scaling_factor: Positive = 1.0
+    # Latent attention, if `kv_lora_rank` is not 0.
+    kv_lora_rank: Size = 0
+    q_lora_rank: Size = 0
+    qk_nope_head_dim: Size = 0
+    qk_rope_head_dim: Size = 0
+    v_head_dim: Size = 0
+    # Llama 4's.
+    intermediate_size_mlp: Count = 1
+    moe_layers: tuple[int, ...] | None = None
+    interleave_moe_layer_step: Count = 1
+    no_rope_layers: tuple[int, ...] = ()
+    no_rope_layer_interval: Count = 4
+    use_qk_norm: bool = False
+    attention_chunk_size: Size = 0
+    attn_temperature_tuning: bool = False
+    attn_scale: float = 0.1
+    floor_scale: Count = 8192
 
     @property
     def kv_heads(self) -> int:
@@ -78,6 +98,10 @@ class ModelConfig(Struct, frozen=True):
     @property
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rope_size(self) -> int:
+        return self.qk_rope_head_dim if self.kv_lora_rank else self.head_size
 
     @property
     def max_context(self) -> int:
@@ -108,22 +132,36 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def model_config(values: dict[str, Any], path: Path) -> ModelConfig:
-    raw = {key: value for key, value in values.items() if value is not None}
-    family = raw.get("model_type")
-    if not isinstance(family, str) or family not in FAMILY_DEFAULTS:
-        raise SplitfireError(f"{path}: model_type {family!r} is not supported; these are: {', '.join(FAMILY_DEFAULTS)}")
-    raw = FAMILY_DEFAULTS[family] | raw
-    if feature := _unsupported_feature(raw):
+    if (family := values.get("model_type")) not in SUPPORTED:
+        raise SplitfireError(f"{path}: model_type {family!r} is not supported; these are: {', '.join(SUPPORTED)}")
+    raw = text_values(values)
+    if feature := unsupported_feature(raw):
         raise SplitfireError(f"{path}: {feature} is not supported")
     derived = {"rope": _rope_values(raw, path), "dtype": raw.get("dtype") or raw.get("torch_dtype")}
-    config = typed(raw | derived, ModelConfig, path)
-    if config.num_attention_heads % config.kv_heads:
-        raise SplitfireError(f"{path}: num_attention_heads must be a multiple of num_key_value_heads")
-    if config.head_size % 2 or not config.head_size:
-        raise SplitfireError(f"{path}: head_dim must be even")
-    if config.num_experts_per_tok > config.num_local_experts:
-        raise SplitfireError(f"{path}: num_experts_per_tok cannot be more than num_local_experts")
+    quantization = read_quantization(raw["quantization_config"], path) if "quantization_config" in raw else None
+    config = typed(raw | derived | {"quantization": quantization}, ModelConfig, path)
+    if problem := _contradiction(config):
+        raise SplitfireError(f"{path}: {problem}")
     return config
+
+
+def _contradiction(config: ModelConfig) -> str | None:
+    if config.num_attention_heads % config.kv_heads:
+        return "num_attention_heads must be a multiple of num_key_value_heads"
+    if config.rope_size % 2 or not config.rope_size:
+        return f"{'qk_rope_head_dim' if config.kv_lora_rank else 'head_dim'} must be even"
+    if config.model_type == "deepseek_v3" and not (
+        config.kv_lora_rank and config.qk_nope_head_dim and config.v_head_dim
+    ):
+        return "kv_lora_rank, qk_nope_head_dim and v_head_dim must be above 0"
+    each, rest = divmod(config.num_local_experts, config.n_group)
+    if config.n_group > 1 and (rest or each < 2 or config.topk_group > config.n_group):
+        return "n_group must divide the experts into groups of two or more, and be at least topk_group"
+    if config.num_experts_per_tok > each * min(config.topk_group, config.n_group):
+        return "num_experts_per_tok cannot be more than num_local_experts, or than the chosen groups have"
+    if 0 < len(config.no_rope_layers) < config.num_hidden_layers:
+        return "no_rope_layers should have an entry for each layer"
+    return None
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:
@@ -135,19 +173,11 @@ def read_eos_ids(folder: Path) -> set[int]:
     """Every end token that either config names: they often differ, and each one ends a turn."""
     ids: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
-        value = typed(read_json(path, optional=True), _Eos, path).eos_token_id
-        ids.update(value if isinstance(value, list) else [value])
+        values = read_json(path, optional=True)
+        for section in (values, values.get("text_config")):
+            value = typed(section, _Eos, path).eos_token_id if isinstance(section, dict) else []
+            ids.update(value if isinstance(value, list) else [value])
     return ids
-
-
-def _unsupported_feature(raw: dict[str, Any]) -> str | None:
-    if "quantization_config" in raw:
-        return "a quantized checkpoint (quantization_config)"
-    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        return f"hidden_act {raw['hidden_act']!r}"
-    if raw.get("use_sliding_window") and raw.get("sliding_window"):
-        return "sliding-window attention (use_sliding_window)"
-    return None
 
 
 def _rope_values(raw: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """An EAGLE-3 head's config, in SpecForge's layout or that of `speculators`, checked against its target's."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -38,17 +38,19 @@ def draft_files(folder: Path) -> list[Path]:
 
 def read_draft_config(folder: Path, target: ModelConfig) -> DraftConfig:
     path = folder / "config.json"
-    raw = {key: value for key, value in read_json(path).items() if value is not None}
+    values = read_json(path)
+    raw = {key: value for key, value in values.items() if value is not None}
     if (kind := raw.get("speculators_model_type", "eagle3")) != "eagle3":
         raise SplitfireError(f"{folder} is a draft of type {kind!r}, but only EAGLE-3 heads are supported")
-    layer = raw.get("transformer_layer_config", raw)
-    if not isinstance(layer, dict) or layer.get("kv_lora_rank"):
-        raise SplitfireError(f"{path}: only a head with plain grouped-query attention is supported")
+    layer = raw.get("transformer_layer_config", values)
+    if not isinstance(layer, dict):
+        raise SplitfireError(f"{path}: transformer_layer_config should be an object")
+    layer = layer | {"model_type": "deepseek_v3"} if layer.get("kv_lora_rank") else {"model_type": "llama"} | layer
     # A head that was trained with a sliding window sees all of a longer context. That can only cost it some guesses.
-    layer = model_config({"model_type": "llama"} | layer | {"use_sliding_window": False}, path)
+    layer = model_config(layer | {"use_sliding_window": False}, path)
     sizes = {"draft_vocab_size": layer.vocab_size, "target_hidden_size": layer.hidden_size}
     nested = raw.get("eagle_config")
-    values: dict[str, Any] = sizes | (nested if isinstance(nested, dict) else {}) | raw
+    values = sizes | (nested if isinstance(nested, dict) else {}) | raw
     config = typed(values | {"layer": layer, "taps": values.get(_TAPS) or default_taps(target)}, DraftConfig, path)
     # SpecForge numbers the layers by their outputs, though some of its heads list the usual inputs instead.
     if "speculators_model_type" not in raw and config.taps != default_taps(target):

@@ -9,6 +9,7 @@ from pathlib import Path
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import draft_files
 from splitfire.checkpoint.files import INDEX, indexed_shards, weight_files
+from splitfire.checkpoint.vocabulary import tokenizer_file
 from splitfire.errors import SplitfireError, first_line
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,7 @@ _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -74,7 +76,7 @@ def _model_files(folder: Path) -> list[Path]:
 
 
 def _text_files(folder: Path) -> list[Path]:
-    return [folder / "tokenizer.json", folder / "tokenizer_config.json"]
+    return [tokenizer_file(folder), folder / "tokenizer_config.json"]
 
 
 def _download(name: str) -> Path:

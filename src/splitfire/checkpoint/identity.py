@@ -12,6 +12,7 @@ import msgspec
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import draft_files
 from splitfire.checkpoint.files import read_text, weight_files
+from splitfire.checkpoint.vocabulary import tokenizer_file
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -19,7 +20,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 def fingerprint(folder: Path) -> str:
     """A digest of the config and the weights. It reads every byte the first time that it meets a local folder."""
     digests = sorted(_file_digest(path.resolve()) for path in weight_files(folder))
-    return hashlib.sha256(msgspec.json.encode([read_model_config(folder), digests])).hexdigest()
+    return hashlib.sha256(msgspec.json.encode([read_model_config(folder), digests], order="sorted")).hexdigest()
 
 
 def draft_fingerprint(folder: Path) -> str:
@@ -28,7 +29,7 @@ def draft_fingerprint(folder: Path) -> str:
 
 
 def tokenizer_fingerprint(folder: Path) -> str:
-    return hashlib.sha256(read_text(folder / "tokenizer.json").encode()).hexdigest()
+    return hashlib.sha256(read_text(tokenizer_file(folder)).encode()).hexdigest()
 
 
 def _file_digest(path: Path) -> str:

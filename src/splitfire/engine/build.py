@@ -26,7 +26,7 @@ _CPU_STEP_WORK = 2e11  # weight bytes times tokens: a few seconds, however large
 
 def default_tuning(model: Decoder, *, speculate: bool) -> Tuning:
     # A longer row would be a long tile, which no graph holds.
-    drafts = min(_MOST_DRAFTS, max(1, model.kernels.tile_rows[1] // model.group - 1)) if speculate else 0
+    drafts = min(_MOST_DRAFTS, max(1, model.tile_tokens[1] - 1)) if speculate else 0
     if model.kernels.device.type == "cuda":
         return Tuning(slots=256, step_tokens=8192, depth=2, drafts=drafts)
     # The host's cores are the device, so there is nothing to overlap with.

@@ -25,7 +25,7 @@ class Drafting:
         self, head: EagleHead, kernels: Kernels, cache: LayerCache, slots: Slots, sampler: Sampler, vocab_size: int
     ) -> None:
         layer, (rows, context), device = head.config.layer, slots.tokens.shape, kernels.device
-        cos_sin = rope_table(layer.rope, layer.head_size, context, device)
+        cos_sin = rope_table(layer.rope, layer.rope_size, context, device)
         self._absorb = Graphs(kernels, partial(head.absorb, cache=cache, cos_sin=cos_sin))
         self._forward = Graphs(kernels, partial(head.forward, cache=cache, cos_sin=cos_sin))
         self._head = head

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from splitfire.checkpoint.files import read_text
+from splitfire.checkpoint.vocabulary import tokenizer_source
 from splitfire.engine.sampler import Masks
 from splitfire.errors import first_line
 from splitfire.protocol.request import Request
@@ -17,7 +17,7 @@ class Grammars:
     """`compile` is slow and may be called from any thread. The rest belongs to the engine's loop."""
 
     def __init__(self, folder: Path, eos_ids: list[int], vocab_size: int) -> None:
-        self._source = read_text(folder / "tokenizer.json")  # now, since the folder may be gone by the first use
+        self._source = tokenizer_source(folder)  # now, since the folder may be gone by the first use
         self._eos_ids = eos_ids
         self._mask_bytes = -(-vocab_size // 32) * 4
         self._lock = threading.Lock()

@@ -42,8 +42,10 @@ def plan_memory(model: Decoder, tuning: Tuning, options: WorkerOptions, free: in
     config, spec, on_gpu = model.config, model.kv_spec, model.kernels.device.type == "cuda"
     if options.context and options.context > config.max_context:
         raise SplitfireError(f"--context is {options.context:,} but the model's is {config.max_context:,}: lower it")
-    context = options.context or config.max_context
     weights = sum(weight.nbytes for weight in [*model.weights, *(model.head.weights if model.head else ())])
+    # Tables for a context of millions of tokens would take gigabytes from KV that could never hold it.
+    most_pages = max(1, (options.kv_bytes or free - weights) // spec.page_bytes)
+    context = options.context or min(config.max_context, most_pages * spec.page_size)
     step = _step_bytes(model, tuning, context)
     room = free - weights - step - _table_bytes(model, tuning, context) - on_gpu * _gpu_reserve(model)
     if room < 2 * spec.page_bytes:
@@ -83,10 +85,10 @@ def _gpu_reserve(model: Decoder) -> int:
 
 
 def _table_bytes(model: Decoder, tuning: Tuning, context: int) -> int:
-    size = 4 * context * model.config.head_size + Slots.bytes_for(tuning.slots, context, model.kv_spec.page_size)
+    size = 4 * context * model.config.rope_size + Slots.bytes_for(tuning.slots, context, model.kv_spec.page_size)
     if head := model.head:
         states = (tuning.slots + 1) * head.config.layer.hidden_size * model.kernels.activation_dtype.itemsize
-        size += 4 * context * head.config.layer.head_size + states
+        size += 4 * context * head.config.layer.rope_size + states
     return size
 
 

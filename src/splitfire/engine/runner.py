@@ -96,8 +96,8 @@ class Runner:
         self._vocab_size = vocab_size
         self.memory = PageMemory(model.kv_spec, capacity.pages + 1, kernels)  # the last is the spare slot's
         self.caches = self.memory.layers
-        self.cos_sin = rope_table(config.rope, config.head_size, capacity.context, self._device)
-        self.slots = Slots(capacity, kernels, model.group)
+        self.cos_sin = rope_table(config.rope, config.rope_size, capacity.context, self._device)
+        self.slots = Slots(capacity, kernels, model.tile_tokens)
         self._sampler = Sampler(kernels, capacity.slots, self.slots.tokens)
         self._graphs = Graphs(kernels, partial(model.forward, caches=self.caches, cos_sin=self.cos_sin))
         self.drafting = None

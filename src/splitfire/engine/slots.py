@@ -15,11 +15,11 @@ from splitfire.scheduler.step import Step
 class Slots:
     """One more slot than the scheduler knows of takes a graph's padding. It stays empty and has its own page."""
 
-    def __init__(self, capacity: Capacity, kernels: Kernels, group: int) -> None:
+    def __init__(self, capacity: Capacity, kernels: Kernels, tile_tokens: tuple[int, int]) -> None:
         self._spare = capacity.slots
         self._device = device = kernels.device
         self._graph_sizes = kernels.graph_sizes
-        self._tile_tokens = [rows // group or 1 for rows in kernels.tile_rows]
+        self._tile_tokens = tile_tokens
         rows, columns = capacity.slots + 1, -(-capacity.context // capacity.page_size)
         self.tokens = torch.zeros((rows, capacity.context), dtype=torch.int32, device=device)
         self.lengths = torch.zeros(rows, dtype=torch.int32, device=device)  # of the KV, exactly

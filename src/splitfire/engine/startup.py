@@ -49,7 +49,7 @@ def start_engine(start: Start, digests: Digests) -> tuple[Engine, Ready]:
         engine = build_engine(model, start, plan, tuning.depth, b"")
         if device.type == "cuda":  # one segment for every step to cut up, or ever larger ones would pile up
             torch.empty(plan.step, dtype=torch.uint8, device=device)
-        warm_up(engine.runner, capacity, kernels.tile_rows[1] // model.group)
+        warm_up(engine.runner, capacity, model.tile_tokens[1])
     except torch.OutOfMemoryError:
         raise SplitfireError("the GPU ran out of memory while loading: lower --kv-memory") from None
     # Until the digests are known, pages get keys that mean nothing outside this machine's workers.

@@ -10,18 +10,33 @@ from splitfire.errors import SplitfireError
 from splitfire.kv.disk import DiskTier
 from splitfire.kv.host import HostTier
 from splitfire.kv.lasting import LastingTier
+from splitfire.kv.mooncake import library
 from splitfire.kv.mooncake.store import StoreTier
-from splitfire.protocol.messages import Seat, TierOptions
+from splitfire.protocol.messages import Seat, TierOptions, WorkerOptions
 from splitfire.sizes import format_size
+
+
+def check_tiers(options: WorkerOptions, seat: Seat) -> None:
+    """Refuse what can be refused before the model loads."""
+    tiers, free = options.tiers, free_bytes(torch.device("cpu"), seat.share[1])
+    if tiers.host_bytes + tiers.store_bytes > free:
+        flags = ["--host-cache"] * bool(tiers.host_bytes) + ["--mooncake-memory"] * bool(tiers.store_bytes)
+        raise SplitfireError(f"{' with '.join(flags)} is more than the {format_size(free)} free for a worker")
+    for flag, folder in (("--disk-cache", tiers.disk_folder), ("--mooncake-ssd", tiers.store_ssd_folder)):
+        try:
+            if folder:
+                Path(folder).mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise SplitfireError(f"{flag} {folder} cannot be used: {error.strerror}") from None
+    if tiers.store:
+        library.load("store", "--mooncake-store")
+    if options.transport == "mooncake":
+        library.load("engine", "--transport mooncake")
 
 
 def add_tiers(pager: Pager, options: TierOptions, seat: Seat) -> dict[str, str]:
     """Returns each one's scope, by name."""
     memory, stamps = pager.engine.runner.memory, pager.engine.scheduler.pool.stamps
-    free = free_bytes(torch.device("cpu"), seat.share[1]) - memory.pages.nbytes * memory.pages.is_cpu
-    if options.host_bytes + options.store_bytes > max(0, free):
-        flags = ["--host-cache"] * bool(options.host_bytes) + ["--mooncake-memory"] * bool(options.store_bytes)
-        raise SplitfireError(f"{' with '.join(flags)} is more than the {format_size(max(0, free))} free for a worker")
     scopes = {}
     if options.host_bytes:
         if options.host_bytes < memory.page_bytes:

@@ -14,7 +14,7 @@ from splitfire.engine.link import GatewayLink
 from splitfire.engine.loop import Engine
 from splitfire.engine.pager import Pager
 from splitfire.engine.startup import start_engine
-from splitfire.engine.tiers import add_tiers
+from splitfire.engine.tiers import add_tiers, check_tiers
 from splitfire.protocol.keys import short_key
 from splitfire.protocol.messages import HEARTBEAT_S, Abort, Await, Changes, Ready, Report, Start, Submit, ToWorker
 from splitfire.protocol.request import Event, Request
@@ -44,6 +44,7 @@ class Worker:
 
     @classmethod
     def start(cls, start: Start, digests: Digests, inbox: SimpleQueue[ToWorker | None]) -> Self:
+        check_tiers(start.options, start.seat)
         worker = cls(*start_engine(start, digests), digests, inbox)
         worker.ready = replace(worker.ready, tiers=add_tiers(worker.pager, start.options.tiers, start.seat))
         return worker

@@ -119,7 +119,7 @@ class Fleet:
         if self.weights not in (None, own.weights):
             return "it has other weights, or another config, than the fleet: give it the same MODEL"
         if self.tokenizer not in (None, own.tokenizer):
-            return "it has another tokenizer.json than the fleet: give it the same MODEL"
+            return "it has another tokenizer than the fleet: give it the same MODEL"
         others = (one.ready.identity for one in self._present() if one.id != ready.id and one.ready.identity.known)
         return _difference(own, next(others, own))
 

@@ -27,7 +27,7 @@ class LayerCache:
     """One layer's pages. The strides are the kernels' own business."""
 
     keys: Tensor  # [pages, kv_heads, page_size, head_size]
-    values: Tensor  # the same
+    values: Tensor  # the same; for latents, the start of each key
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,37 @@ class HeadNorm:
     query: Tensor  # [head_size]
     key: Tensor
     eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Unrotated:
+    """Instead of rope, a query is multiplied by 1 + growth * ln(1 + (position + 1) // period)."""
+
+    growth: float
+    period: int
+
+
+@dataclass(frozen=True, slots=True)
+class Codes:
+    """Quantized weights, in the kernels' own layout. A weight is its code's value times its block's scale."""
+
+    words: Tensor  # [outputs, inputs * bits / 32] int32, or that for each expert; the first input has the lowest bits
+    scales: Tensor  # [outputs / block[0], inputs / block[1]], rounded up
+    bits: int  # 4 is an integer plus 8, and 8 is E4M3
+    block: tuple[int, int]  # the second is a power of two
+    outputs: int
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How experts are chosen. Groups are ranked by their two best, and only the `top_groups` are chosen from."""
+
+    top_k: int
+    sigmoid: bool = False  # scores are each logit's sigmoid, not a softmax over all
+    normalise: bool = True  # the chosen ones' weights add up to `scale`
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,13 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, Routes
+from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Routing, Unrotated
+
+T = TypeVar("T")
 
 _WIDEN_ELEMENTS = 1 << 19  # weights converted at a time: few enough to still be in cache for the matmul
 
@@ -18,6 +22,8 @@ class Kernels:
     page_size = 32
     transposes_keys = False  # whether a head's keys lie in a page as [head_size, page_size]
     tile_rows = (16, 256)  # (token, head) pairs in a short tile and in a long one
+    latent_tile_tokens = (16, 64)  # the same for latent attention, in tokens
+    scales_each_output = False  # whether quantized weights need a scale for each output, not for a band of them
     graph_sizes: tuple[int, ...] = ()  # token counts worth capturing; a step is padded up to the next one
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -41,15 +47,20 @@ class Kernels:
             keys = keys.flatten(2).unflatten(2, (head_size, self.page_size)).transpose(2, 3)
         return LayerCache(keys, values)
 
-    def packed_bytes(self, outputs: int, inputs: int) -> int:
-        return outputs * inputs * self.weight_dtype.itemsize
+    def latent_cache(self, columns: Tensor, width: int, latent: int) -> LayerCache:
+        """The same for latent attention, where a token has one key, and its value is the start of that."""
+        keys = columns.unflatten(1, (1, self.page_size, width))
+        return LayerCache(keys, keys[..., :latent])
 
-    def pack(self, parts: list[Tensor]) -> Tensor:
-        """Join [outputs, inputs] or [experts, outputs, inputs] weights along their outputs, in our own layout."""
-        (*experts, _, inputs), heights = parts[0].shape, [part.shape[-2] for part in parts]
-        packed = torch.empty((*experts, sum(heights), inputs), dtype=self.weight_dtype, device=self.device)
-        for rows, part in zip(packed.split(heights, dim=-2), parts, strict=True):
-            rows.copy_(part)
+    def packed_bytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+        return math.prod(shape) * dtype.itemsize
+
+    def pack(self, shape: tuple[int, ...], dtype: torch.dtype, parts: Iterable[Tensor]) -> Tensor:
+        """[outputs, inputs] or [experts, outputs, inputs] in our own layout, from runs of outputs in their order."""
+        packed, first = torch.empty(shape, dtype=dtype, device=self.device), 0
+        for part in (one.flatten(0, -2) for one in parts):
+            packed.flatten(0, -2)[first : first + len(part)] = part
+            first += len(part)
         return packed
 
     def embed(self, ids: Tensor, packed: Tensor) -> Tensor:
@@ -62,20 +73,40 @@ class Kernels:
         out = torch.cat([functional.linear(x, block.to(x.dtype)) for block in blocks], dim=1)
         return out if bias is None else out + bias
 
-    def route(self, logits: Tensor, top_k: int) -> Routes:
-        """Give each token its `top_k` experts, weighted by a softmax over their logits."""
-        best, chosen = logits.to(self.exact_dtype).topk(top_k, dim=1)
+    def exact_linear(self, x: Tensor, packed: Tensor, outputs: int) -> Tensor:
+        """In `exact_dtype`."""
+        return self.linear(x.to(self.exact_dtype), packed, outputs)
+
+    def coded_linear(self, x: Tensor, codes: Codes, routes: Routes | None = None, bias: Tensor | None = None) -> Tensor:
+        """`linear` or, with routes, `routed_linear`, by quantized weights."""
+        if not routes:
+            return functional.linear(x, decode(codes, x.dtype), bias)
+        each = (
+            replace(codes, words=words, scales=scales) for words, scales in zip(codes.words, codes.scales, strict=True)
+        )
+        return _by_expert(x, each, codes.outputs, routes, self.coded_linear)
+
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> Routes:
+        """Give each token its experts. `bias` is added to the scores to choose by them, but not to weigh."""
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
+        merits = logits if bias is None else scores + bias
+        if routing.top_groups < routing.groups:
+            grouped = merits.unflatten(1, (routing.groups, -1))
+            ranked = grouped.topk(2, dim=2).values.sum(dim=2).topk(routing.groups - routing.top_groups, largest=False)
+            merits = grouped.scatter(1, ranked.indices[..., None].expand(-1, -1, grouped.shape[2]), -math.inf).flatten(
+                1
+            )
+        chosen = merits.topk(routing.top_k, dim=1).indices
+        weights = scores.gather(1, chosen)
+        if routing.normalise:
+            weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
         experts, order = chosen.flatten().sort()
         starts = torch.searchsorted(experts, torch.arange(logits.shape[1] + 1, device=logits.device), out_int32=True)
-        return Routes(best.softmax(dim=1).to(logits.dtype), order.int(), starts)
+        return Routes((weights * routing.scale).to(self.activation_dtype), order.int(), starts)
 
     def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
         """[choices, outputs]: each choice's input times its expert. `x` has a row for each token, or each choice."""
-        out = torch.empty((len(routes.order), outputs), dtype=x.dtype, device=x.device)
-        for weights, (first, last) in zip(packed, itertools.pairwise(routes.starts.tolist()), strict=True):
-            if len(choices := routes.order[first:last]):
-                out[choices] = self.linear(x[choices // (len(out) // len(x))], weights, outputs)
-        return out
+        return _by_expert(x, packed, outputs, routes, lambda rows, weights: self.linear(rows, weights, outputs))
 
     def combine(self, results: Tensor, routes: Routes) -> Tensor:
         """Each token's weighted sum of its choices' results."""
@@ -87,6 +118,10 @@ class Kernels:
             residual.add_(update, alpha=scale)
         return _normalise(residual.to(self.exact_dtype), weight, eps).to(residual.dtype)
 
+    def add(self, x: Tensor, more: Tensor) -> Tensor:
+        """`x` may be overwritten."""
+        return x.add_(more)
+
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         """A new tensor with their columns side by side."""
         return torch.cat(list(parts), dim=1)
@@ -96,29 +131,65 @@ class Kernels:
         return (functional.silu(gate) * up).to(gate_up.dtype)
 
     def rope_and_cache(
-        self, qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, norm: HeadNorm | None
+        self, qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor | Unrotated, norm: HeadNorm | None
     ) -> Tensor:
         """Rotate queries and keys, write keys and values to their pages, and return the queries.
 
         `qkv` is [tokens, (heads + 2 * kv_heads) * head_size], and may be overwritten. `cos_sin` is
         [positions, head_size]: cosines, then sines.
         """
-        _, kv_heads, page_size, head_size = cache.keys.shape
+        _, kv_heads, _, head_size = cache.keys.shape
         heads = qkv.to(self.exact_dtype).unflatten(1, (-1, head_size))
         q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
         if norm:
             q, k = _normalise(q, norm.query, norm.eps), _normalise(k, norm.key, norm.eps)
-        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=2)
-        pages, places = batch.page_table[batch.slots, batch.positions // page_size], batch.positions % page_size
-        largest = torch.finfo(self.kv_dtype).max
-        cache.keys[pages, :, places] = _rotate(k, cos, sin).clamp(-largest, largest).to(self.kv_dtype)
-        cache.values[pages, :, places] = v.clamp(-largest, largest).to(self.kv_dtype)
-        return _rotate(q, cos, sin).flatten(1).to(qkv.dtype)
+        if isinstance(cos_sin, Unrotated):
+            periods = ((batch.positions + 1) // cos_sin.period).to(q.dtype)
+            q = q * (1 + cos_sin.growth * periods.log1p())[:, None, None]
+        else:
+            cos, sin = cos_sin[batch.positions, None].chunk(2, dim=2)
+            q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
+        _write(cache.keys, k, batch)
+        _write(cache.values, v, batch)
+        return torch.flatten(q, 1).to(qkv.dtype)
 
-    def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
-        """Causal attention of [tokens, heads * head_size] queries over their requests' pages."""
+    def rope_and_cache_latents(
+        self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
+    ) -> None:
+        """Rotate [tokens, heads, rope] queries in place. Write each latent, normalised, with its rope part rotated.
+
+        Here rope turns adjacent pairs.
+        """
+        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=2)
+
+        def rotate(x: Tensor) -> Tensor:
+            halves = torch.cat([x[..., ::2], x[..., 1::2]], dim=2).to(self.exact_dtype)
+            return torch.stack(_rotate(halves, cos, sin).chunk(2, dim=2), dim=3).flatten(2)
+
+        q.copy_(rotate(q))
+        latent, rope = latents[:, None].to(self.exact_dtype).split([len(weight), q.shape[2]], dim=2)
+        _write(cache.keys, torch.cat([_normalise(latent, weight, eps), rotate(rope)], dim=2), batch)
+
+    def per_head(self, x: Tensor, weights: Tensor) -> Tensor:
+        """[tokens, heads, inputs] times [heads, inputs, outputs]."""
+        out = x.new_empty((*x.shape[:2], weights.shape[2]))
+        torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))
+        return out
+
+    def latent_attention(
+        self, absorbed: Tensor, rotated: Tensor, batch: Batch, cache: LayerCache, scale: float
+    ) -> Tensor:
+        """The queries come as [tokens, heads, latent] and [tokens, heads, rope]. The result is like the first."""
+        q = torch.cat([absorbed, rotated], dim=2).flatten(1)
+        return Kernels.attention(self, q, batch, cache, scale).view_as(absorbed)
+
+    def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float, chunk: int = 0) -> Tensor:
+        """Causal attention of [tokens, heads * head_size] queries over their requests' pages.
+
+        With a `chunk`, positions see each other only within the same run of that many.
+        """
         _, _, page_size, head_size = cache.keys.shape
-        out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+        out = q.new_empty((len(q), q.shape[1] // head_size * cache.values.shape[3]))
         for first, count in torch.cat([batch.short_tiles, batch.long_tiles]).tolist():
             if not count:
                 continue
@@ -127,7 +198,8 @@ class Kernels:
             pages = batch.page_table[batch.slots[first], : -(-length // page_size)]
             k, v = (part[pages].transpose(0, 1).flatten(1, 2)[:, :length] for part in (cache.keys, cache.values))
             queries = q[first : first + count].unflatten(1, (-1, head_size)).transpose(0, 1)
-            visible = torch.arange(length, device=q.device) <= positions[:, None]
+            earlier, own = torch.arange(length, device=q.device), positions[:, None]
+            visible = (earlier <= own) & (earlier >= own - own % chunk) if chunk else earlier <= own
             exact = (part[None].to(self.exact_dtype) for part in (queries, k, v))
             mixed = functional.scaled_dot_product_attention(
                 next(exact), next(exact), next(exact), visible, scale=scale, enable_gqa=True
@@ -163,6 +235,32 @@ class Kernels:
         captured function runs.
         """
         return forward
+
+
+def decode(codes: Codes, dtype: torch.dtype) -> Tensor:
+    """One matrix in the reference's layout, as plain weights."""
+    if codes.bits == 4:
+        values = (codes.words[..., None] >> torch.arange(0, 32, 4, device=codes.words.device) & 15).flatten(1) - 8
+    else:
+        values = codes.words.view(torch.float8_e4m3fn)
+    scales = codes.scales.repeat_interleave(codes.block[0], 0).repeat_interleave(codes.block[1], 1)
+    return values.to(dtype) * scales[: len(values), : values.shape[1]].to(dtype)
+
+
+def _by_expert(
+    x: Tensor, experts: Iterable[T], outputs: int, routes: Routes, multiply: Callable[[Tensor, T], Tensor]
+) -> Tensor:
+    out = x.new_empty((len(routes.order), outputs))
+    for weights, (first, last) in zip(experts, itertools.pairwise(routes.starts.tolist()), strict=True):
+        if len(choices := routes.order[first:last]):
+            out[choices] = multiply(x[choices // (len(out) // len(x))], weights)
+    return out
+
+
+def _write(pages: Tensor, heads: Tensor, batch: Batch) -> None:
+    size, largest = pages.shape[2], torch.finfo(pages.dtype).max
+    own = batch.page_table[batch.slots, batch.positions // size]
+    pages[own, :, batch.positions % size] = heads.clamp(-largest, largest).to(pages.dtype)
 
 
 def gumbel_noise(seeds: Tensor, positions: Tensor, vocab_size: int) -> Tensor:

@@ -20,8 +20,13 @@ class PageMemory:
     def __init__(self, spec: KvSpec, count: int, kernels: Kernels) -> None:
         elements = kernels.allocate_pages(count, spec.page_bytes // spec.dtype.itemsize)
         layers = [part for part in spec.parts for _ in range(part.layers)]
-        columns = elements.split([2 * len(part.own_heads) * spec.page_size * part.head_size for part in layers], dim=1)
-        self.layers = [kernels.layer_cache(own, part.head_size) for own, part in zip(columns, layers, strict=True)]
+        columns = elements.split([spec.page_size * part.token_elements for part in layers], dim=1)
+        self.layers = [
+            kernels.latent_cache(own, part.head_size, part.latent)
+            if part.latent
+            else kernels.layer_cache(own, part.head_size)
+            for own, part in zip(columns, layers, strict=True)
+        ]
         self.pages = elements.view(torch.uint8)  # [count, page_bytes]
         self.page_bytes = spec.page_bytes
         # Of another priority than the streams that graphs are captured on, so never the same one.

@@ -10,14 +10,21 @@ import torch
 class KvPart:
     """A run of layers that cache the same shape: keys and values of [heads, page_size, head_size].
 
-    A draft head's row depends on the token after it too, so a page's last one depends on a token outside the page.
+    With latent attention there are only keys, whose first `latent` numbers are the values too. A draft head's row
+    depends on the token after it as well, so a page's last one depends on a token outside the page.
     """
 
-    kind: Literal["gqa", "draft"]
+    kind: Literal["gqa", "mla", "draft"]
     layers: int
     heads: int
     head_size: int
     own_heads: range  # those that this rank holds
+    latent: int = 0
+
+    @property
+    def token_elements(self) -> int:
+        """In one layer, on this rank."""
+        return (1 if self.latent else 2) * len(self.own_heads) * self.head_size
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class KvSpec:
     @property
     def page_bytes(self) -> int:
         """On this rank."""
-        per_token = sum(2 * part.layers * len(part.own_heads) * part.head_size for part in self.parts)
+        per_token = sum(part.layers * part.token_elements for part in self.parts)
         return per_token * self.page_size * self.dtype.itemsize
 
     def bytes_for(self, tokens: int) -> int:

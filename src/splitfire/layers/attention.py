@@ -1,12 +1,16 @@
 """Grouped-query attention over paged KV."""
 
+from typing import Literal
+
 from torch import Tensor
 
 from splitfire.checkpoint.config import ModelConfig
-from splitfire.kernels.batch import Batch, HeadNorm, LayerCache
+from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, Unrotated
+from splitfire.kv.spec import KvPart
 from splitfire.layers.builder import Builder
 from splitfire.layers.linear import SplitInputs, SplitOutputs
-from splitfire.weights.formats import Piece
+from splitfire.weights.formats import Ones, Vector
+from splitfire.weights.pieces import Piece
 
 
 class Attention:
@@ -16,9 +20,12 @@ class Attention:
         name: str,
         config: ModelConfig,
         *,
-        qkv_bias: bool,
-        out_bias: bool,
-        head_norm: bool = False,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        head_norm: Literal["learnt", "unweighted"] | None = None,
+        pairs: bool = False,  # whether rope turns adjacent outputs together, not a head's two halves
+        unrotated: Unrotated | None = None,
+        chunk: int = 0,
         inputs: int | None = None,
     ) -> None:
         size, hidden = config.head_size, config.hidden_size
@@ -27,21 +34,28 @@ class Attention:
         queries = config.num_attention_heads * size, range(heads.start * size, heads.stop * size)
         keys = config.kv_heads * size, range(kv_heads.start * size, kv_heads.stop * size)
         projections = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        self._qkv = SplitOutputs(build, projections, inputs or hidden, qkv_bias)
+        self._qkv = SplitOutputs(
+            build, projections, inputs or hidden, qkv_bias, dict.fromkeys(list(projections)[:2], size * pairs)
+        )
         self._out = SplitInputs(build, f"{name}.o_proj", hidden, *queries, out_bias)
-        self._norms = [build.vector(Piece(f"{name}.{which}_norm.weight", (size,))) for which in "qk" if head_norm]
+        self._norms: list[Vector | Ones] = [build.ones(size)] * 2 if head_norm == "unweighted" else []
+        if head_norm == "learnt":
+            self._norms = [build.vector(Piece(f"{name}.{which}_norm.weight", (size,))) for which in "qk"]
+        self._unrotated = unrotated
+        self._chunk = chunk
         self._kernels = build.kernels
         self._eps = config.rms_norm_eps
         self._scale = config.attention_multiplier or size**-0.5
-        self.kv_heads = kv_heads
-        self.group = len(heads) // len(kv_heads)
+        self.kv_part = KvPart("gqa", 1, config.kv_heads, size, kv_heads)
+        short, long = (rows // (len(heads) // len(kv_heads)) or 1 for rows in build.kernels.tile_rows)
+        self.tile_tokens = short, long
         self.widest = 2 * (len(heads) + len(kv_heads)) * size  # activations alive at once, per token
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor) -> Tensor:
         q = self.remember(x, batch, cache, cos_sin)
-        return self._out(self._kernels.attention(q, batch, cache, self._scale))
+        return self._out(self._kernels.attention(q, batch, cache, self._scale, self._chunk))
 
     def remember(self, x: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor) -> Tensor:
         """Write the tokens' keys and values, and return their queries."""
         norm = HeadNorm(self._norms[0].tensor, self._norms[1].tensor, self._eps) if self._norms else None
-        return self._kernels.rope_and_cache(self._qkv(x), batch, cache, cos_sin, norm)
+        return self._kernels.rope_and_cache(self._qkv(x), batch, cache, self._unrotated or cos_sin, norm)

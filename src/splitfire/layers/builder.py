@@ -1,10 +1,18 @@
-"""What a layer is given to build itself with: kernels, the mesh and a weight format."""
+"""What a layer is given to build itself with: kernels, the mesh and weight formats."""
 
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
+from splitfire.checkpoint.quantization import Quantization
+from splitfire.errors import SplitfireError
 from splitfire.kernels.reference import Kernels
 from splitfire.parallel.mesh import Mesh
-from splitfire.weights.formats import Dense, Matrix, Piece, Vector, Weight, WeightFormat
+from splitfire.weights.formats import Dense, Matrix, Ones, Plain, Vector, Weight, WeightFormat
+from splitfire.weights.pieces import Piece
+from splitfire.weights.quantized import Quantized
+
+W = TypeVar("W", bound=Weight)
 
 
 @dataclass
@@ -13,15 +21,32 @@ class Builder:
 
     kernels: Kernels
     mesh: Mesh = field(default_factory=Mesh)
-    weight_format: WeightFormat = Dense
+    quantization: Quantization | None = None
     weights: list[Weight] = field(default_factory=list)
 
     def matrix(self, *pieces: Piece) -> Matrix:
-        matrix = self.weight_format(list(pieces), self.kernels)
-        self.weights.append(matrix)
-        return matrix
+        return self._keep(self._format(pieces[0])(list(pieces), self.kernels))
 
-    def vector(self, *pieces: Piece) -> Vector:
-        vector = Vector(list(pieces), self.kernels)
-        self.weights.append(vector)
-        return vector
+    def table(self, piece: Piece) -> Dense:
+        """An embedding, an output head or a router, which no checkpoint that we read quantizes."""
+        return self._keep(Dense([piece], self.kernels))
+
+    def plain(self, piece: Piece) -> Plain:
+        return self._keep(Plain(piece, self._format(piece), self.kernels))
+
+    def vector(self, *pieces: Piece, exact: bool = False) -> Vector:
+        return self._keep(Vector(list(pieces), self.kernels, exact))
+
+    def ones(self, size: int) -> Ones:
+        return self._keep(Ones(size, self.kernels))
+
+    def _keep(self, weight: W) -> W:
+        self.weights.append(weight)
+        return weight
+
+    def _format(self, piece: Piece) -> WeightFormat:
+        if not self.quantization or not self.quantization.covers(piece.name.format(0).removesuffix(".weight")):
+            return Dense
+        if piece.paired or (len(piece.shape) == 3 and "{}" not in piece.name):
+            raise SplitfireError(f"{piece.name} is quantized, which is not supported in this family of models")
+        return partial(Quantized, quantization=self.quantization)

@@ -1,30 +1,72 @@
 """A mixture of gated feed-forward experts, of which a router chooses a few for each token."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from splitfire.checkpoint.config import ModelConfig
+from splitfire.kernels.batch import Routing
 from splitfire.layers.builder import Builder
-from splitfire.weights.formats import Piece
+from splitfire.layers.mlp import GatedMlp
+from splitfire.weights.pieces import Piece
+
+
+@dataclass(frozen=True)
+class ExpertNames:
+    """Of the checkpoint's tensors. Without `up`, each expert's follows its gate in that tensor."""
+
+    router: str
+    gate: str
+    up: str | None
+    down: str
+    transposed: bool = False
+    bias: str | None = None  # added to the scores only to choose by them
+
+    @classmethod
+    def one_by_one(cls, name: str, bias: str | None = None) -> "ExpertNames":
+        gate, up, down = (f"{name}.experts.{{}}.{which}_proj.weight" for which in ("gate", "up", "down"))
+        return cls(f"{name}.gate.weight", gate, up, down, bias=bias)
 
 
 class Experts:
-    """Each rank holds a slice of every expert."""
+    """Each rank holds a slice of every expert. A `shared` one sees every token."""
 
-    def __init__(self, build: Builder, config: ModelConfig, *, router: str, gate_up: str, down: str) -> None:
-        """The tensors are stacked by expert, and in `gate_up` each one's gate comes before its up projection."""
-        count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
+    def __init__(
+        self,
+        build: Builder,
+        names: ExpertNames,
+        shape: tuple[int, int, int],  # experts, hidden size, inner size
+        routing: Routing,
+        *,
+        shared: GatedMlp | None = None,
+        weighs_inputs: bool = False,  # instead of results; for one expert a token
+    ) -> None:
+        count, hidden, inner = shape
         every, own = range(count), build.mesh.share(inner, "feed-forward units")
-        halves = own, range(inner + own.start, inner + own.stop)
-        self._router = build.matrix(Piece(router, (count, hidden)))
-        self._gate_up = build.matrix(*(Piece(gate_up, (count, 2 * inner, hidden), (every, half)) for half in halves))
-        self._down = build.matrix(Piece(down, (count, hidden, inner), (every, range(hidden), own)))
+        if names.up:
+            halves = [Piece(name, (count, inner, hidden), (every, own)) for name in (names.gate, names.up)]
+        else:
+            parts = own, range(inner + own.start, inner + own.stop)
+            halves = [Piece(names.gate, (count, 2 * inner, hidden), (every, part), names.transposed) for part in parts]
+        self._router = build.table(Piece(names.router, (count, hidden)))
+        self._bias = build.vector(Piece(names.bias, (count,)), exact=True) if names.bias else None
+        self._gate_up = build.matrix(*halves)
+        self._down = build.matrix(Piece(names.down, shape, (every, range(hidden), own), names.transposed))
         self._kernels = build.kernels
         self._all_reduce = build.mesh.all_reduce
-        self._top_k = config.num_experts_per_tok
-        self.widest = self._top_k * (len(own) + max(2 * len(own), hidden) + 8)  # activations alive at once, per token
+        self._routing = routing
+        self._shared = shared
+        self._weighs_inputs = weighs_inputs
+        # Activations alive at once, per token.
+        routed = routing.top_k * (len(own) + max(2 * len(own), hidden) + 8) + hidden * weighs_inputs
+        self.widest = max(routed, 2 * hidden + shared.widest if shared else 0, 12 * count)
 
     def __call__(self, x: Tensor) -> Tensor:
-        kernels = self._kernels
-        routes = kernels.route(self._router.multiply(x), self._top_k)
-        results = self._down.multiply_routed(kernels.silu_mul(self._gate_up.multiply_routed(x, routes)), routes)
-        return self._all_reduce(kernels.combine(results, routes))
+        out = self._routed(x)
+        return self._all_reduce(self._kernels.add(out, self._shared.own_part(x)) if self._shared else out)
+
+    def _routed(self, x: Tensor) -> Tensor:
+        kernels, bias = self._kernels, self._bias.tensor if self._bias else None
+        routes = kernels.route(self._router.multiply_exactly(x), self._routing, bias)
+        inputs = kernels.combine(x, routes) if self._weighs_inputs else x
+        results = self._down.multiply_routed(kernels.silu_mul(self._gate_up.multiply_routed(inputs, routes)), routes)
+        return results if self._weighs_inputs else kernels.combine(results, routes)

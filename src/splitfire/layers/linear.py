@@ -3,16 +3,26 @@
 from torch import Tensor
 
 from splitfire.layers.builder import Builder
-from splitfire.weights.formats import Piece
+from splitfire.weights.pieces import Piece
 
 
 class SplitOutputs:
     """Several projections of one input as a single matmul. A rank computes its own part of each one's outputs."""
 
-    def __init__(self, build: Builder, projections: dict[str, tuple[int, range]], inputs: int, bias: bool) -> None:
+    def __init__(
+        self,
+        build: Builder,
+        projections: dict[str, tuple[int, range]],
+        inputs: int,
+        bias: bool,
+        paired: dict[str, int] | None = None,
+    ) -> None:
         """`projections` maps each name to its number of outputs and this rank's part of them."""
-        items = projections.items()
-        self._matrix = build.matrix(*(Piece(f"{name}.weight", (size, inputs), (own,)) for name, (size, own) in items))
+        items, paired = projections.items(), paired or {}
+        pieces = (
+            Piece(f"{name}.weight", (size, inputs), (own,), paired=paired.get(name, 0)) for name, (size, own) in items
+        )
+        self._matrix = build.matrix(*pieces)
         biases = (Piece(f"{name}.bias", (size,), (own,)) for name, (size, own) in items)
         self._bias = build.vector(*biases) if bias else None
 
@@ -29,4 +39,7 @@ class SplitInputs:
         self._bias = build.vector(Piece(f"{name}.bias", (outputs,))) if bias and build.mesh.rank == 0 else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._all_reduce(self._matrix.multiply(x, self._bias.tensor if self._bias else None))
+        return self._all_reduce(self.own_part(x))
+
+    def own_part(self, x: Tensor) -> Tensor:
+        return self._matrix.multiply(x, self._bias.tensor if self._bias else None)

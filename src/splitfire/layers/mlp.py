@@ -16,3 +16,7 @@ class GatedMlp:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._kernels.silu_mul(self._gate_up(x)))
+
+    def own_part(self, x: Tensor) -> Tensor:
+        """What this rank adds to the result, for a caller that has more to add before the ranks sum theirs."""
+        return self._down.own_part(self._kernels.silu_mul(self._gate_up(x)))

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from splitfire.layers.builder import Builder
-from splitfire.weights.formats import Piece
+from splitfire.weights.pieces import Piece
 
 
 class RmsNorm:

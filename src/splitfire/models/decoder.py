@@ -9,23 +9,24 @@ from torch import Tensor
 from splitfire.checkpoint.config import ModelConfig
 from splitfire.checkpoint.draft import DraftConfig
 from splitfire.kernels.batch import Batch, LayerCache
-from splitfire.kv.spec import KvPart, KvSpec
+from splitfire.kv.spec import KvSpec
 from splitfire.layers.attention import Attention
 from splitfire.layers.builder import Builder
 from splitfire.layers.experts import Experts
+from splitfire.layers.latent import LatentAttention
 from splitfire.layers.mlp import GatedMlp
 from splitfire.layers.norm import RmsNorm
 from splitfire.models.eagle import EagleHead
-from splitfire.weights.formats import Piece
+from splitfire.weights.pieces import Piece
 
-Family = Callable[[Builder, str, ModelConfig], tuple[Attention, GatedMlp | Experts]]
+Family = Callable[[Builder, str, ModelConfig, int], tuple[Attention | LatentAttention, GatedMlp | Experts]]
 
 
 @dataclass(frozen=True)
 class _Block:
     attention_norm: RmsNorm
     mlp_norm: RmsNorm
-    attention: Attention
+    attention: Attention | LatentAttention
     mlp: GatedMlp | Experts
 
 
@@ -34,16 +35,17 @@ class Decoder:
         def norm(name: str) -> RmsNorm:
             return RmsNorm(build, name, config.hidden_size, config.rms_norm_eps)
 
-        table = config.vocab_size, config.hidden_size
-        self.embedding = build.matrix(Piece("model.embed_tokens.weight", table))
-        self._blocks = [
-            _Block(
-                norm(f"{name}.input_layernorm"), norm(f"{name}.post_attention_layernorm"), *family(build, name, config)
-            )
-            for name in (f"model.layers.{index}" for index in range(config.num_hidden_layers))
-        ]
-        self.norm = norm("model.norm")
-        self.output = self.embedding if config.tie_word_embeddings else build.matrix(Piece("lm_head.weight", table))
+        table, prefix = (config.vocab_size, config.hidden_size), config.tensor_prefix
+        self.embedding = build.table(Piece(f"{prefix}model.embed_tokens.weight", table))
+        self._blocks = []
+        for index in range(config.num_hidden_layers):
+            name = f"{prefix}model.layers.{index}"
+            norms = norm(f"{name}.input_layernorm"), norm(f"{name}.post_attention_layernorm")
+            self._blocks.append(_Block(*norms, *family(build, name, config, index)))
+        self.norm = norm(f"{prefix}model.norm")
+        self.output = (
+            self.embedding if config.tie_word_embeddings else build.table(Piece(f"{prefix}lm_head.weight", table))
+        )
 
         attention = self._blocks[0].attention
         self.config = config
@@ -52,14 +54,16 @@ class Decoder:
         self.head: EagleHead | None = None
         self.taps: tuple[int, ...] = ()
         self._mesh = build.mesh
-        self.group = attention.group  # query heads to each KV head
+        self.tile_tokens = attention.tile_tokens  # in a short tile and in a long one
         self.widest = 3 * config.hidden_size + max(max(b.attention.widest, b.mlp.widest) for b in self._blocks)
-        part = KvPart("gqa", config.num_hidden_layers, config.kv_heads, config.head_size, attention.kv_heads)
+        part = replace(attention.kv_part, layers=config.num_hidden_layers)
         self.kv_spec = KvSpec((part,), self.kernels.page_size, self.kernels.kv_dtype, self.kernels.transposes_keys)
 
     def add_head(self, folder: Path, config: DraftConfig) -> None:
         """Its KV becomes the last layer of every page."""
-        self.head = EagleHead(Builder(self.kernels, self._mesh), folder, config, self.embedding, self.output)
+        self.head = EagleHead(
+            Builder(self.kernels, self._mesh, config.layer.quantization), folder, config, self.embedding, self.output
+        )
         self.taps = config.taps
         self.kv_spec = replace(self.kv_spec, parts=(*self.kv_spec.parts, self.head.kv_part))
         self.widest = max(self.widest + len(self.taps) * self.config.hidden_size, self.head.widest)

@@ -1,26 +1,30 @@
 """An EAGLE-3 head: one layer that guesses the target's later tokens from what its layers saw."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from splitfire.checkpoint.config import ModelConfig
 from splitfire.checkpoint.draft import DraftConfig, draft_files
 from splitfire.errors import SplitfireError
 from splitfire.kernels.batch import Batch, LayerCache
-from splitfire.kv.spec import KvPart
 from splitfire.layers.attention import Attention
 from splitfire.layers.builder import Builder
+from splitfire.layers.latent import LatentAttention
 from splitfire.layers.mlp import GatedMlp
 from splitfire.layers.norm import RmsNorm
-from splitfire.weights.formats import Matrix, Piece
+from splitfire.weights.formats import Dense
 from splitfire.weights.loader import Stored, load_weights, open_tensors
+from splitfire.weights.pieces import Piece
 
 
 class EagleHead:
     """Its row at position t pairs a state at t with token t + 1, and predicts token t + 2."""
 
-    def __init__(self, build: Builder, folder: Path, config: DraftConfig, embedding: Matrix, output: Matrix) -> None:
+    def __init__(self, build: Builder, folder: Path, config: DraftConfig, embedding: Dense, output: Dense) -> None:
         """It borrows the target's `embedding` and `output` if it has none of its own."""
         self._files = draft_files(folder)
         with open_tensors(self._files) as stored:
@@ -33,9 +37,9 @@ class EagleHead:
         def norm(name: str, size: int = hidden) -> RmsNorm:
             return RmsNorm(build, name, size, layer.rms_norm_eps)
 
-        def table(name: str, rows: int, targets: Matrix) -> Matrix:
+        def table(name: str, rows: int, targets: Dense) -> Dense:
             borrows = name not in stored and (rows, hidden) == (layer.vocab_size, tapped)
-            return targets if borrows else build.matrix(Piece(name, (rows, hidden)))
+            return targets if borrows else build.table(Piece(name, (rows, hidden)))
 
         # A head that we trained has an exact copy of the target's, which only other servers need.
         self._embedding = (
@@ -46,16 +50,13 @@ class EagleHead:
         self._joint_norm = norm("input_norm", len(config.taps) * tapped) if config.norm_before_fc else None
         self._fc = build.matrix(Piece("fc.weight", (hidden, len(config.taps) * tapped)))
         self._token_norm, self._state_norm = norm(f"{name}.input_layernorm"), norm(f"{name}.hidden_norm")
-        bias, head_norm = layer.attention_bias, f"{name}.self_attn.q_norm.weight" in stored
-        self._attention = Attention(
-            build, f"{name}.self_attn", layer, qkv_bias=bias, out_bias=bias, head_norm=head_norm, inputs=2 * hidden
-        )
+        self._attention = _attention(build, f"{name}.self_attn", layer, stored)
         self._mlp_norm, self._norm = norm(f"{name}.post_attention_layernorm"), norm("norm")
         self._mlp = GatedMlp(build, f"{name}.mlp", hidden, layer.intermediate_size, layer.mlp_bias)
         self._kernels = build.kernels
         self.config = config
         self.weights = build.weights
-        self.kv_part = KvPart("draft", 1, layer.kv_heads, layer.head_size, self._attention.kv_heads)
+        self.kv_part = replace(self._attention.kv_part, kind="draft")
         self.widest = 3 * len(config.taps) * tapped + 5 * hidden + self._attention.widest  # per token, in `absorb`
 
     def load(self) -> None:
@@ -81,6 +82,14 @@ class EagleHead:
 
     def _pair(self, batch: Batch, normed_states: Tensor) -> Tensor:
         return self._kernels.join([self._token_norm(self._embedding.look_up(batch.ids), None), normed_states])
+
+
+def _attention(build: Builder, name: str, layer: ModelConfig, stored: dict[str, Stored]) -> Attention | LatentAttention:
+    inputs, bias = 2 * layer.hidden_size, layer.attention_bias
+    if layer.kv_lora_rank:
+        return LatentAttention(build, name, layer, inputs=inputs)
+    norm: Literal["learnt"] | None = "learnt" if f"{name}.q_norm.weight" in stored else None
+    return Attention(build, name, layer, qkv_bias=bias, out_bias=bias, head_norm=norm, inputs=inputs)
 
 
 def _target_ids(offsets: Stored | None, config: DraftConfig, folder: Path) -> Tensor | None:

@@ -6,7 +6,7 @@ from splitfire.layers.builder import Builder
 from splitfire.layers.mlp import GatedMlp
 
 
-def sublayers(build: Builder, name: str, config: ModelConfig) -> tuple[Attention, GatedMlp]:
+def sublayers(build: Builder, name: str, config: ModelConfig, index: int) -> tuple[Attention, GatedMlp]:
     bias = config.attention_bias
     return (
         Attention(build, f"{name}.self_attn", config, qkv_bias=bias, out_bias=bias),

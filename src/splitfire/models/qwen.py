@@ -1,21 +1,25 @@
 """Qwen2 (and 2.5), which biases queries, keys and values, and Qwen3, which normalises each head instead."""
 
 from splitfire.checkpoint.config import ModelConfig
+from splitfire.kernels.batch import Routing
 from splitfire.layers.attention import Attention
 from splitfire.layers.builder import Builder
+from splitfire.layers.experts import ExpertNames, Experts
 from splitfire.layers.mlp import GatedMlp
 
 
-def qwen2_sublayers(build: Builder, name: str, config: ModelConfig) -> tuple[Attention, GatedMlp]:
+def qwen2_sublayers(build: Builder, name: str, config: ModelConfig, index: int) -> tuple[Attention, GatedMlp]:
     return (
-        Attention(build, f"{name}.self_attn", config, qkv_bias=True, out_bias=False),
+        Attention(build, f"{name}.self_attn", config, qkv_bias=True),
         GatedMlp(build, f"{name}.mlp", config.hidden_size, config.intermediate_size),
     )
 
 
-def qwen3_sublayers(build: Builder, name: str, config: ModelConfig) -> tuple[Attention, GatedMlp]:
-    bias = config.attention_bias
-    return (
-        Attention(build, f"{name}.self_attn", config, qkv_bias=bias, out_bias=bias, head_norm=True),
-        GatedMlp(build, f"{name}.mlp", config.hidden_size, config.intermediate_size),
-    )
+def qwen3_sublayers(build: Builder, name: str, config: ModelConfig, index: int) -> tuple[Attention, GatedMlp | Experts]:
+    bias, hidden = config.attention_bias, config.hidden_size
+    attention = Attention(build, f"{name}.self_attn", config, qkv_bias=bias, out_bias=bias, head_norm="learnt")
+    if config.model_type == "qwen3" or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
+        return attention, GatedMlp(build, f"{name}.mlp", hidden, config.intermediate_size)
+    shape = config.num_local_experts, hidden, config.moe_intermediate_size
+    routing = Routing(config.num_experts_per_tok, normalise=config.norm_topk_prob)
+    return attention, Experts(build, ExpertNames.one_by_one(f"{name}.mlp"), shape, routing)

@@ -9,7 +9,7 @@ from splitfire.scheduler.transfers import Fetch
 
 class Sequence:
     def __init__(
-        self, request: Request, space: bytes, page_size: int, arrived_s: float, offer_from: int | None
+        self, request: Request, space: bytes, page_size: int, arrived_s: float, offer_from: int | None = None
     ) -> None:
         self.request = request
         self.space = space

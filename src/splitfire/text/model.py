@@ -27,4 +27,6 @@ class TextModel:
         self.trials = GrammarTrials()
         self.vocab_size = min(config.vocab_size, tokenizer.size)
         eos_ids = {*read_eos_ids(folder), tokenizer.id_of(tokenizer.named_tokens.get("eos_token", ""))}
+        if tokenizer.id_of("<|im_middle|>") is not None:  # Kimi's turns end with a token that its config does not name
+            eos_ids.add(tokenizer.id_of("<|im_end|>"))
         self.eos_ids = frozenset(token for token in eos_ids if token is not None and 0 <= token < self.vocab_size)

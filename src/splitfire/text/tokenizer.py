@@ -9,21 +9,17 @@ from typing import Any
 
 import tokenizers
 
-from splitfire.checkpoint.files import read_json, read_text
+from splitfire.checkpoint.files import read_json
+from splitfire.checkpoint.vocabulary import BYTE_OF, tokenizer_file, tokenizer_source
 from splitfire.errors import SplitfireError, first_line
 
-# Byte-level BPE spells each byte as a printable character: itself if it is one, else the next free one from 256.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _ANCHOR = secrets.token_hex(16)  # stands where a control token stood, since SentencePiece treats a start differently
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        source = read_text(path)
+        path, source = tokenizer_file(folder), tokenizer_source(folder)
         try:
             self._backend = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises nothing narrower
@@ -113,7 +109,7 @@ class Tokenizer:
             return str(added.content).encode()
         spelling = self._backend.id_to_token(token) or ""
         if self._byte_level:
-            return bytes(map(_BYTE_OF.__getitem__, spelling)) if set(spelling) <= _BYTE_OF.keys() else spelling.encode()
+            return bytes(map(BYTE_OF.__getitem__, spelling)) if set(spelling) <= BYTE_OF.keys() else spelling.encode()
         if byte := _BYTE_TOKEN.fullmatch(spelling):
             return bytes.fromhex(byte[1])
         once, twice = (str(self._backend.decode([token] * count, False)) for count in (1, 2))

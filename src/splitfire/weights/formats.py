@@ -1,8 +1,7 @@
 """Weight formats. A format knows how to slice, load and multiply; layers only say which tensors they mean."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -10,41 +9,27 @@ from torch import Tensor
 
 from splitfire.kernels.batch import Routes
 from splitfire.kernels.reference import Kernels
-
-
-@dataclass(frozen=True)
-class Piece:
-    """The part of a checkpoint's tensor that this rank holds."""
-
-    name: str
-    shape: tuple[int, ...]  # of the whole tensor
-    part: tuple[range, ...] = ()  # along the leading dimensions; the others are whole
-
-    @property
-    def own_shape(self) -> tuple[int, ...]:
-        return (*map(len, self.part), *self.shape[len(self.part) :])
-
-
-Read = Callable[[Piece], Tensor]
+from splitfire.weights.pieces import Piece, Read, by_expert, joined_shape
 
 
 class Weight(Protocol):
-    """Pieces joined along their outputs. It knows its size before it holds any memory."""
+    """It knows its size before it holds any memory."""
 
-    pieces: list[Piece]
+    pieces: list[Piece]  # all that it reads
     nbytes: int
 
     def load(self, read: Read) -> None: ...
 
 
 class Matrix(Weight, Protocol):
-    """[outputs, inputs], or one such for each expert."""
+    """Pieces joined along their outputs: [outputs, inputs], or one such for each expert."""
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
     def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor: ...
 
-    def look_up(self, ids: Tensor) -> Tensor: ...
+    def values(self) -> Tensor:
+        """As plain numbers. Only the reference kernels can give them."""
 
 
 WeightFormat = Callable[[list[Piece], Kernels], Matrix]
@@ -54,33 +39,66 @@ class Dense:
     """The checkpoint's own values, in whichever layout the kernels read fastest."""
 
     def __init__(self, pieces: list[Piece], kernels: Kernels) -> None:
-        self.pieces = pieces
+        self.pieces = by_expert(pieces)
         self._kernels = kernels
-        *experts, _, inputs = pieces[0].own_shape
-        self._outputs = sum(piece.own_shape[-2] for piece in pieces)
-        self.nbytes = math.prod(experts) * kernels.packed_bytes(self._outputs, inputs)
+        self._shape = joined_shape(pieces)
+        self.nbytes = kernels.packed_bytes(self._shape, kernels.weight_dtype)
 
     def load(self, read: Read) -> None:
-        self.tensor = self._kernels.pack([read(piece) for piece in self.pieces])
+        self.tensor = self._kernels.pack(self._shape, self._kernels.weight_dtype, map(read, self.pieces))
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._kernels.linear(x, self.tensor, self._outputs, bias)
+        return self._kernels.linear(x, self.tensor, self._shape[-2], bias)
+
+    def multiply_exactly(self, x: Tensor) -> Tensor:
+        """Without rounding the sums to half precision."""
+        return self._kernels.exact_linear(x, self.tensor, self._shape[-2])
 
     def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor:
-        return self._kernels.routed_linear(x, self.tensor, self._outputs, routes)
+        return self._kernels.routed_linear(x, self.tensor, self._shape[-2], routes)
 
     def look_up(self, ids: Tensor) -> Tensor:
         return self._kernels.embed(ids, self.tensor)
 
+    def values(self) -> Tensor:
+        return self.tensor
+
 
 class Vector:
-    """A norm's weights or a bias: too small for any format to be worth it."""
+    """A norm's weights or a bias: too small for any format to be worth it. An `exact` one is not rounded."""
 
-    def __init__(self, pieces: list[Piece], kernels: Kernels) -> None:
+    def __init__(self, pieces: list[Piece], kernels: Kernels, exact: bool = False) -> None:
         self.pieces = pieces
-        self._kernels = kernels
-        self.nbytes = sum(piece.own_shape[0] for piece in pieces) * kernels.activation_dtype.itemsize
+        self._device = kernels.device
+        self._dtypes = (kernels.exact_dtype,) * 2 if exact else (kernels.weight_dtype, kernels.activation_dtype)
+        self.nbytes = sum(piece.own_shape[0] for piece in pieces) * self._dtypes[1].itemsize
 
     def load(self, read: Read) -> None:
-        kernels, values = self._kernels, torch.cat([read(piece) for piece in self.pieces])
-        self.tensor = values.to(kernels.weight_dtype).to(kernels.device, kernels.activation_dtype)
+        values = torch.cat([read(piece) for piece in self.pieces])
+        self.tensor = values.to(self._dtypes[0]).to(self._device, self._dtypes[1])
+
+
+class Ones:
+    """The weights of a norm that has none."""
+
+    def __init__(self, size: int, kernels: Kernels) -> None:
+        self.pieces: list[Piece] = []
+        self.nbytes = size * kernels.activation_dtype.itemsize
+        self._size, self._kernels = size, kernels
+
+    def load(self, read: Read) -> None:
+        self.tensor = torch.ones(self._size, dtype=self._kernels.activation_dtype, device=self._kernels.device)
+
+
+class Plain:
+    """A matrix of any format as plain numbers, for a layer that multiplies by parts of it."""
+
+    def __init__(self, piece: Piece, weight_format: WeightFormat, kernels: Kernels) -> None:
+        self._source = partial(weight_format, [piece], Kernels(kernels.device, kernels.weight_dtype))
+        self._dtype = kernels.activation_dtype
+        self.pieces = self._source().pieces
+        self.nbytes = piece.own_shape[0] * piece.own_shape[1] * self._dtype.itemsize
+
+    def load(self, read: Read) -> None:
+        (source := self._source()).load(read)
+        self.tensor = source.values().to(self._dtype)

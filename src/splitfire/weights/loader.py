@@ -15,9 +15,14 @@ from torch import Tensor
 
 from splitfire.errors import SplitfireError, first_line
 from splitfire.sizes import format_size
-from splitfire.weights.formats import Piece, Weight
+from splitfire.weights.formats import Weight
+from splitfire.weights.pieces import Piece
 
-_FLOATS = ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64")
+_NAMES = {
+    None: ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64"),
+    torch.int32: ("I32",),
+    torch.float8_e4m3fn: ("F8_E4M3",),
+}
 _LINE_EVERY_BYTES = 2 << 30
 
 
@@ -52,8 +57,7 @@ def load_weights(weights: Sequence[Weight], files: list[Path], *, quiet: bool = 
                 _check(piece, stored.get(piece.name), files[0].parent)
 
         def read(piece: Piece) -> Tensor:
-            tensor: Tensor = stored[piece.name].values[tuple(slice(one.start, one.stop) for one in piece.part) or ...]
-            return tensor
+            return piece.cut_from(stored[piece.name].values)
 
         total, done = sum(weight.nbytes for weight in weights), 0
         columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn()
@@ -79,7 +83,8 @@ def _torch_tensors(path: Path) -> dict[str, Stored]:
 def _check(piece: Piece, stored: Stored | None, folder: Path) -> None:
     if stored is None:
         raise SplitfireError(f"the weight {piece.name} is missing from {folder}")
-    if stored.shape != piece.shape:
-        raise SplitfireError(f"the weight {piece.name} has shape {stored.shape}, but config.json implies {piece.shape}")
-    if stored.dtype not in _FLOATS:
-        raise SplitfireError(f"the weight {piece.name} is {stored.dtype}: quantized weights are not supported")
+    if stored.shape != (shape := piece.stored_shape):
+        raise SplitfireError(f"the weight {piece.name} has shape {stored.shape}, but config.json implies {shape}")
+    if stored.dtype not in _NAMES[piece.dtype]:
+        implied = _NAMES[piece.dtype][0] if piece.dtype else "that it is not quantized"
+        raise SplitfireError(f"the weight {piece.name} is {stored.dtype}, but config.json implies {implied}")

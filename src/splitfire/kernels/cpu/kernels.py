@@ -1,11 +1,11 @@
 """The kernels as instructions for the C library: run one by one, or recorded and replayed as a single call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, Routes
+from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Routing, Unrotated
 from splitfire.kernels.cpu.library import Argument, Library, Op, encode
 from splitfire.kernels.cpu.memory import Arena, Scratch
 from splitfire.kernels.reference import Kernels
@@ -17,9 +17,13 @@ _MAX_QUERIES = 48
 _TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 
 
+class _UnrecordableError(Exception):
+    pass
+
+
 class CpuKernels(Kernels):
     page_size = _PANEL
-    transposes_keys = True
+    transposes_keys = scales_each_output = True
     tile_rows = (_MAX_QUERIES, _MAX_QUERIES)
     graph_sizes = tuple(range(1, 65))  # a recording is cheap and a padded row is not
 
@@ -38,18 +42,17 @@ class CpuKernels(Kernels):
     def allocate_pages(self, pages: int, elements: int) -> Tensor:
         return self._arena.allocate((pages, elements), self.kv_dtype)
 
-    def packed_bytes(self, outputs: int, inputs: int) -> int:
-        return super().packed_bytes(_whole_panels(outputs), inputs)
+    def packed_bytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+        return super().packed_bytes((*shape[:-2], _whole_panels(shape[-2]), shape[-1]), dtype)
 
-    def pack(self, parts: list[Tensor]) -> Tensor:
-        (*experts, _, inputs), first = parts[0].shape, 0
-        panels = -(-sum(part.shape[-2] for part in parts) // _PANEL)
-        packed = self._arena.allocate((*experts, panels, inputs, _PANEL), self.weight_dtype)
-        for part in parts:
-            for weights, into in zip(part, packed, strict=True) if experts else [(part, packed)]:
-                source = weights.to(self.weight_dtype).contiguous()
-                self._emit(Op.PACK, source, into, _TYPES[packed.dtype], first, len(source), inputs)
-            first += part.shape[-2]
+    def pack(self, shape: tuple[int, ...], dtype: torch.dtype, parts: Iterable[Tensor]) -> Tensor:
+        (*experts, outputs, inputs), first = shape, 0
+        packed = self._arena.allocate((*experts, -(-outputs // _PANEL), inputs, _PANEL), dtype)
+        kind = _TYPES[torch.float32 if dtype == torch.int32 else dtype]  # packing only moves them
+        for part in (one.flatten(0, -2).to(dtype).contiguous() for one in parts):
+            into = packed[first // outputs] if experts else packed
+            self._emit(Op.PACK, part, into, kind, first % outputs, len(part), inputs)
+            first += len(part)
         return packed
 
     def embed(self, ids: Tensor, packed: Tensor) -> Tensor:
@@ -63,18 +66,36 @@ class CpuKernels(Kernels):
         self._emit(Op.LINEAR, x, packed, bias, out, _TYPES[packed.dtype], rows, x.stride(0), inputs, outputs)
         return out[:, :outputs]
 
-    def route(self, logits: Tensor, top_k: int) -> Routes:
-        tokens, experts = logits.shape
+    def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> Routes:
+        (tokens, experts), top_k = logits.shape, routing.top_k
         weights = self._empty(tokens, top_k)
         sizes = tokens * top_k, tokens * top_k, experts + 1
         chosen, order, starts = (self._empty(1, size)[0].view(torch.int32) for size in sizes)
-        self._emit(Op.ROUTE, logits, weights, chosen, order, starts, tokens, experts, logits.stride(0), top_k)
+        rule = top_k, routing.sigmoid, routing.normalise, routing.groups, routing.top_groups, float(routing.scale)
+        self._emit(Op.ROUTE, logits, bias, weights, chosen, order, starts, tokens, experts, logits.stride(0), *rule)
         return Routes(weights, order, starts)
 
     def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
-        out = self._empty(len(routes.order), _whole_panels(outputs))
-        sizes = len(packed), len(out) // len(x), x.stride(0), x.shape[1], outputs
-        self._emit(Op.ROUTED_LINEAR, x, packed, routes.order, routes.starts, out, _TYPES[packed.dtype], *sizes)
+        return self._gathered_linear(x, packed, packed.dtype, (None, 0, 0), outputs, routes, None)
+
+    def coded_linear(self, x: Tensor, codes: Codes, routes: Routes | None = None, bias: Tensor | None = None) -> Tensor:
+        coding = codes.scales, codes.bits, codes.block[1]
+        return self._gathered_linear(x, codes.words, codes.scales.dtype, coding, codes.outputs, routes, bias)
+
+    def _gathered_linear(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        dtype: torch.dtype,
+        coding: tuple[Argument, ...],
+        outputs: int,
+        routes: Routes | None,
+        bias: Tensor | None,
+    ) -> Tensor:
+        out = self._empty(len(routes.order if routes else x), _whole_panels(outputs))
+        choices = (routes.order, routes.starts, len(packed)) if routes else (None, None, 1)
+        sizes = len(out), len(out) // len(x), x.stride(0), x.shape[1], outputs
+        self._emit(Op.ROUTED_LINEAR, x, packed, bias, out, _TYPES[dtype], *coding, *choices, *sizes)
         return out[:, :outputs]
 
     def combine(self, results: Tensor, routes: Routes) -> Tensor:
@@ -93,8 +114,12 @@ class CpuKernels(Kernels):
         widths = [part.shape[1] for part in parts]
         out = self._empty(len(parts[0]), sum(widths))
         for part, columns in zip(parts, out.split(widths, dim=1), strict=True):
-            self._emit(Op.COPY, part, columns, *part.shape, part.stride(0), out.stride(0))
+            self._emit(Op.COPY, part, columns, *part.shape, part.stride(0), out.stride(0), False)
         return out
+
+    def add(self, x: Tensor, more: Tensor) -> Tensor:
+        self._emit(Op.COPY, more, x, *x.shape, more.stride(0), x.stride(0), True)
+        return x
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         out = self._empty(len(gate_up), gate_up.shape[1] // 2)
@@ -102,20 +127,29 @@ class CpuKernels(Kernels):
         return out
 
     def rope_and_cache(
-        self, qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, norm: HeadNorm | None
+        self, qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor | Unrotated, norm: HeadNorm | None
     ) -> Tensor:
         _, kv_heads, _, head_size = cache.keys.shape
         q = qkv[:, : -2 * kv_heads * head_size]
         query_norm, key_norm, eps = (norm.query, norm.key, float(norm.eps)) if norm else (None, None, 0.0)
         fields = _cache_fields(q, batch, cache)
-        self._emit(Op.ROPE, *fields, qkv, cos_sin, query_norm, key_norm, len(qkv), qkv.stride(0), eps)
+        turn = (None, cos_sin.period, float(cos_sin.growth)) if isinstance(cos_sin, Unrotated) else (cos_sin, 0, 0.0)
+        self._emit(Op.ROPE, *fields, qkv, query_norm, key_norm, *turn, len(qkv), qkv.stride(0), eps)
         return q
 
-    def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
+    def rope_and_cache_latents(
+        self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
+    ) -> None:
+        """Latent attention, which starts with this, is left to torch."""
+        if self._recording is not None:
+            raise _UnrecordableError
+        super().rope_and_cache_latents(q, latents, batch, cache, cos_sin, weight, eps)
+
+    def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float, chunk: int = 0) -> Tensor:
         out, fields = self._empty(*q.shape), _cache_fields(q, batch, cache)
         for tiles in (batch.long_tiles, batch.short_tiles):
             if len(tiles):
-                self._emit(Op.ATTENTION, *fields, q, out, tiles, len(tiles), q.stride(0), float(scale))
+                self._emit(Op.ATTENTION, *fields, q, out, tiles, len(tiles), q.stride(0), chunk, float(scale))
         return out
 
     def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
@@ -127,6 +161,8 @@ class CpuKernels(Kernels):
         self._recording = []
         try:
             out, program = forward(), b"".join(self._recording)
+        except _UnrecordableError:
+            return forward
         finally:
             self._recording = None
 

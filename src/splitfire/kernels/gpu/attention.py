@@ -23,13 +23,15 @@ def _fold_page(
     top: tl.tensor,
     total: tl.tensor,
     mixed: tl.tensor,
-    last_visible: tl.tensor,  # [rows], counted from this page's start
+    first_visible: tl.tensor,  # [rows], counted from this page's start
+    last_visible: tl.tensor,
     written: tl.tensor,  # how many of this page's positions are
     scale: tl.tensor,
     HEAD: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
     MASKED: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold one page into a running softmax, which is kept in base 2."""
     places, dims = tl.arange(0, PAGE), tl.arange(0, WIDTH)
@@ -42,6 +44,8 @@ def _fold_page(
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
     if MASKED:
         scores = tl.where(places[None, :] <= last_visible[:, None], scores, -float("inf"))
+        if CHUNK:
+            scores = tl.where(places[None, :] >= first_visible[:, None], scores, -float("inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     weights = tl.exp2(scores * scale - new_top[:, None])
     shrink = tl.exp2(top - new_top)
@@ -71,6 +75,7 @@ def _attend(
     WIDTH: tl.constexpr,  # HEAD, rounded up to a power of two
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,  # 0, or the run of positions that a token sees within
 ) -> None:
     tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
@@ -85,22 +90,27 @@ def _attend(
     q = tl.load(queries + tokens[:, None] * query_stride + columns, real, 0.0)
 
     # The exact length is read here, so a captured graph shares the pages out evenly at any length.
-    pages = tl.cdiv(start + count, PAGE)
-    begin, end = pages * split // splits, pages * (split + 1) // splits
+    skipped = start // CHUNK * CHUNK // PAGE if CHUNK else 0
+    pages = tl.cdiv(start + count, PAGE) - skipped
+    begin, end = skipped + pages * split // splits, skipped + pages * (split + 1) // splits
     clear_end = tl.maximum(begin, tl.minimum(end, (start + 1) // PAGE))  # every row sees all of a page before this
+    if CHUNK:  # ... unless the tile's last chunk starts after the first page does, which is seldom
+        clear_end = tl.where((start + count - 1) // CHUNK * CHUNK > skipped * PAGE, begin, clear_end)
     top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row which sees nothing makes no NaN
     total, mixed = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
     for page in range(begin, clear_end):
         at = tl.load(table + page).to(tl.int64) * page_stride + kv_head * (PAGE * HEAD)
         top, total, mixed = _fold_page(
-            q, keys + at, values + at, top, total, mixed, rows, PAGE, scale, HEAD, WIDTH, PAGE, False
+            q, keys + at, values + at, top, total, mixed, rows, rows, PAGE, scale, HEAD, WIDTH, PAGE, False, CHUNK
         )
     for page in tl.range(clear_end, end, num_stages=1):
         at = tl.load(table + page).to(tl.int64) * page_stride + kv_head * (PAGE * HEAD)
         last_visible, written = start + rows // GROUP - page * PAGE, start + count - page * PAGE
+        first_visible = last_visible - (start + rows // GROUP) % CHUNK if CHUNK else rows
         top, total, mixed = _fold_page(
-            q, keys + at, values + at, top, total, mixed, last_visible, written, scale, HEAD, WIDTH, PAGE, True
-        )
+            q, keys + at, values + at, top, total, mixed, first_visible, last_visible, written, scale,
+            HEAD, WIDTH, PAGE, True, CHUNK,
+        )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)
     mixed = mixed / total[:, None]
@@ -113,7 +123,7 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _join_parts(
+def join_parts(
     out: tl.tensor,
     parts: tl.tensor,
     part_logs: tl.tensor,
@@ -145,7 +155,7 @@ def tile_rows(head_size: int, group: int, dtype: torch.dtype) -> tuple[int, int]
     return max(16, least), max(32 if _is_wide(head_size, dtype) else 128, least)
 
 
-def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, processors: int) -> Tensor:
+def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, chunk: int, processors: int) -> Tensor:
     """Tiles split their keys until they fill the processors, which a few tokens on a long context could not."""
     _, kv_heads, page_size, head_size = cache.keys.shape
     group, width = q.shape[1] // head_size // kv_heads, max(16, triton.next_power_of_2(head_size))
@@ -161,12 +171,12 @@ def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, processo
         _attend[len(tiles), kv_heads, splits](
             q, cache.keys, cache.values, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
             q.stride(0), cache.keys.stride(0), batch.page_table.stride(0), scale * math.log2(math.e),
-            *shape, page_size, rows,
+            *shape, page_size, rows, chunk,
             num_warps=4,  # a long tile spills a few registers, but a similar kernel ran a quarter slower with eight
             num_stages=1 if _is_wide(head_size, q.dtype) else stages,
         )  # fmt: skip
         if splits > 1:
-            _join_parts[len(tiles), kv_heads * group](out, parts, logs, tiles, splits, *shape, rows, MAX_SPLITS)
+            join_parts[len(tiles), kv_heads * group](out, parts, logs, tiles, splits, *shape, rows, MAX_SPLITS)
 
     # Looking up a page takes half of the stages. Five keep one page loading while another is read; a long tile has
     # no shared memory for that, and overlaps with a second program on its processor instead. Four short ones fit.

@@ -1,48 +1,99 @@
-"""The experts' matmul in Triton. Each program finds its expert's tokens on the device, so a graph can hold it."""
+"""The matmuls that cuBLAS cannot do: by each token's own experts, by INT4 or FP8 weights, or both.
+
+Each program finds its expert's tokens on the device, so a graph can hold it.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitfire.kernels.batch import Routes
+from splitfire.kernels.batch import Codes, Routes
 
 _ROWS, _COLUMNS, _DEPTH = 32, 64, 64
 
 
-@triton.jit(do_not_specialize=["choices_per_row"])
+@triton.jit
+def _decode(
+    words: tl.tensor,  # [columns, 1]: each output's first
+    scales: tl.tensor,  # the same
+    real: tl.tensor,
+    k: tl.tensor,
+    INPUTS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,  # inputs to a scale
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[columns, depth] weights in float32, from input `k` on."""
+    EACH: tl.constexpr = 32 // BITS
+    RUN: tl.constexpr = min(GROUP, DEPTH)
+    places, runs = k // EACH + tl.arange(0, DEPTH // EACH)[None, :], k + RUN * tl.arange(0, DEPTH // RUN)[None, :]
+    packed = tl.load(words + places, real & (places < INPUTS // EACH), 0)
+    codes = (packed[:, :, None] >> (BITS * tl.arange(0, EACH))[None, None, :]) & (2**BITS - 1)
+    if BITS == 4:
+        values = (codes - 8).to(tl.float32)
+    else:  # E4M3's bits in a float16's places are its value over 256, subnormals included. Ampere has no FP8 type.
+        values = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    scale = tl.load(scales + runs // GROUP, real & (runs < INPUTS), 0.0).to(tl.float32)
+    return tl.reshape(tl.reshape(values, [COLUMNS, DEPTH // RUN, RUN]) * scale[:, :, None], [COLUMNS, DEPTH])
+
+
+@triton.jit(do_not_specialize=["choices_per_row", "rows"])
 def _routed_linear(
     x: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
     order: tl.tensor,
     starts: tl.tensor,
     out: tl.tensor,
+    x_stride: int,
     choices_per_row: int,
+    rows: int,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    ROUTED: tl.constexpr,  # otherwise the second axis of programs is over blocks of rows, not experts
+    BITS: tl.constexpr,  # 0 for plain weights
+    BAND: tl.constexpr,  # outputs to a scale
+    GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    expert, columns = tl.program_id(1).to(tl.int64), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    own = weights + (expert * OUTPUTS + columns[None, :]) * INPUTS
-    end = tl.load(starts + expert + 1)
-    for first in range(tl.load(starts + expert), end, ROWS):
-        places = first + tl.arange(0, ROWS)
-        choices, real = tl.load(order + places, places < end, 0).to(tl.int64)[:, None], (places < end)[:, None]
+    which, columns = tl.program_id(1), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    if ROUTED:
+        expert, begin, end = which.to(tl.int64), tl.load(starts + which), tl.load(starts + which + 1)
+    else:
+        expert, begin, end = which.to(tl.int64) * 0, which * ROWS, tl.minimum(rows, which * ROWS + ROWS)
+    own = weights + (expert * OUTPUTS + columns) * (INPUTS * BITS // 32 if BITS else INPUTS)
+    own_scales = scales + (expert * ((OUTPUTS + BAND - 1) // BAND) + columns // BAND) * ((INPUTS + GROUP - 1) // GROUP)
+    for first in range(begin, end, ROWS):
+        places = first + tl.arange(0, ROWS)[:, None]
+        choices = (tl.load(order + places, places < end, 0) if ROUTED else places).to(tl.int64)
         sums = tl.zeros([ROWS, COLUMNS], tl.float32)
         for k in range(0, INPUTS, DEPTH):
-            inputs = k + tl.arange(0, DEPTH)
-            some = tl.load(x + choices // choices_per_row * INPUTS + inputs[None, :], real & (inputs < INPUTS), 0.0)
-            block = tl.load(own + inputs[:, None], (inputs < INPUTS)[:, None] & (columns < OUTPUTS), 0.0)
-            sums = tl.dot(some, block, sums, input_precision="ieee")
-        tl.store(out + choices * OUTPUTS + columns[None, :], sums.to(out.dtype.element_ty), real & (columns < OUTPUTS))
+            inputs = k + tl.arange(0, DEPTH)[None, :]
+            some = tl.load(x + choices // choices_per_row * x_stride + inputs, (places < end) & (inputs < INPUTS), 0.0)
+            if BITS:
+                block = _decode(own, own_scales, columns < OUTPUTS, k, INPUTS, BITS, GROUP, COLUMNS, DEPTH).to(
+                    some.dtype
+                )
+            else:
+                block = tl.load(own + inputs, (inputs < INPUTS) & (columns < OUTPUTS), 0.0)
+            sums = tl.dot(some, tl.trans(block), sums, input_precision="ieee")
+        across = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        tl.store(out + choices * OUTPUTS + across, sums.to(out.dtype.element_ty), (places < end) & (across < OUTPUTS))
 
 
-def routed_linear(x: Tensor, weights: Tensor, routes: Routes) -> Tensor:
-    (experts, outputs, inputs), choices = weights.shape, len(routes.order)
-    out = torch.empty((choices, outputs), dtype=x.dtype, device=x.device)
-    _routed_linear[-(-outputs // _COLUMNS), experts](
-        x, weights, routes.order, routes.starts, out, choices // len(x), outputs, inputs, _ROWS, _COLUMNS, _DEPTH
-    )
+def linear(x: Tensor, weights: Tensor | Codes, routes: Routes | None) -> Tensor:
+    if isinstance(weights, Codes):
+        tensors, coding = (weights.words, weights.scales), (weights.bits, *weights.block)
+    else:
+        tensors, coding = (weights, weights), (0, 1, 1)
+    outputs, rows = tensors[0].shape[-2], len(routes.order if routes else x)
+    out = torch.empty((rows, outputs), dtype=x.dtype, device=x.device)
+    _routed_linear[-(-outputs // _COLUMNS), len(tensors[0]) if routes else -(-rows // _ROWS)](
+        x, *tensors, *((routes.order, routes.starts) if routes else tensors), out, x.stride(0), rows // len(x), rows,
+        outputs, x.shape[1], routes is not None, *coding, _ROWS, _COLUMNS, _DEPTH,
+    )  # fmt: skip
     return out

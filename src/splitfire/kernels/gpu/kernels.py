@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, Routes
-from splitfire.kernels.gpu import attention, experts, rowwise, sampling
+from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Unrotated
+from splitfire.kernels.gpu import attention, experts, latent, rowwise, sampling
 from splitfire.kernels.reference import Kernels
 
 
@@ -17,6 +17,7 @@ class GpuKernels(Kernels):
 
     name = "triton"
     page_size = 64  # one page is one block of keys in the attention kernel
+    latent_tile_tokens = latent.TILE_TOKENS
     graph_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
 
     def __init__(self, device: torch.device, dtype: torch.dtype, head_size: int, group: int) -> None:
@@ -27,7 +28,16 @@ class GpuKernels(Kernels):
         self.processors: int = gpu.multi_processor_count if gpu else 4
 
     def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
-        return experts.routed_linear(x, packed, routes)
+        return experts.linear(x, packed, routes)
+
+    def coded_linear(self, x: Tensor, codes: Codes, routes: Routes | None = None, bias: Tensor | None = None) -> Tensor:
+        out = experts.linear(x, codes, routes)
+        return out if bias is None else out.add_(bias)
+
+    def exact_linear(self, x: Tensor, packed: Tensor, outputs: int) -> Tensor:
+        if x.is_cpu or x.dtype == self.exact_dtype:
+            return super().exact_linear(x, packed, outputs)
+        return torch.mm(x, packed.T, out_dtype=self.exact_dtype)
 
     def rms_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, scale: float = 1) -> Tensor:
         return rowwise.rms_norm(residual, update, weight, eps, float(scale))
@@ -36,12 +46,22 @@ class GpuKernels(Kernels):
         return rowwise.silu_mul(gate_up)
 
     def rope_and_cache(
-        self, qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, norm: HeadNorm | None
+        self, qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor | Unrotated, norm: HeadNorm | None
     ) -> Tensor:
         return rowwise.rope_and_cache(qkv, batch, cache, cos_sin, norm)
 
-    def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
-        return attention.attention(q, batch, cache, scale, self.processors)
+    def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float, chunk: int = 0) -> Tensor:
+        return attention.attention(q, batch, cache, scale, chunk, self.processors)
+
+    def rope_and_cache_latents(
+        self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
+    ) -> None:
+        latent.rope_and_cache_latents(q, latents, batch, cache, cos_sin, weight, eps)
+
+    def latent_attention(
+        self, absorbed: Tensor, rotated: Tensor, batch: Batch, cache: LayerCache, scale: float
+    ) -> Tensor:
+        return latent.attention(absorbed, rotated, batch, cache, scale, self.processors)
 
     def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         return sampling.sample(logits, controls, seeds, positions)

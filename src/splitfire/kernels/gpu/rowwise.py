@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitfire.kernels.batch import Batch, HeadNorm, LayerCache
+from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, Unrotated
 
 
 @triton.jit
@@ -14,6 +14,7 @@ def _rms_norm(
     update: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    stride: int,
     eps: float,
     scale: float,
     SIZE: tl.constexpr,
@@ -21,11 +22,12 @@ def _rms_norm(
     ADD: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, WIDTH)
-    at, present = tl.program_id(0).to(tl.int64) * SIZE + columns, columns < SIZE
-    x = tl.load(residual + at, present, 0.0)
+    token, present = tl.program_id(0).to(tl.int64), columns < SIZE
+    at, own = token * SIZE + columns, residual + token * stride + columns
+    x = tl.load(own, present, 0.0)
     if ADD:
         x = (x.to(tl.float32) + scale * tl.load(update + at, present, 0.0).to(tl.float32)).to(x.dtype)
-        tl.store(residual + at, x, present)
+        tl.store(own, x, present)
     wide = x.to(tl.float32)
     wide *= tl.rsqrt(tl.sum(wide * wide, 0) / SIZE + eps)
     tl.store(out + at, (wide * tl.load(weight + columns, present, 0.0).to(tl.float32)).to(x.dtype), present)
@@ -33,10 +35,12 @@ def _rms_norm(
 
 def rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float, scale: float) -> Tensor:
     tokens, size = residual.shape
-    out, width = torch.empty_like(residual), triton.next_power_of_2(size)
+    out, width = residual.new_empty((tokens, size)), triton.next_power_of_2(size)
     warps = min(16, max(1, width // 512))
     added = residual if update is None else update
-    _rms_norm[(tokens,)](residual, added, weight, out, eps, scale, size, width, update is not None, num_warps=warps)
+    _rms_norm[(tokens,)](
+        residual, added, weight, out, residual.stride(0), eps, scale, size, width, update is not None, num_warps=warps
+    )
     return out
 
 
@@ -70,6 +74,8 @@ def _rope_and_cache(
     page_stride: int,
     table_stride: int,
     eps: float,
+    growth: float,
+    PERIOD: tl.constexpr,  # 0 for rope; otherwise these two are an `Unrotated`
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HALF: tl.constexpr,  # of a head
@@ -92,8 +98,11 @@ def _rope_and_cache(
         first *= scale * _norm_weights(query_norm, key_norm, is_query, dims, dims < HALF)
         second *= scale * _norm_weights(query_norm, key_norm, is_query, dims + HALF, dims < HALF)
     position = tl.load(positions + token)
-    angles = cos_sin + position * (2 * HALF) + dims
-    cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
+    if PERIOD:
+        cos, sin = tl.where(is_query, 1 + growth * tl.log((1 + (position + 1) // PERIOD).to(tl.float32)), 1.0), 0.0
+    else:
+        angles = cos_sin + position * (2 * HALF) + dims
+        cos, sin = tl.load(angles, dims < HALF, 0.0), tl.load(angles + HALF, dims < HALF, 0.0)
     new_first = (first * cos - second * sin).to(raw_first.dtype)
     new_second = (second * cos + first * sin).to(raw_first.dtype)
     tl.store(at, new_first, present & is_query)
@@ -115,13 +124,18 @@ def _norm_weights(
     return tl.where(is_query, query.to(tl.float32), key.to(tl.float32))
 
 
-def rope_and_cache(qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, norm: HeadNorm | None) -> Tensor:
+def rope_and_cache(
+    qkv: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor | Unrotated, norm: HeadNorm | None
+) -> Tensor:
     _, kv_heads, page_size, head_size = cache.keys.shape
     group, half = qkv.shape[1] // head_size // kv_heads - 2, head_size // 2
     query_norm, key_norm, eps = (norm.query, norm.key, norm.eps) if norm else (qkv, qkv, 0.0)
+    table, *growth = (
+        (qkv, float(cos_sin.growth), cos_sin.period) if isinstance(cos_sin, Unrotated) else (cos_sin, 0.0, 0)
+    )
     _rope_and_cache[len(qkv), kv_heads](
-        qkv, cache.keys, cache.values, cos_sin, query_norm, key_norm,
-        batch.slots, batch.positions, batch.page_table, cache.keys.stride(0), batch.page_table.stride(0), eps,
+        qkv, cache.keys, cache.values, table, query_norm, key_norm,
+        batch.slots, batch.positions, batch.page_table, cache.keys.stride(0), batch.page_table.stride(0), eps, *growth,
         kv_heads, group, half, triton.next_power_of_2(group + 2), triton.next_power_of_2(half), page_size,
         norm is not None, num_warps=1,  # one warp, so that no thread reads a query that another has rotated
     )  # fmt: skip

@@ -24,7 +24,10 @@ INLINE i64 page_offset(const Cache *c, i64 token, i64 position, i64 kv_head) {
 typedef struct {
     Cache cache;
     float *qkv;
-    const float *cos_sin, *query_norm, *key_norm; /* the norms may be NULL */
+    const float *query_norm, *key_norm; /* these may be NULL */
+    const float *cos_sin;               /* or NULL, and then the next two are an `Unrotated` */
+    i64 period;
+    double growth;
     i64 tokens, stride;
     double eps;
 } Rope;
@@ -38,19 +41,25 @@ INLINE void write_head(const Cache *c, char *pool, i64 offset, i64 stride, const
         for (i64 i = 0; i < c->head_size; i++) ((float *)pool)[offset + i * stride] = head[i];
 }
 
+INLINE void rotate(float *head, const float *cos, i64 half) {
+    for (i64 i = 0; i < half; i++) {
+        const float first = head[i], second = head[half + i], sin = cos[half + i];
+        head[i] = first * cos[i] - second * sin, head[half + i] = second * cos[i] + first * sin;
+    }
+}
+
 static void rope_run(const Rope *op, i64 task, i64 tasks) {
     const Cache *c = &op->cache;
     const i64 size = c->head_size, half = size / 2;
     EACH_TOKEN(op, task) {
         const i64 position = c->positions[token], place = position % PANEL;
-        const float *cos = op->cos_sin + position * size, *sin = cos + half;
+        const float sharpen = op->cos_sin ? 1 : 1 + op->growth * log1p((position + 1) / op->period);
         for (i64 h = 0; h < c->heads + c->kv_heads; h++) {
             float *head = op->qkv + token * op->stride + h * size;
             if (op->query_norm) normalise(head, h < c->heads ? op->query_norm : op->key_norm, head, size, op->eps);
-            for (i64 i = 0; i < half; i++) {
-                const float first = head[i], second = head[half + i];
-                head[i] = first * cos[i] - second * sin[i], head[half + i] = second * cos[i] + first * sin[i];
-            }
+            if (op->cos_sin) rotate(head, op->cos_sin + position * size, half);
+            else if (h < c->heads)
+                for (i64 i = 0; i < size; i++) head[i] *= sharpen;
             if (h < c->heads) continue;
             const i64 offset = page_offset(c, token, position, h - c->heads);
             write_head(c, c->keys, offset + place, PANEL, head);
@@ -65,6 +74,7 @@ typedef struct {
     float *out;
     const int32_t *tiles;
     i64 tile_count, q_stride;
+    i64 chunk; /* 0, or the run of positions that a token sees within */
     double scale;
 } Attention;
 
@@ -75,10 +85,11 @@ typedef struct {
     float padding[14]; /* to whole cache lines */
 } Softmax;
 
-/* Turns a block's scores into weights. Only the first `visible` count; the rest become zero. */
-INLINE void fold_scores(Softmax *s, float *scores, i64 keys, i64 visible, i64 head_size) {
+/* Turns a block's scores into weights. Only those from `hidden` up to `visible` count; the rest become zero. */
+INLINE void fold_scores(Softmax *s, float *scores, i64 keys, i64 hidden, i64 visible, i64 head_size) {
     const i64 padded = CEIL_DIV(keys, LANES) * LANES;
     for (i64 i = MAX(visible, 0); i < padded; i++) scores[i] = -INFINITY;
+    for (i64 i = 0; i < MIN(hidden, padded); i++) scores[i] = -INFINITY;
     Floats tops = splat(s->top), totals = {0};
     for (i64 i = 0; i < padded; i += LANES) tops = larger(tops, load(scores + i));
     const float top = lane_max(tops);
@@ -107,9 +118,10 @@ static void attention_run(const Attention *op, i64 task, i64 tasks) {
         const float *query = op->q + (first + r / group) * op->q_stride + (kv_head * group + r % group) * size;
         for (i64 i = 0; i < size; i++) q[r * size + i] = query[i] * (float)op->scale;
         memset(softmax[r].mixed, 0, CEIL_DIV(size, PANEL) * PANEL * sizeof(float));
-        softmax[r].top = -INFINITY, softmax[r].total = 0;
+        softmax[r].top = -1e30f, softmax[r].total = 0; /* finite, so that a block with nothing to see makes no NaN */
     }
-    for (i64 block = 0; block < length; block += BLOCK_KEYS) {
+#define CHUNK_START(position) (op->chunk ? (position) / op->chunk * op->chunk : 0)
+    for (i64 block = CHUNK_START(start) / BLOCK_KEYS * BLOCK_KEYS; block < length; block += BLOCK_KEYS) {
         i64 pages[BLOCK_KEYS / PANEL + 1]; /* in bytes; one more than the block has, to prefetch */
         for (i64 p = 0; p <= BLOCK_KEYS / PANEL; p++)
             pages[p] = page_offset(c, first, MIN(block + p * PANEL, length - 1), kv_head) * bytes;
@@ -122,8 +134,10 @@ static void attention_run(const Attention *op, i64 task, i64 tasks) {
                 t.panel = c->keys + pages[p], t.prefetch = pages[p + 1] - pages[p], t.out = scores[0] + p * PANEL;
                 multiply(c->type, rows, &t);
             }
-            for (i64 r = 0; r < rows; r++)
-                fold_scores(&softmax[top + r], scores[r], keys, start + (top + r) / group + 1 - block, size);
+            for (i64 r = 0; r < rows; r++) {
+                const i64 position = start + (top + r) / group;
+                fold_scores(&softmax[top + r], scores[r], keys, CHUNK_START(position) - block, position + 1 - block, size);
+            }
             t = (Tile){.x_stride = BLOCK_KEYS, .panel_stride = size * bytes};
             t.start_stride = t.out_stride = sizeof(Softmax) / sizeof(float);
             for (i64 p = 0; p * PANEL < keys; p++) {

@@ -2,34 +2,63 @@
  *
  * A choice is one token's use of one expert, numbered token * top_k + rank. */
 #pragma once
+#include "codes.h"
 #include "linear.h"
 #include "rowwise.h"
 
 #define GATHER_ROWS 48
 
 typedef struct {
-    const float *logits;
+    const float *logits, *bias; /* the bias may be NULL */
     float *weights;  /* [tokens, top_k] */
     int32_t *chosen; /* [tokens, top_k]: scratch */
     int32_t *order;  /* the choices, sorted by expert */
     int32_t *starts; /* [experts + 1]: where each expert's begin in `order` */
-    i64 tokens, experts, stride, top_k;
+    i64 tokens, experts, stride;
+    i64 top_k, sigmoid, normalise, groups, top_groups; /* these and the scale are a `Routing` */
+    double scale;
 } Route;
 
 static i64 route_tasks(const Route *op, i64 threads) { return 1; }
 
+/* Writes the indices of the `keep` highest values, best first. */
+static void choose_best(const float *values, i64 count, i64 keep, int32_t *chosen) {
+    for (i64 index = 0; index < count; index++) { /* an insertion sort that keeps the best */
+        i64 rank = MIN(index, keep);
+        for (; rank && values[index] > values[chosen[rank - 1]]; rank--)
+            if (rank < keep) chosen[rank] = chosen[rank - 1];
+        if (rank < keep) chosen[rank] = index;
+    }
+}
+
+static void drop_worse_groups(const Route *op, float *merits) {
+    const i64 size = op->experts / op->groups;
+    float sums[op->groups];
+    int32_t two[2], ranked[op->groups];
+    for (i64 group = 0; group < op->groups; group++) {
+        choose_best(merits + group * size, size, 2, two);
+        sums[group] = merits[group * size + two[0]] + merits[group * size + two[1]];
+    }
+    choose_best(sums, op->groups, op->groups, ranked);
+    for (i64 rank = op->top_groups; rank < op->groups; rank++)
+        for (i64 i = 0; i < size; i++) merits[ranked[rank] * size + i] = -INFINITY;
+}
+
 static void route_token(const Route *op, i64 token) {
     const float *logits = op->logits + token * op->stride;
-    float *weights = op->weights + token * op->top_k, total = 0;
+    float *weights = op->weights + token * op->top_k, scores[op->experts], merits[op->experts];
+    float top = logits[0], total = 0, chosen_total = 1e-20f;
     int32_t *chosen = op->chosen + token * op->top_k;
-    for (i64 expert = 0; expert < op->experts; expert++) { /* an insertion sort that keeps the best */
-        i64 rank = MIN(expert, op->top_k);
-        for (; rank && logits[expert] > logits[chosen[rank - 1]]; rank--)
-            if (rank < op->top_k) chosen[rank] = chosen[rank - 1];
-        if (rank < op->top_k) chosen[rank] = expert;
+    for (i64 e = 0; e < op->experts; e++) top = MAX(top, logits[e]);
+    for (i64 e = 0; e < op->experts; e++) total += scores[e] = op->sigmoid ? 1 / (1 + expf(-logits[e])) : expf(logits[e] - top);
+    for (i64 e = 0; e < op->experts; e++) {
+        scores[e] /= op->sigmoid ? 1 : total;
+        merits[e] = op->bias ? scores[e] + op->bias[e] : logits[e];
     }
-    for (i64 rank = 0; rank < op->top_k; rank++) total += weights[rank] = expf(logits[chosen[rank]] - logits[chosen[0]]);
-    for (i64 rank = 0; rank < op->top_k; rank++) weights[rank] /= total;
+    if (op->top_groups < op->groups) drop_worse_groups(op, merits);
+    choose_best(merits, op->experts, op->top_k, chosen);
+    for (i64 rank = 0; rank < op->top_k; rank++) chosen_total += weights[rank] = scores[chosen[rank]];
+    for (i64 rank = 0; rank < op->top_k; rank++) weights[rank] *= op->scale / (op->normalise ? chosen_total : 1);
 }
 
 static void route_run(const Route *op, i64 task, i64 tasks) {
@@ -44,9 +73,12 @@ static void route_run(const Route *op, i64 task, i64 tasks) {
 typedef struct {
     const float *x;
     const char *packed; /* [experts, panels, inputs, PANEL] */
-    const int32_t *order, *starts;
-    float *out; /* [choices, outputs rounded up to whole panels] */
-    i64 type, experts, choices_per_row, x_stride, inputs, outputs;
+    const float *bias;  /* [outputs], or NULL */
+    float *out;         /* [choices, outputs rounded up to whole panels] */
+    i64 type;           /* of the weights, or of their scales */
+    Coding coding;
+    const int32_t *order, *starts; /* NULL for a single expert that every row chooses */
+    i64 experts, choices, choices_per_row, x_stride, inputs, outputs;
 } RoutedLinear;
 
 /* A task is one expert and one run of its panels. */
@@ -56,25 +88,33 @@ static i64 routed_linear_tasks(const RoutedLinear *op, i64 threads) {
 
 static void routed_linear_run(const RoutedLinear *op, i64 task, i64 tasks) {
     const i64 panels = CEIL_DIV(op->outputs, PANEL), runs = tasks / op->experts, expert = task / runs, run = task % runs;
-    float x[GATHER_ROWS * BLOCK_DEPTH], sums[TILE_ROWS * PANEL];
-    Tile t = {.panel_stride = PANEL * element_size(op->type), .out = sums, .out_stride = PANEL, .start_stride = PANEL};
-    for (i64 first = op->starts[expert]; first < op->starts[expert + 1]; first += GATHER_ROWS) {
-        const int32_t *choices = op->order + first;
-        const i64 rows = MIN(GATHER_ROWS, op->starts[expert + 1] - first), height = tile_height(rows);
-        for (i64 k = 0; k < op->inputs; k += BLOCK_DEPTH) {
-            t.depth = MIN(BLOCK_DEPTH, op->inputs - k), t.start = k ? sums : NULL;
+    const i64 coded = op->coding.bits, type = coded ? F32 : op->type, depth = coded ? CODED_DEPTH : BLOCK_DEPTH;
+    const i64 end = op->order ? op->starts[expert + 1] : op->choices;
+    _Alignas(64) float x[GATHER_ROWS * BLOCK_DEPTH], sums[TILE_ROWS * PANEL], decoded[CODED_DEPTH * PANEL];
+    Tile t = {.panel_stride = PANEL * element_size(type), .out = sums, .out_stride = PANEL, .start_stride = PANEL};
+    for (i64 first = op->order ? op->starts[expert] : 0; first < end; first += GATHER_ROWS) {
+        const i64 rows = MIN(GATHER_ROWS, end - first), height = tile_height(rows);
+        i64 choices[GATHER_ROWS];
+        for (i64 row = 0; row < rows; row++) choices[row] = op->order ? op->order[first + row] : first + row;
+        for (i64 row = 0; op->bias && row < rows; row++)
+            for (i64 i = panels * run / runs * PANEL; i < MIN(panels * (run + 1) / runs * PANEL, op->outputs); i++)
+                op->out[choices[row] * panels * PANEL + i] = op->bias[i];
+        for (i64 k = 0; k < op->inputs; k += depth) {
+            t.depth = MIN(depth, op->inputs - k), t.start = k || op->bias ? sums : NULL;
             t.x_stride = MIN(BLOCK_DEPTH, t.depth + 16); /* rows 4 KiB apart would compete for the L1 cache's sets */
             for (i64 row = 0; row < rows; row++)
                 memcpy(x + row * t.x_stride, op->x + choices[row] / op->choices_per_row * op->x_stride + k, t.depth * 4);
             for (i64 panel = panels * run / runs; panel < panels * (run + 1) / runs; panel++) {
-                t.panel = op->packed + ((expert * panels + panel) * op->inputs + k) * t.panel_stride;
+                const i64 own = expert * panels + panel;
+                if (coded) decode(&op->coding, op->type, op->packed, own, op->inputs, k, t.depth, decoded);
+                t.panel = coded ? (char *)decoded : op->packed + (own * op->inputs + k) * t.panel_stride;
                 for (i64 top = 0; top < rows; top += height) {
                     const i64 count = MIN(height, rows - top);
 #define OUT(row) (op->out + (choices[top + row] * panels + panel) * PANEL)
-                    for (i64 row = 0; k && row < count; row++) memcpy(sums + row * PANEL, OUT(row), PANEL * 4);
-                    t.prefetch = top ? op->inputs * t.panel_stride : PREFETCH_BYTES;
+                    for (i64 row = 0; t.start && row < count; row++) memcpy(sums + row * PANEL, OUT(row), PANEL * 4);
+                    t.prefetch = coded ? 0 : top ? op->inputs * t.panel_stride : PREFETCH_BYTES;
                     t.x = x + top * t.x_stride;
-                    multiply(op->type, count, &t);
+                    multiply(type, count, &t);
                     for (i64 row = 0; row < count; row++) memcpy(OUT(row), sums + row * PANEL, PANEL * 4);
                 }
             }

@@ -60,10 +60,15 @@ typedef struct {
     const float *from;
     float *to;
     i64 tokens, size, from_stride, to_stride;
+    i64 adds; /* to what is there */
 } Copy;
 
 static i64 copy_tasks(const Copy *op, i64 threads) { return CEIL_DIV(op->tokens, TASK_TOKENS); }
 
 static void copy_run(const Copy *op, i64 task, i64 tasks) {
-    EACH_TOKEN(op, task) memcpy(op->to + token * op->to_stride, op->from + token * op->from_stride, op->size * 4);
+    EACH_TOKEN(op, task) {
+        const float *from = op->from + token * op->from_stride;
+        float *to = op->to + token * op->to_stride;
+        for (i64 i = 0; i < op->size; i++) to[i] = op->adds ? to[i] + from[i] : from[i];
+    }
 }

@@ -1,0 +1,172 @@
+"""Latent attention in Triton: writing a token's latent, and attending with all of a tile's heads over the same ones."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kernels.gpu.attention import MAX_SPLITS, join_parts
+
+TILE_TOKENS = (1, 16)  # a token's heads alone fill a block of rows
+
+
+@triton.jit
+def _turn(at: tl.tensor, to: tl.tensor, present: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> None:
+    """`at` and `to` point to the first of each pair."""
+    first, second = tl.load(at, present, 0.0).to(tl.float32), tl.load(at + 1, present, 0.0).to(tl.float32)
+    tl.store(to, (first * cos - second * sin).to(to.dtype.element_ty), present)
+    tl.store(to + 1, (second * cos + first * sin).to(to.dtype.element_ty), present)
+
+
+@triton.jit
+def _rope_and_cache_latents(
+    queries: tl.tensor,
+    latents: tl.tensor,
+    pages: tl.tensor,
+    cos_sin: tl.tensor,
+    weight: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    token_stride: int,
+    head_stride: int,
+    latent_stride: int,
+    page_stride: int,
+    table_stride: int,
+    eps: float,
+    HEADS: tl.constexpr,
+    LATENT: tl.constexpr,
+    HALF: tl.constexpr,  # of the rope's width
+    HEADS_UP: tl.constexpr,  # these three are the same, rounded up to powers of two
+    LATENT_UP: tl.constexpr,
+    HALF_UP: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    heads, dims, pairs = tl.arange(0, HEADS_UP)[:, None], tl.arange(0, LATENT_UP), tl.arange(0, HALF_UP)[None, :]
+    position = tl.load(positions + token)
+    angles = cos_sin + position * (2 * HALF) + pairs
+    cos, sin = tl.load(angles, pairs < HALF, 0.0), tl.load(angles + HALF, pairs < HALF, 0.0)
+    at = queries + token * token_stride + heads * head_stride + 2 * pairs
+    _turn(at, at, (heads < HEADS) & (pairs < HALF), cos, sin)
+
+    page = tl.load(page_table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64)
+    own, place = latents + token * latent_stride, pages + page * page_stride + position % PAGE * (LATENT + 2 * HALF)
+    latent = tl.load(own + dims, dims < LATENT, 0.0).to(tl.float32)
+    latent *= tl.rsqrt(tl.sum(latent * latent, 0) / LATENT + eps) * tl.load(weight + dims, dims < LATENT, 0.0)
+    tl.store(place + dims, latent.to(pages.dtype.element_ty), dims < LATENT)
+    _turn(own + LATENT + 2 * pairs, place + LATENT + 2 * pairs, pairs < HALF, cos, sin)
+
+
+def rope_and_cache_latents(
+    q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
+) -> None:
+    sizes = q.shape[1], len(weight), q.shape[2] // 2
+    _rope_and_cache_latents[(len(q),)](
+        q, latents, cache.keys, cos_sin, weight, batch.slots, batch.positions, batch.page_table,
+        *q.stride()[:2], latents.stride(0), cache.keys.stride(0), batch.page_table.stride(0), eps,
+        *sizes, *map(triton.next_power_of_2, sizes), cache.keys.shape[2],
+        num_warps=1,  # one warp, so that no thread reads a query that another has rotated
+    )  # fmt: skip
+
+
+@triton.jit
+def _attend_latents(
+    absorbed: tl.tensor,
+    rotated: tl.tensor,
+    pages: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,  # [tiles, splits, TILE_ROWS, LATENT_UP]
+    part_logs: tl.tensor,
+    tiles: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    token_stride: int,  # of `rotated`
+    head_stride: int,
+    page_stride: int,
+    table_stride: int,
+    scale: float,
+    HEADS: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    LATENT_UP: tl.constexpr,
+    ROPE_UP: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,  # at a time; a page has a whole number of these
+    ROWS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+) -> None:
+    """One block of a tile's (token, head) pairs. Blocks of a tile are neighbours, so they find its keys in cache."""
+    block, tile, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    if block * ROWS >= count * HEADS:
+        return
+    start = tl.load(positions + first)
+    table = page_table + tl.load(slots + first) * table_stride
+    rows, places = block * ROWS + tl.arange(0, ROWS), tl.arange(0, KEYS)
+    dims, turned = tl.arange(0, LATENT_UP)[None, :], tl.arange(0, ROPE_UP)[None, :]
+    real, own = (rows < count * HEADS)[:, None], (first.to(tl.int64) * HEADS + rows)[:, None] * LATENT + dims
+    q = tl.load(absorbed + own, real & (dims < LATENT), 0.0)
+    at = (first + rows // HEADS).to(tl.int64) * token_stride + rows % HEADS * head_stride
+    q_rope = tl.load(rotated + at[:, None] + turned, real & (turned < ROPE), 0.0)
+
+    steps = tl.cdiv(start + count, KEYS)
+    top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row which sees nothing makes no NaN
+    total, mixed = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, LATENT_UP], tl.float32)
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        page = tl.load(table + step * KEYS // PAGE).to(tl.int64)
+        keys = pages + page * page_stride + (step * KEYS % PAGE + places)[:, None] * (LATENT + ROPE)
+        written = (step * KEYS + places < start + count)[:, None]
+        latent = tl.load(keys + dims, written & (dims < LATENT), 0.0)
+        rope = tl.load(keys + LATENT + turned, written & (turned < ROPE), 0.0)
+        scores = tl.dot(q, tl.trans(latent), input_precision="ieee")
+        scores = tl.dot(q_rope, tl.trans(rope), scores, input_precision="ieee")
+        visible = (step * KEYS + places)[None, :] <= (start + rows // HEADS)[:, None]
+        scores = tl.where(visible, scores * scale, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mixed = tl.dot(weights.to(latent.dtype), latent, mixed * shrink[:, None], input_precision="ieee")
+        top, total = new_top, total * shrink + tl.sum(weights, 1)
+
+    total = tl.maximum(total, 1e-30)
+    mixed = mixed / total[:, None]
+    if splits > 1:
+        part_rows = (tile * splits + split) * TILE_ROWS + rows
+        tl.store(parts + part_rows[:, None] * LATENT_UP + dims, mixed, real)
+        tl.store(part_logs + part_rows, top + tl.log2(total))
+    else:
+        tl.store(out + own, mixed.to(out.dtype.element_ty), real & (dims < LATENT))
+
+
+def attention(
+    absorbed: Tensor, rotated: Tensor, batch: Batch, cache: LayerCache, scale: float, processors: int
+) -> Tensor:
+    (_, heads, latent), rope = absorbed.shape, rotated.shape[2]
+    widths = [max(16, triton.next_power_of_2(size)) for size in (latent, rope)]
+    # Queries and two blocks of keys have to fit shared memory, and the sums have to fit the registers.
+    most_rows, keys = (16, 16) if absorbed.itemsize > 2 else (32, 32)
+    out = torch.empty_like(absorbed)
+    for tiles, tokens in zip((batch.short_tiles, batch.long_tiles), TILE_TOKENS, strict=True):
+        if not len(tiles):
+            continue
+        rows = min(most_rows, max(16, triton.next_power_of_2(tokens * heads)))
+        blocks = -(-tokens * heads // rows)
+        splits = min(MAX_SPLITS, max(1, 2 * processors // (len(tiles) * blocks)))
+        part_rows = len(tiles) * splits * blocks * rows if splits > 1 else 1
+        parts = torch.empty((part_rows, widths[0]), dtype=torch.float32, device=out.device)
+        logs = torch.empty(part_rows, dtype=torch.float32, device=out.device)
+        _attend_latents[blocks, len(tiles), splits](
+            absorbed, rotated, cache.keys, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
+            *rotated.stride()[:2], cache.keys.stride(0), batch.page_table.stride(0), scale * math.log2(math.e),
+            heads, latent, rope, *widths, cache.keys.shape[2], keys, rows, blocks * rows,
+            num_warps=8 if rows > 16 else 4, num_stages=3,
+        )  # fmt: skip
+        if splits > 1:
+            join_parts[len(tiles), heads](
+                out, parts, logs, tiles, splits, 1, heads, latent, widths[0], blocks * rows, MAX_SPLITS
+            )
+    return out
