@@ -25,7 +25,7 @@ from splitfire.training.target import Example, Target
 
 from support.checkpoints import EOS, VOCAB, oracle_logits, tiny_tokenizer
 from support.engines import HAS_GPU, TRITON_HALF, make_engine, make_kernels, run
-from support.mooncake import shared_master
+from support.mooncake import one_client
 from support.peers import evict_all, on_network
 
 FEATURES = [
@@ -152,7 +152,7 @@ def generate_within(network, folder, kernels, features, plain, head):
     if "disk tier" in features:
         lasting |= {"disk_folder": network.enter_context(tempfile.TemporaryDirectory()), "disk_bytes": 1 << 30}
     if "store tier" in features:
-        lasting |= {"store": shared_master().address}
+        lasting |= {"store": network.enter_context(one_client())}
     if lasting:
         run(connected(), warming)
     if features & TRANSPORTS.keys():

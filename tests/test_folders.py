@@ -1,5 +1,7 @@
 """Model folders as people save and break them, their identity, and the memory plan's refusals."""
 
+import hashlib
+import json
 import os
 import shutil
 
@@ -125,6 +127,21 @@ def test_identity_follows_content_not_names(tiny, folder):
     tuned = identity.fingerprint(folder)
     edit_json(folder / "config.json", rms_norm_eps=0.1)
     assert len({original, tuned, identity.fingerprint(folder)}) == 3
+
+
+def test_a_models_identity_is_the_same_in_every_release(tmp_path):
+    """Disk caches are found by it."""
+    sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llama"} | dict(zip(sizes, (9, 8, 7, 2, 1), strict=True)))
+    )
+    (tmp_path / "model.safetensors").write_bytes(b"weights")
+    config = (
+        '{"hidden_size":8,"intermediate_size":7,"max_position_embeddings":2048,"model_type":"llama",'
+        '"num_attention_heads":1,"num_hidden_layers":2,"rope":{"original_max_position_embeddings":2048},"vocab_size":9}'
+    )
+    described = f'[{config},["{hashlib.sha256(b"weights").hexdigest()}"]]'
+    assert identity.fingerprint(tmp_path) == hashlib.sha256(described.encode()).hexdigest()
 
 
 def test_weights_are_hashed_once_and_hub_downloads_never(real, tmp_path, monkeypatch):

@@ -168,7 +168,7 @@ def cells(request, first, pages):
     return {(pages[n // PAGE - first], n % PAGE): (request.salt, request.prompt[: n + 1]) for n in positions}
 
 
-@pytest.mark.parametrize("seed", range(250))
+@pytest.mark.parametrize("seed", range(400))
 def test_random_arrivals_aborts_preemptions_and_transfers_conserve_pages(seed):
     rng = random.Random(seed)
     drafter = rng.choice([None, Scripted(lambda *_: rng.choices(range(5), k=rng.randrange(5)))])
@@ -368,6 +368,54 @@ def test_under_pressure_cached_requests_go_first_but_nobody_starves():
         machine.add(str(name), [1] * 30)
     machine.drain()
     assert [event.id for event in machine.events[1:]].index("cold") == MOST_PASSES
+
+
+def test_growing_answers_leave_no_hole_in_a_prefix_that_is_partly_on_the_host():
+    machine = Machine(pages=24, slots=2, step_tokens=64)
+    machine.network = Network(machine, SimpleNamespace(random=lambda: 0.25, randint=max))
+    machine.scheduler.cache.host.grow(200)
+    prompts = {n: [n + 5] * 9 for n in range(8)}
+    for turn in range(3):
+        for n, prompt in prompts.items():
+            machine.add(f"{turn} {n}", prompt, 11)
+        machine.drain()
+        assert machine.scheduler.load().prefilled_tokens == 8 * (9 + 5 * turn)
+        prompts = {n: prompt + machine.output[f"{turn} {n}"] + [7] for n, prompt in prompts.items()}
+
+
+def test_making_room_for_a_request_does_not_take_its_own_pages():
+    """Accepted drafts complete a page after its request was pre-empted, so that page ranks lowest of all."""
+    known = continuation(Request("b", [3] * 4, 12))
+    machine = Machine(8, 4, 64, drafter=Scripted(lambda _, position: known[position - 4 :]))
+    machine.network = Network(machine, SimpleNamespace(random=lambda: 0.25, randint=max))
+    scheduler = machine.scheduler
+    scheduler.cache.host.grow(2)
+    for name, prompt in (("x", [1] * 9), ("y", [2] * 25)):
+        scheduler.cache.vacate(8, needed=True)
+        serve_in_turn(machine, **{name: prompt})
+        scheduler.expect_return(name)
+    machine.add("b", [3] * 4, 12)
+    machine.turn()
+    machine.depth = 2
+    machine.turn()
+    scheduler.preempt("b")
+    machine.drain()
+    assert machine.output["b"] == known
+
+
+def test_a_request_that_needs_withheld_pages_holds_up_no_other():
+    machine = Machine(pages=8)
+    machine.add("large", [1] * 30, sources=Sources(prefiller=Peer("", "", 0, "")))
+    machine.turn()
+    (fetch,) = machine.scheduler.take_transfers()
+    withheld = machine.scheduler.withhold(fetch, fetch.pages[:2])
+    machine.scheduler.fetched(fetch, Progress(ended=True))
+    machine.add("small", [2] * 5)
+    machine.turn()
+    assert machine.steps == [{"small": 5}]
+    machine.scheduler.settle(withheld)
+    machine.drain()
+    assert machine.output["large"]
 
 
 def test_the_devices_and_the_hosts_capacities_add_up():

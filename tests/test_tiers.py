@@ -86,7 +86,9 @@ class Rig:
 
 
 @pytest.fixture
-def tier(request, tiny, tmp_path):
+def tier(request, tiny, tmp_path, monkeypatch):
+    if "fault" not in request.fixturenames:  # the master is known to answer
+        monkeypatch.setattr("splitfire.kv.mooncake.library.try_master", lambda *_: None)
     with contextlib.ExitStack() as stack:
         yield Rig(request.param, stack, tiny, str(tmp_path / "cache")).connect()
 
@@ -214,12 +216,20 @@ def test_a_damaged_entry_is_a_miss_and_is_mended(tier, answer):
 
 
 @lasting_tiers
+def test_a_run_of_damaged_entries_is_mended_at_once(tier, answer):
+    tier.put()
+    for key in tier.writer.scheduler.pool.keys:
+        tier.overwrite(key, b"torn")
+    assert [tier.get(), tier.get()] == [(answer, 0), (answer, 160)]
+
+
+@lasting_tiers
 @pytest.mark.parametrize("call", ["_has", "_get"])
 def test_one_that_hangs_is_left_alone_until_it_works_again(tier, answer, monkeypatch, call):
     monkeypatch.setattr("splitfire.kv.lasting._PROBE_S", 0.01)
     tier.put()
     work, proceed, calls = getattr(tier.tier, call), threading.Event(), []
-    setattr(tier.tier, call, lambda *arguments: (calls.append(1), proceed.wait(60), work(*arguments))[-1])
+    setattr(tier.tier, call, lambda *arguments: (calls.append(1), work(*arguments), proceed.wait(60))[1])
     with monkeypatch.context() as patch:
         patch.setattr("splitfire.kv.lasting.PATIENCE_S", 0.3)
         assert [tier.get(), tier.get()] == [(answer, 0)] * 2 and len(calls) <= 1
@@ -230,15 +240,18 @@ def test_one_that_hangs_is_left_alone_until_it_works_again(tier, answer, monkeyp
 
 @pytest.mark.mooncake
 @pytest.mark.parametrize("tier", ["store"], indirect=True)
-@pytest.mark.parametrize("fault", ["frozen", "killed", "not started"])
+@pytest.mark.parametrize("fault", ["frozen", "killed", "not started", "frozen from the start"])
 def test_a_master_that_is_down_and_comes_back(tier, answer, fault):
     tier.options = {"store": (master := Master(segment_bytes=0)).address, "store_bytes": 32 << 20}
     if fault == "not started":
         master.kill()
+    if fault == "frozen from the start":
+        master.process.send_signal(signal.SIGSTOP)
     tier.connect()
-    master.process.send_signal(signal.SIGSTOP) if fault == "frozen" else master.kill()
+    assert bool(tier.tier._client) == (fault in ("frozen", "killed"))
+    master.process.send_signal(signal.SIGSTOP) if "frozen" in fault else master.kill()
     assert tier.get() == (answer, 0) and not tier.tier.working
-    master.process.send_signal(signal.SIGCONT) if fault == "frozen" else master.start()
+    master.process.send_signal(signal.SIGCONT) if "frozen" in fault else master.start()
     wait_for(lambda: tier.get() == (answer, 160))
 
 
@@ -283,6 +296,17 @@ class TestDisk:
         ] == ["usage"]
         assert tier.get() == (answer, 0)
 
+    def test_a_full_disk_makes_room_for_new_entries(self, tier, answer, monkeypatch):
+        def rename(path, target, rename=Path.rename):
+            if len(self.files(tier)) >= 12:
+                raise OSError(errno.ENOSPC, "No space left")
+            rename(path, target)
+
+        monkeypatch.setattr(Path, "rename", rename)
+        for salt in ("a", "b", "c", ""):
+            tier.put(replace(REQUEST, salt=salt))
+        assert tier.get() == (answer, 160)
+
     def test_its_folder_may_be_deleted_at_any_time(self, tier, answer):
         tier.put()
         shutil.rmtree(tier.folder)
@@ -302,7 +326,9 @@ def test_a_tier_that_is_slower_than_computing_is_seldom_read():
     for _ in range(3):
         assert worth.pays(100, 0.001)
         worth.observe(100, 1.0)
-    assert sum(worth.pays(100, 0.001) for _ in range(16)) == 2
+    assert [worth.pays(100, 0.001) for _ in range(9)] == [False] * 7 + [True] * 2  # until one finds something to time
+    worth.observe(100, 1.0)
+    assert not worth.pays(100, 0.001)
     assert worth.pays(100, 0.02) and worth.pays(5, 0.001)
 
 

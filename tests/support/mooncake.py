@@ -1,18 +1,22 @@
 """A real `mooncake_master`, for tests that run in a network namespace of their own."""
 
+import contextlib
 import itertools
 import socket
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 from splitfire.kv.mooncake import library
+from splitfire.kv.mooncake.store import StoreTier
 
 from support.hosts import is_isolated
 from support.servers import wait_for
 
 _PORTS = itertools.count(50100, 2)
+_KEPT = []
 
 
 class Master:
@@ -43,3 +47,16 @@ class Master:
 
 
 shared_master = cache(Master)  # it ends with the namespace
+
+
+@contextlib.contextmanager
+def one_client():
+    """Gives the shared master's address. Engines made meanwhile use its client: each new one would cost a second."""
+
+    def probe(tier):
+        tier._client = master.client
+        _KEPT.append(tier)  # its buffers stay registered
+
+    master = shared_master()
+    with mock.patch.object(StoreTier, "_probe", probe):
+        yield master.address

@@ -52,13 +52,13 @@ def take_device(name: str, index: int, count: int) -> tuple[str, int]:
 
 
 def free_bytes(device: torch.device, sharers: int = 1) -> int:
-    """What one of that many workers may take. The others may not have taken theirs yet."""
+    """What one of that many workers may take. The others may or may not have taken theirs yet."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         return free if sharers == 1 else min(free, total // sharers - _CUDA_CONTEXT_BYTES)
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, IndexError):
         free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
     with contextlib.suppress(OSError, ValueError):
-        free = min(free, int((_CGROUP / "memory.max").read_text()))
-    return free // sharers
+        total = min(total, int((_CGROUP / "memory.max").read_text()))
+    return min(free, total // sharers)

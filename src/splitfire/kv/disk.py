@@ -5,6 +5,7 @@ last use. Writers take turns under a lock on the file `usage`, which holds the b
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -63,7 +64,7 @@ class DiskTier(LastingTier):
 
     def _put(self, keys: Sequence[bytes], entries: Entries) -> None:
         with self._locked() as usage:
-            used, draft = _read_usage(usage), self._root / "draft"
+            used = _read_usage(usage)
             for index, key in enumerate(keys):
                 if (path := Path(self._path(key))).exists():  # another worker was quicker
                     continue
@@ -71,15 +72,29 @@ class DiskTier(LastingTier):
                     used = self._trim(min(int(_TRIM_TO * self._limit), self._limit - self._entry_bytes))
                 _write_usage(usage, used := used + self._entry_bytes)  # first: after a crash, too much is harmless
                 try:
-                    with open(draft, "wb", opener=_private) as file:
-                        file.write(entries.view(index))
-                    path.parent.mkdir(0o700, exist_ok=True)
-                    draft.rename(path)
-                finally:
-                    draft.unlink(missing_ok=True)
+                    self._create(path, entries.view(index))
+                except OSError as error:
+                    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                        raise
+                    # The disk is full before the limit is reached, so what it holds is the limit for now.
+                    used = self._trim(int(_TRIM_TO * self._trim(used)) - self._entry_bytes) + self._entry_bytes
+                    _write_usage(usage, used)
+                    self._create(path, entries.view(index))
 
-    def _remove(self, key: bytes) -> None:
-        os.unlink(self._path(key))  # noqa: PTH108
+    def _create(self, path: Path, entry: memoryview) -> None:
+        draft = self._root / "draft"
+        try:
+            with open(draft, "wb", opener=_private) as file:
+                file.write(entry)
+            path.parent.mkdir(0o700, exist_ok=True)
+            draft.rename(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _remove(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            with contextlib.suppress(OSError):
+                Path(self._path(key)).unlink()
 
     def _touch(self, keys: Sequence[bytes]) -> None:
         now_ns = time.time_ns()

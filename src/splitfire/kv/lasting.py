@@ -1,6 +1,7 @@
 """What the disk and the store have in common: they outlast a worker, others share them, and they can fail."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from itertools import takewhile
 from typing import TypeVar
+
+from cachetools import TTLCache
 
 from splitfire.errors import first_line
 from splitfire.kv.entries import Entries
@@ -30,6 +33,7 @@ class LastingTier(ABC):
 
     name: str
     scope: str  # the same for all workers that share its contents
+    trust_s = 0.0  # for which an entry that has been seen is taken to be there, when saving
 
     def __init__(self, memory: PageMemory, stamps: list[int]) -> None:
         self._memory = memory
@@ -38,6 +42,7 @@ class LastingTier(ABC):
         self._readers = threading.Semaphore(_READERS)
         self._down = threading.Lock()
         self._changes: dict[bytes, bool] = {}
+        self._trusted: TTLCache[bytes, bool] = TTLCache(1 << 17, self.trust_s)
         self._noting = threading.Lock()
 
     @abstractmethod
@@ -51,7 +56,7 @@ class LastingTier(ABC):
     def _put(self, keys: Sequence[bytes], entries: Entries) -> None: ...
 
     @abstractmethod
-    def _remove(self, key: bytes) -> None: ...
+    def _remove(self, keys: Sequence[bytes]) -> None: ...
 
     @abstractmethod
     def _probe(self) -> None:
@@ -83,7 +88,7 @@ class LastingTier(ABC):
         with self._readers, self._entries() as entries:
             while left and self.working and not reading.cancelled.is_set():
                 batch = reading.keys[: min(left, entries.count)]
-                count = self._in_time(self._get_whole, batch, entries)
+                count = self._in_time(self._get_whole, reading.keys[:left], entries)
                 left = left - count if count == len(batch) else 0
                 if count and not left and not reading.may_end_with(count - 1, entries.token(count - 1)):
                     count -= 1
@@ -96,7 +101,11 @@ class LastingTier(ABC):
         if not self.working:
             return
         with self._entries() as entries:
-            missing = [n for n, present in enumerate(self._in_time(self._has, save.keys)) if not present]
+            with self._noting:
+                doubtful = {key: n for n, key in enumerate(save.keys) if key not in self._trusted}
+            present = dict(zip(doubtful, self._in_time(self._has, list(doubtful)) if doubtful else (), strict=True))
+            self._note({key: True for key in present if present[key]})
+            missing = [n for key, n in doubtful.items() if not present[key]]
             self._touch(save.keys)  # first too, so that making room for its end does not take its start
             for first in range(0, len(missing), entries.count):
                 batch = missing[first : first + entries.count]
@@ -112,19 +121,23 @@ class LastingTier(ABC):
             self._touch(save.keys)
 
     def _get_whole(self, keys: Sequence[bytes], entries: Entries) -> int:
-        count = self._get(keys, entries)
-        for index in range(count):
-            if not entries.is_whole(index, keys[index]):
-                log.warning("An entry of the %s cache is damaged, and will be computed and written again", self.name)
-                self._note({keys[index]: False})
-                with contextlib.suppress(OSError):
-                    self._remove(keys[index])
-                return index
-        return count
+        """Damage seldom stops at one entry, and what follows it has to be computed anyway, so all of that goes."""
+        count = self._get(keys[: entries.count], entries)
+        whole = sum(takewhile(bool, (entries.is_whole(index, keys[index]) for index in range(count))))
+        if whole < count and not entries.retired:  # retiring blanks them
+            log.warning("An entry of the %s cache is damaged, and will be computed and written again", self.name)
+            self._note(dict.fromkeys(keys[whole:], False))
+            self._remove(keys[whole:])
+        return whole
 
     def _note(self, changes: dict[bytes, bool]) -> None:
         with self._noting:
             self._changes.update(changes)
+            for key, present in changes.items() if self.trust_s else ():
+                if present:
+                    self._trusted[key] = True
+                else:
+                    self._trusted.pop(key, None)
 
     @contextlib.contextmanager
     def _entries(self) -> Iterator[Entries]:
@@ -153,19 +166,24 @@ class LastingTier(ABC):
         (thread := threading.Thread(target=run, name=self.name, daemon=True)).start()
         try:
             return result.result(PATIENCE_S)
+        except TimeoutError:
+            self._rest("it does not answer", thread)
+            raise TimeoutError(f"no answer in {PATIENCE_S:g} s") from None
         except OSError as error:
-            self._rest("it does not answer" if isinstance(error, TimeoutError) else first_line(error), thread)
+            self._rest(first_line(error))
             raise
 
     def _rest(self, cause: str, stuck: threading.Thread | None = None) -> None:
         def recover() -> None:
             if stuck:
                 stuck.join()
-            while not self.working:
-                time.sleep(_PROBE_S)
+            for tries in itertools.count(1):
+                time.sleep(_PROBE_S * min(tries, 10))
                 with contextlib.suppress(OSError):
                     self._probe()
                     log.warning("The %s cache works again", self.name)
+                    with self._noting:
+                        self._trusted.clear()
                     self._down.release()
                     return
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from splitfire.scheduler.pages import PagePool
-from splitfire.scheduler.retention import WANTED, Retention
+from splitfire.scheduler.retention import Retention
 from splitfire.scheduler.transfers import Save, Transfer
 
 _LOAD_COST = 0.25  # of a page from the host, against computing it
@@ -36,6 +36,11 @@ class PrefixCache:
         cached = bisect_left(keys, True, near, key=lambda key: key not in host)
         return len(keys) - cached + _LOAD_COST * (cached - near)
 
+    @property
+    def takeable(self) -> int:
+        """How many of the device's pages can be allocated at once. With a host, idle ones have to move there first."""
+        return self.device.free if self.host.size else self.device.available
+
     def publish(self, page: int, key: bytes, following: int) -> None:
         self.device.publish(page, key, following)
         self.host.forget(key)
@@ -52,15 +57,14 @@ class PrefixCache:
 
         If they are `needed`, a page is dropped where the host has none worth less; otherwise it stays.
         """
-        if not self.host.size:
+        if not self.host.size or self.device.free >= count:
             return True
         short = count - self.device.free - sum(len(spill.pages) for spill in self.spills)
         rank, keys, slots = self.retention.rank, [], []
         for key in list(islice(self.device.victims(), max(0, short))):
             rival = None if self.host.free else next(self.host.victims(), None)
-            # Of two pages that queued requests want, the host's is for the one that came first.
-            fits = self.host.free or (rival is not None and rank(rival) <= rank(key) and rank(rival) != WANTED)
-            if not needed and (not fits or rank(key) == WANTED):
+            fits = self.host.free or (rival is not None and rank(rival) <= rank(key))
+            if not needed and not fits:
                 break
             if fits:
                 keys.append(key)

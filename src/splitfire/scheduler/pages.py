@@ -72,14 +72,15 @@ class PagePool:
     def lease(self, pages: Iterable[int]) -> None:
         """Become one more holder of pages that are cached or already leased."""
         for page in pages:
-            if not self._holders[page] and page in self._key_of:
+            if not self._holders[page]:
                 self._idle.remove(self._key_of[page])
             self._holders[page] += 1
 
     def allocate(self, count: int) -> list[int]:
         """Lease `count` blank pages, evicting idle ones when none is free."""
         pages = [self._free.pop() if self._free else self._evict(next(self.victims())) for _ in range(count)]
-        self.lease(pages)
+        for page in pages:
+            self._holders[page] = 1
         return pages
 
     def release(self, pages: list[int]) -> None:

@@ -63,6 +63,7 @@ class Scheduler:
         self._ended: FIFOCache[str, tuple[bytes, list[bytes]]] = FIFOCache(_REMEMBERED_ENDS)  # for `expect_return`
         self._fetching: dict[Fetch, Sequence] = {}
         self._offers: set[Offer] = set()  # each leases its pages
+        self._withheld = 0  # pages, in offers without a name
         self._prefilled_tokens = 0
         self._generated_tokens = 0
         self._received_pages = 0
@@ -156,6 +157,7 @@ class Scheduler:
         """A write to some of a fetch's pages cannot be stopped. Its request gets others, and they wait for `settle`."""
         self.pool.lease(pages)
         self._offers.add(offer := Offer("", pages))
+        self._withheld += len(pages)
         sequence = self._fetching[fetch]
         sequence.sources = Sources()
         if sequence in self._running:
@@ -165,6 +167,7 @@ class Scheduler:
     def settle(self, offer: Offer) -> None:
         """Nothing uses the offer's pages any more."""
         self._offers.remove(offer)
+        self._withheld -= 0 if offer.name else len(offer.pages)
         self.pool.release(offer.pages)
 
     def plan(self) -> Step | None:
@@ -192,7 +195,7 @@ class Scheduler:
             self._admit_waiting(step, budget)
         # Pages move to the host ahead of need, so that growing requests and most new ones find free ones.
         reserve = min(self.pool.size // 16, len(self._running) + self.capacity.step_tokens // self.capacity.page_size)
-        if step.rows and 2 * self.pool.free < reserve:
+        if self._running and 2 * self.pool.free < reserve:
             self.cache.vacate(reserve, needed=False)
         return step if step.rows else None
 
@@ -229,7 +232,7 @@ class Scheduler:
             self.preempt(victim.request.id)
             if victim is sequence:
                 return False
-        return True
+        return sequence.planned < len(sequence.pages) * self.capacity.page_size or self.cache.vacate(1, needed=True)
 
     def _add_row(self, step: Step, sequence: Sequence, budget: int) -> int:
         """Plan as much of the sequence as the budget allows, and return the tokens used."""
@@ -259,7 +262,7 @@ class Scheduler:
         drafts = self.drafter.propose(sequences, step.rows, limits, budget)
         for sequence, row, draft in zip(sequences, step.rows, drafts, strict=True):
             if draft.tokens:
-                count = min(left, (len(sequence.pages) + self.pool.available) * capacity.page_size - sequence.planned)
+                count = min(left, (len(sequence.pages) + self.cache.takeable) * capacity.page_size - sequence.planned)
                 row.drafts, row.sources = draft.tokens[:count], draft.sources[:count]
                 self._advance(step, sequence, len(row.drafts))
                 left -= len(row.drafts)
@@ -279,7 +282,7 @@ class Scheduler:
         deferred = []
         while self._waiting and budget and self._free_slots and self._waiting[0].slot is None and not self._loading():
             sequence = self._waiting[0]
-            if self._crowds(sequence) or (hits := self._find_prefix(sequence)) is None:
+            if self._stands_aside(sequence) or (hits := self._find_prefix(sequence)) is None:
                 deferred.append(self._waiting.popleft())
             elif choose_next(self._waiting, self.cache) is not sequence:
                 continue
@@ -292,8 +295,10 @@ class Scheduler:
                 break
         self._waiting.extendleft(reversed(deferred))
 
-    def _crowds(self, sequence: Sequence) -> bool:
-        """A queue at the prefillers must not take every slot here."""
+    def _stands_aside(self, sequence: Sequence) -> bool:
+        """Waiting for withheld pages must not hold up others, nor a queue at the prefillers take every slot here."""
+        if len(sequence.tokens) > (self.pool.size - self._withheld) * self.capacity.page_size:
+            return True
         if 2 * len(self._fetching) < self.capacity.slots:
             return False
         return sequence.needs_prefiller(self.cache.lacks(sequence.keys) * self.capacity.page_size)
@@ -324,12 +329,12 @@ class Scheduler:
         # Leave a page for each running sequence to grow into, or the newcomer would soon be pre-empted.
         if needed + len(self._running) > self.pool.available - self.pool.count_idle(hits):
             return False
-        if needed > self.pool.free and self.cache.host.size:
-            self.cache.retention.favour(sequence.wanted)
-            if not self.cache.vacate(needed, needed=True):
-                return False
-        self.pool.lease(hits)
+        self.pool.lease(hits)  # before making room, which must not take them
         self.cache.host.lease(slots)
+        if not self.cache.vacate(needed, needed=True):
+            self.pool.release(hits)
+            self.cache.host.release(slots)
+            return False
         self.cache.retention.unwant(sequence.wanted)
         sequence.pages = hits + self.pool.allocate(needed)
         sequence.pages_sent, sequence.computed = 0, len(hits) * size

@@ -2,11 +2,16 @@
 
 import importlib
 import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 from types import ModuleType
 
 from splitfire.errors import SplitfireError, first_line
+from splitfire.spawn import spawn
 
+_TRY_S = 10
 # An operator's own values for these win.
 _SETTINGS = {
     "MC_LOG_LEVEL": "ERROR",
@@ -32,5 +37,18 @@ def load(name: str, flag: str) -> ModuleType:
         raise SplitfireError(f"Mooncake cannot be loaded ({first_line(error)}): {cure}") from None
 
 
+def try_master(own_host: str, master: str) -> None:
+    """Joining holds the interpreter's lock, and so every stream, until the master answers. So a child tries first."""
+    with spawn(__name__, own_host, master, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as child:
+        if child.wait():
+            raise ConnectionError("it is frozen, or is not a Mooncake master")
+
+
 def protocol() -> str:
     return "rdma" if any(Path("/dev/infiniband").glob("uverbs*")) else "tcp"
+
+
+if __name__ == "__main__":
+    signal.alarm(_TRY_S)  # nothing handles it, so it ends the process
+    client = load("store", "").MooncakeDistributedStore()
+    os._exit(bool(client.setup(sys.argv[1], "P2PHANDSHAKE", 0, 0, "tcp", "", sys.argv[2])))

@@ -6,7 +6,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from splitfire.errors import SplitfireError
 from splitfire.kv.entries import HEADER_BYTES, VERSION, Entries
 from splitfire.kv.lasting import PATIENCE_S, LastingTier
 from splitfire.kv.memory import PageMemory
@@ -21,6 +20,7 @@ class StoreTier(LastingTier):
     """The worker gives the store `own_bytes` of its memory and, with `ssd`, a folder to offload that to."""
 
     name = "store"
+    trust_s = 60.0  # asking after a key leases it, and a store whose keys are all leased takes no new ones
 
     def __init__(
         self, memory: PageMemory, stamps: list[int], master: tuple[str, int], own_bytes: int, ssd: Path | None
@@ -31,11 +31,6 @@ class StoreTier(LastingTier):
         self._master, self._own_bytes, self._ssd = master, own_bytes, ssd
         self._client: Any = None
         self._registered: set[Entries] = set()  # for good: a transfer that timed out may land at any time
-        try:
-            if ssd:
-                ssd.mkdir(0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise SplitfireError(f"--mooncake-ssd {ssd} cannot be used: {error.strerror}") from None
         try:
             self._probe()
         except OSError as error:
@@ -66,14 +61,16 @@ class StoreTier(LastingTier):
                 "it is full, or no worker has given it memory" if code == _FULL else f"Mooncake's error {code}"
             )
 
-    def _remove(self, key: bytes) -> None:
-        self._client.batch_remove([_name(key)], True)
+    def _remove(self, keys: Sequence[bytes]) -> None:
+        self._client.batch_remove(list(map(_name, keys)), True)
 
     def _probe(self) -> None:
-        # Mooncake would wait for a dead master with the interpreter's lock held, and so stop every stream.
         with socket.create_connection(self._master, PATIENCE_S) as connection:
             own_host = connection.getsockname()[0]
         if not self._client:
+            library.try_master(own_host, self.scope)
+            if self._ssd:
+                self._ssd.mkdir(0o700, exist_ok=True)
             client = self._module.MooncakeDistributedStore()
             offload = {"enable_ssd_offload": True, "ssd_offload_path": str(self._ssd)} if self._ssd else {}
             sizes = self._own_bytes, _CLIENT_BYTES

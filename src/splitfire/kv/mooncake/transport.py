@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import msgspec
+import torch
 
 from splitfire.errors import SplitfireError
 from splitfire.kv.memory import PageMemory
@@ -17,6 +18,7 @@ from splitfire.kv.transports import Attachment, Direct
 _BATCH_PAGES = 128
 _BATCH_BYTES = 256 << 20
 _BATCHES = 4  # at once from one peer: a few thousand pages under way would jam the connection
+_TRIAL_BYTES = 64
 _GRACE_S = 1.0  # for bytes that were on their way when their sender died
 
 
@@ -31,15 +33,19 @@ class Mooncake(Direct):
         self._engine = engine = module.TransferEngine()
         if code := engine.initialize(host, "P2PHANDSHAKE", library.protocol(), ""):
             raise SplitfireError(f"Mooncake's Transfer Engine cannot start (its error {code})")
-        if code := engine.register_memory(memory.pages.data_ptr(), memory.pages.nbytes):
-            raise SplitfireError(f"Mooncake cannot register the KV memory (its error {code}): use another --transport")
+        self._scratch = torch.empty(_TRIAL_BYTES, dtype=torch.uint8)  # whatever lands here, whenever, does no harm
+        for region in (memory.pages, self._scratch):
+            if code := engine.register_memory(region.data_ptr(), region.nbytes):
+                raise SplitfireError(f"Mooncake cannot register KV memory (its error {code}): use another --transport")
         self._segment = f"{f'[{host}]' if ':' in host else host}:{engine.get_rpc_port()}"
 
     def handle(self) -> bytes:
         return msgspec.msgpack.encode((self._segment, self._memory.pages.data_ptr()))
 
     def _attach(self, handle: bytes) -> Attachment:
-        return _Segment(self._engine, self._memory, *msgspec.msgpack.decode(handle, type=tuple[str, int]))
+        segment = _Segment(self._engine, self._memory, *msgspec.msgpack.decode(handle, type=tuple[str, int]))
+        segment.try_reading(self._scratch.data_ptr())
+        return segment
 
 
 class _Segment(Attachment):
@@ -57,6 +63,13 @@ class _Segment(Attachment):
     @property
     def usable(self) -> bool:
         return not self._doubtful
+
+    def try_reading(self, scratch: int) -> None:
+        """A read that fails costs its pages, so a firewall had better show in one that has none."""
+        trial = self._threads.submit(self._engine.transfer_sync_read, self._name, scratch, self._base, _TRIAL_BYTES)
+        if not wait([trial], PATIENCE_S).done or trial.result():
+            self.close()
+            raise RuntimeError(f"nothing can be read from {self._name}, so TCP is used")
 
     def copy(self, theirs: list[int], ours: list[int]) -> None:
         count = min(max(1, _BATCH_BYTES // self._memory.page_bytes), _BATCH_PAGES)
