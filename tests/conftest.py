@@ -14,6 +14,10 @@ from support.servers import ENV, ROOT
 from support.templates import template_source, write_text_model
 
 
+def pytest_addoption(parser):
+    parser.addoption("--calls", type=int, default=70, help="how many tool calls to sample from the real model")
+
+
 def pytest_collection_modifyitems(config, items):
     """Mooncake listens on every interface, so its tests run only when asked for where there is none but loopback."""
     if config.option.markexpr != "mooncake" or not is_isolated():

@@ -77,7 +77,7 @@ def lose_a_shard(folder):
         (config(num_hidden_layers=3), "model.layers.2.* is missing"),
         (config(rope_parameters={"rope_type": "longrope"}), "RoPE type 'longrope'"),
         (config(rope_scaling={"type": "llama3", "factor": 8}), "needs low_freq_factor"),
-        (config(quantization_config={}), "quantization_config .* is not supported"),
+        (config(quantization_config={}), "quant_method '' in quantization_config is not supported"),
         (config(hidden_act="gelu"), "gelu"),
         (config(use_sliding_window=True, sliding_window=64), "sliding-window"),
         (edit_weights(lambda tensors: tensors.pop("lm_head.weight")), "lm_head.weight is missing"),

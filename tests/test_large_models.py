@@ -24,6 +24,7 @@ from splitfire.layers.builder import Builder
 from splitfire.models import build_model
 from splitfire.protocol.request import Request, Sampling, Sources
 from splitfire.text.tokenizer import Tokenizer
+from splitfire.training.student import head_layer
 
 from support.checkpoints import edit_json, oracle
 from support.engines import make_engine, make_kernels, run
@@ -32,6 +33,13 @@ from support.heads import guessing
 from support.large import LARGE, write_large
 from support.logits import assert_matches_transformers, every_logprob, on_two_ranks
 from support.peers import evict_all, on_network
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"all": {"weights": {"num_bits": 4, "symmetric": False}}},
+}
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +83,10 @@ def test_their_pages_survive_a_handoff_the_tiers_and_speculation(large, name, tm
 
 
 @pytest.mark.parametrize(
-    "name", ["Kimi-K2.5", "DeepSeek-V3", "Llama-4-Scout-17B-16E-Instruct", "Qwen3-30B-A3B"], ids=lambda name: name[:8]
+    ("name", "inner"),
+    [("Kimi-K2.5", 18432), ("DeepSeek-V3", 18432), ("Llama-4-Scout-17B-16E-Instruct", 16384), ("Qwen3-30B-A3B", 6144)],
 )
-def test_full_size_configs_account_for_every_text_tensor(shared, tmp_path, name):
+def test_full_size_configs_account_for_every_text_tensor(shared, tmp_path, name, inner):
     shutil.copy(shared / "configs" / f"{name}.json", tmp_path / "config.json")
     config, values = read_model_config(tmp_path), json.loads((tmp_path / "config.json").read_text())
     model = build_model(Builder(Kernels(torch.device("meta"), torch.bfloat16)), config)
@@ -98,7 +107,8 @@ def test_full_size_configs_account_for_every_text_tensor(shared, tmp_path, name)
         experts = [weight for weight in model.weights if ".experts." in weight.pieces[0].name]
         assert round(sum(weight.nbytes for weight in experts) / 1e9, 2) == 570.76
         assert model.kv_spec.page_bytes == 32 * 61 * 576 * 2
-    assert read_eos_ids(tmp_path)
+    head = head_layer(config)
+    assert (head.intermediate_size, head.kv_heads <= 8, head.head_size) == (inner, True, 128) and read_eos_ids(tmp_path)
 
 
 def test_a_latent_draft_head_matches_transformers_own_layer(large, tmp_path):
@@ -141,7 +151,17 @@ def test_a_latent_draft_head_matches_transformers_own_layer(large, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, r"\(awq\) is not supported"),
+        (
+            {"quantization_config": {"quant_method": "awq"}},
+            "quant_method 'awq' in quantization_config is not supported",
+        ),
+        ({"quantization_config": INT4 | {"transform_config": {"config_groups": {}}}}, "a transform_config"),
+        ({"quantization_config": INT4}, "symmetric False"),
+        ({"quantization_config": FP8 | {"ignored_layers": ["kv_a_proj_with_mqa"]}}, "all of them must be quantized"),
+        (
+            {"quantization_config": FP8 | {"modules_to_not_convert": ["model.*.self_attn"]}},
+            "q_a_proj.weight is F8_E4M3",
+        ),
         ({"quantization_config": None}, "is F8_E4M3, but config.json implies that it is not quantized"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 32]}}, "scale_inv has shape"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 2]}}, "groups of 4"),

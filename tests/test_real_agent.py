@@ -79,13 +79,14 @@ def test_a_tool_loop_through_anthropic(server):
         assert reply.usage.cache_read_input_tokens > 5 * reply.usage.input_tokens
 
 
-def test_sampled_calls_finish_and_every_one_is_valid(server, record_property):
+def test_sampled_calls_finish_and_every_one_is_valid(server, record_property, pytestconfig):
     def sample(name, count):
         messages = [{"role": "user", "content": CASES[name][2]}]
         asked = {"model": "MODEL", "messages": messages, "tools": [TOOLS[name]], "tool_choice": "required", "n": count}
         return server.client.chat.completions.create(**asked, temperature=1, seed=0, max_tokens=200).choices
 
-    counts = [len(range(n, 200, len(CASES))) for n in range(len(CASES))]
+    total = pytestconfig.getoption("calls")
+    counts = [len(range(n, total, len(CASES))) for n in range(len(CASES))]
     with ThreadPoolExecutor(len(CASES)) as pool:
         choices = [choice for some in pool.map(sample, CASES, counts) for choice in some]
     finished = [choice for choice in choices if choice.finish_reason == "tool_calls"]
@@ -94,7 +95,7 @@ def test_sampled_calls_finish_and_every_one_is_valid(server, record_property):
         jsonschema.validate(json.loads(call.arguments), CASES[call.name][1])
     different = len({call.arguments for call in calls})
     record_property("sampled", f"{len(finished)} of {len(choices)} finished; {len(calls)} calls, {different} different")
-    assert len(choices) == 200 and len(finished) >= 190 and different > 2 * len(CASES)
+    assert len(choices) == total and len(finished) >= 0.95 * total and different > 2 * len(CASES)
 
 
 def test_choice_none_gives_prose(server):

@@ -143,7 +143,7 @@ class Network:
                 del self.fetches[fetch]
         memory.update({(page, place): None for one in self.withheld for page in one.pages for place in range(PAGE)})
         if self.withheld and self.rng.random() < 0.2:
-            scheduler.settle(self.withheld.pop(0))
+            scheduler.cache.settle(self.withheld.pop(0))
         while self.saves and self.rng.random() < 0.5:
             save, contents = self.saves.pop(0)
             for page, stamp, held in zip(save.pages, save.stamps, contents, strict=True):
@@ -155,7 +155,7 @@ class Network:
         if self.offers and self.rng.random() < 0.5:
             offer, wanted = self.offers.pop(0)
             assert {cell: memory[cell] for cell in wanted} == wanted
-            scheduler.settle(offer)
+            scheduler.cache.settle(offer)
 
 
 def content(memory, page):
@@ -413,7 +413,7 @@ def test_a_request_that_needs_withheld_pages_holds_up_no_other():
     machine.add("small", [2] * 5)
     machine.turn()
     assert machine.steps == [{"small": 5}]
-    machine.scheduler.settle(withheld)
+    machine.scheduler.cache.settle(withheld)
     machine.drain()
     assert machine.output["large"]
 

@@ -1,5 +1,6 @@
 """Builds engines in this process, on each set of kernels."""
 
+import dataclasses
 import time
 from dataclasses import dataclass, field
 
@@ -41,6 +42,10 @@ def make_kernels(name, dtype, head_size=16, group=2):
         pytest.importorskip("triton")
         from splitfire.kernels.gpu.kernels import GpuKernels
 
+        if not HAS_GPU:  # its checks for overflow take half of the interpreter's time, and report nothing
+            from triton.runtime.interpreter import interpreter_builder as builder
+
+            builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
         return GpuKernels(TRITON_DEVICE, dtype, head_size, group)
     builds = [build for build in usable_builds() if name in ("native", build)]
     if not builds:

@@ -46,32 +46,50 @@ class _Config(Struct):
     weight_block_size: tuple[_Size, _Size] | None = None
     ignore: tuple[str, ...] = ()
     modules_to_not_convert: tuple[str, ...] = ()
+    ignored_layers: tuple[str, ...] = ()
+    transform_config: Any = None  # rotations, which may have to be applied to activations
 
 
 def read_quantization(values: object, path: Path) -> Quantization:
     if not isinstance(values, dict):
         raise SplitfireError(f"{path}: quantization_config should be an object")
     config = typed(values, _Config, path)
-    skipped = config.ignore + config.modules_to_not_convert
+    plain = config.modules_to_not_convert + config.ignored_layers
+    skipped = config.ignore + tuple(f"re:{one}" if "*" in one else one for one in plain)
     for pattern in (one[3:] for one in skipped if one.startswith("re:")):
         try:
             re.compile(pattern)
         except re.error as error:
             raise SplitfireError(f"{path}: {pattern!r} in quantization_config is no pattern: {error}") from None
-    if config.quant_method == "fp8" and config.fmt == "e4m3" and config.weight_block_size:
-        return Quantization("fp8", config.weight_block_size, skipped)
-    if (config.quant_method, config.format, len(config.config_groups)) == ("compressed-tensors", "pack-quantized", 1):
-        (group,) = config.config_groups.values()
-        weights, inputs = group.weights, group.weights.group_size or 0
-        plain = (
-            group.targets == ("Linear",)
-            and not group.input_activations
-            and weights.actorder not in ("group", "dynamic", True)
+    if feature := _unsupported(config):
+        raise SplitfireError(
+            f"{path}: {feature} in quantization_config is not supported; "
+            "FP8 in blocks is, and so are compressed-tensors' symmetric INT4 weights"
         )
-        shaped = weights.strategy == "channel" or (weights.strategy == "group" and inputs > 0)
-        if plain and shaped and (weights.num_bits, weights.type, weights.symmetric) == (4, "int", True):
-            return Quantization("int4", (1, max(inputs, 0)), skipped)
-    raise SplitfireError(
-        f"{path}: this quantization_config ({config.quant_method or 'no quant_method'}) is not supported; these are: "
-        "fp8 in blocks, and compressed-tensors' symmetric pack-quantized INT4 weights"
+    if config.quant_method == "fp8" and config.weight_block_size:
+        return Quantization("fp8", config.weight_block_size, skipped)
+    (group,) = config.config_groups.values()
+    return Quantization("int4", (1, max(group.weights.group_size or 0, 0)), skipped)
+
+
+def _unsupported(config: _Config) -> str | None:
+    if config.quant_method == "fp8":
+        return _first_other(config, fmt=["e4m3"]) or (None if config.weight_block_size else "no weight_block_size")
+    if feature := _first_other(config, quant_method=["compressed-tensors"], format=["pack-quantized"]):
+        return feature
+    if config.transform_config or len(config.config_groups) != 1:
+        return "a transform_config" if config.transform_config else "any number of config_groups but one"
+    (group,) = config.config_groups.values()
+    return _first_other(group, targets=[("Linear",)], input_activations=[None]) or _first_other(
+        group.weights,
+        num_bits=[4],
+        type=["int"],
+        symmetric=[True],
+        strategy=["group", "channel"],
+        actorder=[None, False, "weight", "static"],
     )
+
+
+def _first_other(section: Struct, **allowed: list[object]) -> str | None:
+    given = {name: getattr(section, name) for name in allowed}
+    return next((f"{name} {value!r}" for name, value in given.items() if value not in allowed[name]), None)

@@ -20,7 +20,7 @@ def open_to_peers(worker: Worker, listener: socket.socket, host: str, secret: st
     """`host` is the address under which peers find the listener."""
     own = Peer(uuid.uuid4().hex, host, listener.getsockname()[1], machine_id())
     transports = choose_transports(transport, worker.engine.runner.memory, own)
-    Lender(listener, secret, worker.pager, transports)
+    Lender(listener, secret, worker.pager.loans, transports)
     peers = Peers(own, secret, transports)
     worker.pager.add_peers(Holder(peers), Prefiller(peers))
     worker.ready = replace(worker.ready, peer=own)

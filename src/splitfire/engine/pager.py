@@ -1,26 +1,24 @@
 """Runs the scheduler's transfers beside the step loop, and brings their news back to the loop's thread."""
 
-import contextlib
 import logging
 import threading
 import time
-import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from cachetools import TTLCache
 
+from splitfire.engine.loans import Loans
 from splitfire.engine.loop import Engine
 from splitfire.errors import first_line
 from splitfire.kv.lasting import LastingTier
 from splitfire.kv.memory import Fence, wait_for
 from splitfire.kv.tier import PEER, Keeper, Reading, StillWritingError, Tier
 from splitfire.kv.worth import Worth
-from splitfire.protocol.peers import Prefill, Want
-from splitfire.scheduler.transfers import Cancel, Fetch, Offer, Progress, Save
+from splitfire.scheduler.transfers import Cancel, Fetch, Progress, Save
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +27,7 @@ _MOST_SAVES = 4096
 
 
 class Pager:
-    """`lend` is for other threads. `wake` asks the loop, from any thread, to call `receive` soon."""
+    """`wake` asks the loop, from any thread, to call `receive` soon."""
 
     def __init__(self, engine: Engine, wake: Callable[[], None]) -> None:
         self.engine = engine
@@ -44,8 +42,7 @@ class Pager:
         self._wake = wake
         self._mail: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._readings: dict[Fetch, Reading] = {}
-        self._loans: dict[str, _Loan] = {}
-        self._started: list[str] = []
+        self.loans = Loans(engine.scheduler, self._post, self.dispatch)
         self._complaints: TTLCache[tuple[str, str], bool] = TTLCache(64, 60)
 
     def add_host(self, tier: Keeper) -> None:
@@ -79,7 +76,7 @@ class Pager:
         """Take in what other threads have to say. Returns the ids of the requests that peers want prefilled."""
         while not self._mail.empty():
             self._mail.get()()
-        started, self._started = self._started, []
+        started, self.loans.started = self.loans.started, []
         return started
 
     def dispatch(self) -> None:
@@ -96,21 +93,8 @@ class Pager:
                     self._readings[transfer.fetch].cancel()
             elif isinstance(transfer, Save):
                 self._save(transfer, fence)
-            elif loan := self._loans.get(transfer.name):
-                loan.unsettled.add(transfer)
-                loan.offers.put((transfer, fence, time.monotonic()))
             else:
-                self._post(self._scheduler.settle, transfer)
-
-    @contextlib.contextmanager
-    def lend(self, question: Want | Prefill) -> Iterator["_Loan"]:
-        name = question.request.id if isinstance(question, Prefill) else uuid.uuid4().hex
-        loan = _Loan(name, partial(self._post, self._settle))
-        self._post(self._open, loan, question)
-        try:
-            yield loan
-        finally:
-            self._post(self._close, loan)
+                self.loans.deliver(transfer, fence)
 
     def _add(self, tier: Tier) -> None:
         self._tiers = sorted([*self._tiers, tier], key=lambda one: _ORDER.index(one.name))
@@ -138,17 +122,16 @@ class Pager:
 
     def _read_if_it_pays(self, tier: Tier, reading: Reading) -> None:
         token_s, worth = self.engine.prefill_token_s, self._worth[tier]
+        page_s = token_s and token_s * self._scheduler.capacity.page_size
         # A prefiller is no quicker than we are. It is there so that our streams go on.
-        if tier.name == _ORDER[-1] or worth.pays(
-            len(reading.keys), token_s and token_s * self._scheduler.capacity.page_size
-        ):
+        if tier.name == "prefill" or worth.pays(len(reading.keys), page_s):
             before, started_s = reading.first, time.monotonic()
             tier.read(reading)
             worth.observe(reading.first - before, time.monotonic() - started_s)
 
     def _withhold(self, fetch: Fetch, error: StillWritingError) -> None:
         offer = self._scheduler.withhold(fetch, error.pages)
-        error.over.add_done_callback(lambda _: self._post(self._scheduler.settle, offer))
+        error.over.add_done_callback(lambda _: self._post(self._scheduler.cache.settle, offer))
 
     def _save(self, save: Save, fence: Fence) -> None:
         def write(tier: Keeper) -> None:
@@ -183,53 +166,3 @@ class Pager:
         self._scheduler.fetched(fetch, progress)
         if progress.ended:
             del self._readings[fetch]
-
-    def _open(self, loan: "_Loan", question: Want | Prefill) -> None:
-        self.dispatch()  # what an earlier loan of this name was offered is not for this one
-        try:
-            if isinstance(question, Want):
-                self._scheduler.offer_cached(loan.name, question.keys, question.following)
-            elif question.space != self._scheduler.space or loan.name in self._loans:
-                raise ValueError
-            else:
-                self._scheduler.add(question.request, question.first)
-                self._started.append(loan.name)
-        except ValueError:
-            loan.offers.put(None)
-        else:
-            self._loans[loan.name] = loan
-            self.dispatch()
-
-    def _settle(self, loan: "_Loan", offer: Offer) -> None:
-        loan.unsettled.remove(offer)
-        self._scheduler.settle(offer)
-
-    def _close(self, loan: "_Loan") -> None:
-        if self._loans.get(loan.name) is loan:
-            del self._loans[loan.name]
-            self._scheduler.abort(loan.name)
-            for offer in loan.unsettled:
-                self._scheduler.settle(offer)
-
-
-class _Loan:
-    def __init__(self, name: str, settle: Callable[["_Loan", Offer], None]) -> None:
-        self.name = name
-        self.offers: SimpleQueue[tuple[Offer, Fence, float] | None] = SimpleQueue()  # None refuses
-        self.unsettled: set[Offer] = set()  # the loop's own
-        self._settle = settle
-        self._taken: Offer | None = None
-
-    def next(self, wait_s: float) -> tuple[Offer, float] | None:
-        if self._taken:
-            self._settle(self, self._taken)
-            self._taken = None
-        try:
-            offered = self.offers.get(timeout=wait_s)
-        except Empty:
-            return None
-        if not offered:
-            raise ConnectionError("the request cannot be prefilled here")
-        self._taken, fence, offered_s = offered
-        wait_for(fence)
-        return self._taken, offered_s

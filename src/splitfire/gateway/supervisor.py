@@ -1,7 +1,6 @@
 """Starts the workers of one machine, watches them, and restarts any that ends or freezes."""
 
 import asyncio
-import itertools
 import logging
 import secrets
 
@@ -71,30 +70,35 @@ class Supervisor:
             writer.close()
             raise
 
-    async def _keep(self, fleet: Fleet, start: Start, link: WorkerLink) -> None:
+    async def _keep(self, fleet: Fleet, start: Start, link: WorkerLink | None) -> None:
         # The files may have changed since the others started, so a successor shows their digests before it serves.
-        start, name = replace(start, seat=replace(start.seat, stand_in=None)), start.seat.id
-        while True:
+        start = replace(start, seat=replace(start.seat, stand_in=None))
+        while link:
             await link.closed.wait()
-            cause = link.ending
-            for failures in itertools.count():
-                if self._stopped or fleet.closing:
-                    return
-                ending = await asyncio.to_thread(self._processes[name].describe_exit)
-                log.warning("Restarting %s: %s", name, cause or f"it {ending}")
-                try:
-                    self._processes[name] = WorkerProcess()
-                    link = await self._connect(fleet, start)
-                    log.info("%s is ready", name)
-                    self._hopeless.discard(name)
-                    break
-                except (SplitfireError, OSError) as error:
-                    self._hopeless.update([name] * (failures + 1 >= _TRIES))
-                    if len(self._hopeless) == len(self._seats) and not fleet.closing:
-                        self.failure = f"{name} cannot be restarted: {error}"
-                        self.defeated.set()
-                    cause = f"the last try failed, since {error}"
-                    await asyncio.sleep(min(2**failures, _LONGEST_PAUSE_S))
+            link = await self._restart(fleet, start, link.ending)
+
+    async def _restart(self, fleet: Fleet, start: Start, cause: str) -> WorkerLink | None:
+        """Tries until it works, or the server stops."""
+        name, failures = start.seat.id, 0
+        while not self._stopped and not fleet.closing:
+            ending = await asyncio.to_thread(self._processes[name].describe_exit)
+            log.warning("Restarting %s: %s", name, cause or f"it {ending}")
+            try:
+                self._processes[name] = WorkerProcess()
+                link = await self._connect(fleet, start)
+            except (SplitfireError, OSError) as error:
+                cause, failures = f"the last try failed, since {error}", failures + 1
+                if failures >= _TRIES:
+                    self._hopeless.add(name)
+                if len(self._hopeless) == len(self._seats) and not fleet.closing:
+                    self.failure = f"{name} cannot be restarted: {error}"
+                    self.defeated.set()
+                await asyncio.sleep(min(2 ** (failures - 1), _LONGEST_PAUSE_S))
+            else:
+                log.info("%s is ready", name)
+                self._hopeless.discard(name)
+                return link
+        return None
 
 
 async def _first_word(reader: asyncio.StreamReader) -> ToGateway:

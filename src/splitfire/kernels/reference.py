@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ class Kernels:
     page_size = 32
     transposes_keys = False  # whether a head's keys lie in a page as [head_size, page_size]
     tile_rows = (16, 256)  # (token, head) pairs in a short tile and in a long one
-    latent_tile_tokens = (16, 64)  # the same for latent attention, in tokens
+    latent_tile_tokens = (16, 16)  # the same for latent attention, in tokens
     scales_each_output = False  # whether quantized weights need a scale for each output, not for a band of them
     graph_sizes: tuple[int, ...] = ()  # token counts worth capturing; a step is padded up to the next one
 
@@ -59,7 +59,7 @@ class Kernels:
         """[outputs, inputs] or [experts, outputs, inputs] in our own layout, from runs of outputs in their order."""
         packed, first = torch.empty(shape, dtype=dtype, device=self.device), 0
         for part in (one.flatten(0, -2) for one in parts):
-            packed.flatten(0, -2)[first : first + len(part)] = part
+            packed.flatten(0, -2)[first : first + len(part)] = part.to(self.device)  # which is quicker to transpose on
             first += len(part)
         return packed
 
@@ -180,31 +180,29 @@ class Kernels:
         self, absorbed: Tensor, rotated: Tensor, batch: Batch, cache: LayerCache, scale: float
     ) -> Tensor:
         """The queries come as [tokens, heads, latent] and [tokens, heads, rope]. The result is like the first."""
-        q = torch.cat([absorbed, rotated], dim=2).flatten(1)
-        return Kernels.attention(self, q, batch, cache, scale).view_as(absorbed)
+        q, out = torch.cat([absorbed, rotated], dim=2).to(self.exact_dtype) * scale, torch.empty_like(absorbed)
+        for own, pages, visible in _tiles(batch, cache):
+            keys = cache.keys[pages].flatten(0, 2)[: visible.shape[1]].to(q.dtype)
+            scores = (q[own] @ keys.T).masked_fill_(~visible[:, None], -math.inf)
+            out[own] = scores.softmax(dim=2) @ keys[:, : out.shape[2]]
+        return out
 
     def attention(self, q: Tensor, batch: Batch, cache: LayerCache, scale: float, chunk: int = 0) -> Tensor:
         """Causal attention of [tokens, heads * head_size] queries over their requests' pages.
 
         With a `chunk`, positions see each other only within the same run of that many.
         """
-        _, _, page_size, head_size = cache.keys.shape
-        out = q.new_empty((len(q), q.shape[1] // head_size * cache.values.shape[3]))
-        for first, count in torch.cat([batch.short_tiles, batch.long_tiles]).tolist():
-            if not count:
-                continue
-            positions = batch.positions[first : first + count]
-            length = int(positions[-1]) + 1
-            pages = batch.page_table[batch.slots[first], : -(-length // page_size)]
-            k, v = (part[pages].transpose(0, 1).flatten(1, 2)[:, :length] for part in (cache.keys, cache.values))
-            queries = q[first : first + count].unflatten(1, (-1, head_size)).transpose(0, 1)
-            earlier, own = torch.arange(length, device=q.device), positions[:, None]
-            visible = (earlier <= own) & (earlier >= own - own % chunk) if chunk else earlier <= own
+        out = q.new_empty(q.shape)
+        for own, pages, visible in _tiles(batch, cache, chunk):
+            k, v = (
+                part[pages].transpose(0, 1).flatten(1, 2)[:, : visible.shape[1]] for part in (cache.keys, cache.values)
+            )
+            queries = q[own].unflatten(1, (-1, cache.keys.shape[3])).transpose(0, 1)
             exact = (part[None].to(self.exact_dtype) for part in (queries, k, v))
             mixed = functional.scaled_dot_product_attention(
                 next(exact), next(exact), next(exact), visible, scale=scale, enable_gqa=True
             )
-            out[first : first + count] = mixed[0].transpose(0, 1).flatten(1)
+            out[own] = mixed[0].transpose(0, 1).flatten(1)
         return out
 
     def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
@@ -255,6 +253,20 @@ def _by_expert(
         if len(choices := routes.order[first:last]):
             out[choices] = multiply(x[choices // (len(out) // len(x))], weights)
     return out
+
+
+def _tiles(batch: Batch, cache: LayerCache, chunk: int = 0) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each one's tokens, their request's pages, and which of its positions each of them sees."""
+    for first, count in torch.cat([batch.short_tiles, batch.long_tiles]).tolist():
+        if count:
+            own = batch.positions[first : first + count, None]
+            earlier = torch.arange(int(own[-1]) + 1, device=own.device)
+            pages = batch.page_table[batch.slots[first], : -(-len(earlier) // cache.keys.shape[2])]
+            yield (
+                slice(first, first + count),
+                pages,
+                (earlier <= own) & (earlier >= (own - own % chunk if chunk else 0)),
+            )
 
 
 def _write(pages: Tensor, heads: Tensor, batch: Batch) -> None:

@@ -23,7 +23,7 @@ _BEAT_S = 0.25
 _MOST_STRANGERS = 256  # connections that have yet to show the secret
 
 
-class Loan(Protocol):
+class Offers(Protocol):
     def next(self, wait_s: float) -> tuple[Offer, float] | None:
         """The next offer and when it was made, or None if none comes in time. It ends the lease of the one before.
 
@@ -32,7 +32,7 @@ class Loan(Protocol):
 
 
 class Pool(Protocol):
-    def lend(self, question: Want | Prefill) -> AbstractContextManager[Loan]:
+    def lend(self, question: Want | Prefill) -> AbstractContextManager[Offers]:
         """Leaving the block ends the work and every lease."""
 
 
@@ -73,7 +73,7 @@ class Lender:
                     _send(loan, channel, transport, beats=isinstance(question, Prefill))
 
 
-def _send(loan: Loan, channel: Channel, transport: Transport, beats: bool) -> None:
+def _send(loan: Offers, channel: Channel, transport: Transport, beats: bool) -> None:
     """A prefill takes as long as it takes. Cached pages are not worth waiting long for, so they get no heartbeat."""
     closing = select.poll()
     closing.register(channel.socket, select.POLLIN)

@@ -25,6 +25,9 @@ class Builder:
     weights: list[Weight] = field(default_factory=list)
 
     def matrix(self, *pieces: Piece) -> Matrix:
+        if len({self._format(piece) is Dense for piece in pieces}) > 1:
+            names = " and ".join(piece.name.format(0) for piece in pieces)
+            raise SplitfireError(f"{names} are multiplied as one, so all of them must be quantized, or none")
         return self._keep(self._format(pieces[0])(list(pieces), self.kernels))
 
     def table(self, piece: Piece) -> Dense:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from splitfire.scheduler.pages import PagePool
 from splitfire.scheduler.retention import Retention
-from splitfire.scheduler.transfers import Save, Transfer
+from splitfire.scheduler.transfers import Offer, Save, Transfer
 
 _LOAD_COST = 0.25  # of a page from the host, against computing it
 
@@ -17,6 +17,8 @@ class PrefixCache:
         self.device = PagePool(pages, self.retention)
         self.host = PagePool(0, self.retention)  # it grows as its memory becomes ready
         self.spills: set[Save] = set()  # each leases its pages on both sides
+        self.offers: set[Offer] = set()  # each leases its pages
+        self.withheld = 0  # pages, in offers to nobody
         self._looks_ahead = looks_ahead
         self._order = order
 
@@ -51,6 +53,25 @@ class PrefixCache:
         for key in keys:
             if key in self.device.keys:
                 self.host.forget(key)
+
+    def offer(self, offer: Offer) -> None:
+        self._hold(offer)
+        self._order(offer)
+
+    def offer_cached(self, name: str, keys: list[bytes], following: list[int]) -> None:
+        """The longest run at the start of `keys` that the device has."""
+        self.offer(Offer(name, self.find(keys, lambda pages: following[pages - 1])[0]))
+
+    def withhold(self, pages: list[int]) -> Offer:
+        self._hold(offer := Offer("", pages))
+        self.withheld += len(pages)
+        return offer
+
+    def settle(self, offer: Offer) -> None:
+        """Nothing uses the offer's pages any more."""
+        self.offers.remove(offer)
+        self.withheld -= 0 if offer.name else len(offer.pages)
+        self.device.release(offer.pages)
 
     def vacate(self, count: int, *, needed: bool) -> bool:
         """Move idle pages to the host until that many are free. False while some are still on their way.
@@ -95,5 +116,10 @@ class PrefixCache:
 
     def check(self, on_device: Iterable[list[int]], on_host: Iterable[list[int]]) -> None:
         """Given the leases that others hold."""
-        self.device.check(page for pages in (*on_device, *(one.pages for one in self.spills)) for page in pages)
+        own = [spill.pages for spill in self.spills] + [offer.pages for offer in self.offers]
+        self.device.check(page for pages in (*on_device, *own) for page in pages)
         self.host.check(slot for slots in (*on_host, *(one.slots for one in self.spills)) for slot in slots)
+
+    def _hold(self, offer: Offer) -> None:
+        self.device.lease(offer.pages)
+        self.offers.add(offer)

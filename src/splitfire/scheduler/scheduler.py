@@ -62,8 +62,6 @@ class Scheduler:
         self._promised: dict[bytes, Sequence] = {}  # prompt pages that a running sequence has yet to commit
         self._ended: FIFOCache[str, tuple[bytes, list[bytes]]] = FIFOCache(_REMEMBERED_ENDS)  # for `expect_return`
         self._fetching: dict[Fetch, Sequence] = {}
-        self._offers: set[Offer] = set()  # each leases its pages
-        self._withheld = 0  # pages, in offers without a name
         self._prefilled_tokens = 0
         self._generated_tokens = 0
         self._received_pages = 0
@@ -73,7 +71,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not self._open and not self._slots and not self._offers and not self.cache.spills
+        return not self._open and not self._slots and not self.cache.offers and not self.cache.spills
 
     def load(self) -> Load:
         return Load(
@@ -125,12 +123,8 @@ class Scheduler:
         if ended := self._ended.pop(request_id, None):
             self.cache.retention.lease(*ended, self._clock())
 
-    def offer_cached(self, name: str, keys: list[bytes], following: list[int]) -> None:
-        """Offer the longest cached run at the start of `keys`."""
-        self._offer(Offer(name, self.cache.find(keys, lambda pages: following[pages - 1])[0]))
-
     def take_transfers(self) -> list[Transfer]:
-        """What to start beside the steps. A fetch ends in `fetched`, an offer in `settle`, a spill in `cache`."""
+        """What to start beside the steps. A fetch has to end in `fetched`, and an offer or spill in the cache."""
         transfers = self._transfers.copy()
         self._transfers.clear()
         return transfers
@@ -154,21 +148,12 @@ class Scheduler:
             self._hand_over(sequence)
 
     def withhold(self, fetch: Fetch, pages: list[int]) -> Offer:
-        """A write to some of a fetch's pages cannot be stopped. Its request gets others, and they wait for `settle`."""
-        self.pool.lease(pages)
-        self._offers.add(offer := Offer("", pages))
-        self._withheld += len(pages)
+        """A write to some of a fetch's pages cannot be stopped. Its request gets others; settle the result later."""
         sequence = self._fetching[fetch]
         sequence.sources = Sources()
         if sequence in self._running:
             self.preempt(sequence.request.id)
-        return offer
-
-    def settle(self, offer: Offer) -> None:
-        """Nothing uses the offer's pages any more."""
-        self._offers.remove(offer)
-        self._withheld -= 0 if offer.name else len(offer.pages)
-        self.pool.release(offer.pages)
+        return self.cache.withhold(pages)
 
     def plan(self) -> Step | None:
         """The next step, or None when nothing can run until a commit, a transfer or an arrival."""
@@ -215,8 +200,9 @@ class Scheduler:
 
     def check(self) -> None:
         """Raise if a page, a slot or a promise has leaked."""
-        leases = [sequence.pages for sequence in self._slots.values()] + [offer.pages for offer in self._offers]
-        self.cache.check(leases, [fetch.slots for fetch in self._fetching])
+        self.cache.check(
+            [sequence.pages for sequence in self._slots.values()], [fetch.slots for fetch in self._fetching]
+        )
         self.cache.retention.check(key for sequence in self._waiting for key in sequence.wanted)
         if sorted([*self._slots, *self._free_slots]) != list(range(self.capacity.slots)):
             raise AssertionError("a slot is lost, or in two states")
@@ -248,9 +234,8 @@ class Scheduler:
         count = min(pending, budget)
         scored_to = min(start + count, len(request.prompt) - 1) if request.score_prompt else 0
         scores = range(max(start, sequence.scored), scored_to)
-        step.rows.append(
-            Row(request, sequence.slot, start, count, count == pending and not sequence.hands_over, scores)
-        )
+        samples = count == pending and not sequence.hands_over
+        step.rows.append(Row(request, sequence.slot, start, count, samples, scores))
         self._advance(step, sequence, count)
         return count
 
@@ -297,7 +282,7 @@ class Scheduler:
 
     def _stands_aside(self, sequence: Sequence) -> bool:
         """Waiting for withheld pages must not hold up others, nor a queue at the prefillers take every slot here."""
-        if len(sequence.tokens) > (self.pool.size - self._withheld) * self.capacity.page_size:
+        if len(sequence.tokens) > (self.pool.size - self.cache.withheld) * self.capacity.page_size:
             return True
         if 2 * len(self._fetching) < self.capacity.slots:
             return False
@@ -363,36 +348,17 @@ class Scheduler:
         last, size = sequence.computed == len(sequence.tokens) - 1, self.capacity.page_size
         end = -(-sequence.computed // size) if last else sequence.computed // size
         if end > sequence.offered or last:
-            self._offer(
-                Offer(sequence.request.id, sequence.pages[sequence.offered : end], sequence.cached_tokens, last)
-            )
+            pages = sequence.pages[sequence.offered : end]
+            self.cache.offer(Offer(sequence.request.id, pages, sequence.cached_tokens, last))
             sequence.offered = end
         if last:
             self._finish(sequence)
-
-    def _offer(self, offer: Offer) -> None:
-        self.pool.lease(offer.pages)
-        self._offers.add(offer)
-        self._transfers.append(offer)
 
     def _accept(self, sequence: Sequence, row: Row, outcome: Outcome) -> Event | None:
         request = sequence.request
         if outcome.error:
             return Event(request.id, finish=outcome.finish, error=outcome.error)
-        event = Event(request.id, prompt_logprobs=outcome.prompt_logprobs)
-        if outcome.tokens and len(sequence.tokens) == len(request.prompt) + len(request.generated):
-            event.cached_tokens, event.hits = sequence.cached_tokens, sequence.hits
-            event.queued_s, event.handoff_s = sequence.queued_s, sequence.handoff_s
-        for token in outcome.tokens:
-            sequence.tokens.append(token)
-            event.tokens.append(token)
-            if token in request.stop_ids or (outcome.finish and len(event.tokens) == len(outcome.tokens)):
-                event.finish = "stop"
-            elif len(sequence.tokens) == sequence.limit:
-                event.finish = "length"
-            if event.finish:
-                break
-        event.logprobs = outcome.logprobs[: len(event.tokens)]
+        event = sequence.take(outcome)
         if row.drafts:
             event.drafts, accepted = len(row.drafts), len(event.tokens) - 1
             self._drafted.update(row.sources)
@@ -401,7 +367,6 @@ class Scheduler:
         if row.count > 1 or row.start < len(request.prompt):
             self._prefilled_tokens += row.count
         self._generated_tokens += len(event.tokens)
-        sequence.scored += len(outcome.prompt_logprobs)
         sequence.computed += row.count + max(0, len(event.tokens) - 1)
         self._publish(sequence)
         return event if event.tokens or event.prompt_logprobs else None

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from splitfire.protocol.keys import OPENER_TOKENS, extend_keys, root_key
-from splitfire.protocol.request import Request, Sources
+from splitfire.protocol.request import Event, Request, Sources
+from splitfire.scheduler.step import Outcome
 from splitfire.scheduler.transfers import Fetch
 
 
@@ -66,6 +67,25 @@ class Sequence:
         """The last key that the conversation's next turn is sure to have."""
         pages = (len(self.request.prompt) - OPENER_TOKENS) // self._page_size
         return self.keys[pages - 1] if pages > 0 else None
+
+    def take(self, outcome: Outcome) -> Event:
+        """Add a row's tokens, as far as the one that ends the request."""
+        request, event = self.request, Event(self.request.id, prompt_logprobs=outcome.prompt_logprobs)
+        if outcome.tokens and len(self.tokens) == len(request.prompt) + len(request.generated):
+            event.cached_tokens, event.hits = self.cached_tokens, self.hits
+            event.queued_s, event.handoff_s = self.queued_s, self.handoff_s
+        for token in outcome.tokens:
+            self.tokens.append(token)
+            event.tokens.append(token)
+            if token in request.stop_ids or (outcome.finish and len(event.tokens) == len(outcome.tokens)):
+                event.finish = "stop"
+            elif len(self.tokens) == self.limit:
+                event.finish = "length"
+            if event.finish:
+                break
+        event.logprobs = outcome.logprobs[: len(event.tokens)]
+        self.scored += len(outcome.prompt_logprobs)
+        return event
 
     def count_hits(self, hits: Iterable[tuple[str, int]]) -> None:
         for tier, end in hits if self.admissions == 1 else ():  # finding its own pages after pre-emption is no hit

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from splitfire.checkpoint.draft import FORMAT
 from splitfire.models.decoder import Decoder
 from splitfire.training.settings import Settings, replacing
-from splitfire.training.student import Student, inner_size
+from splitfire.training.student import Student, head_layer
 
 
 def publish(student: Student, target: Decoder, settings: Settings, architectures: object) -> None:
@@ -27,13 +27,13 @@ def write_json(path: Path, value: object) -> None:
 
 
 def _config(target: Decoder, settings: Settings, architectures: object, draft_vocab_size: int) -> dict[str, Any]:
-    config = target.config
+    config = head_layer(target.config)
     layer = {
         "model_type": "llama",
         "num_hidden_layers": 1,
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
-        "intermediate_size": inner_size(target),
+        "intermediate_size": config.intermediate_size,
         "num_attention_heads": config.num_attention_heads,
         "num_key_value_heads": config.kv_heads,
         "head_dim": config.head_size,

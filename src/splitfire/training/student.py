@@ -1,14 +1,16 @@
 """The head as torch can differentiate it, unrolled as it will be used: each guess feeds on the one before."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.nn import functional
 
-from splitfire.checkpoint.config import RopeConfig
+from splitfire.checkpoint.config import ModelConfig, RopeConfig
 from splitfire.layers.rope import rope_table
 from splitfire.models.decoder import Decoder
 from splitfire.training.target import Example
@@ -31,8 +33,9 @@ class Student(nn.Module):
 
     def __init__(self, target: Decoder, vocabulary: Tensor, context: int) -> None:
         super().__init__()
-        config, device = target.config, target.kernels.device
-        hidden, size, inner = config.hidden_size, config.head_size, inner_size(target)
+        config, device = head_layer(target.config), target.kernels.device
+        self._config = config
+        hidden, size, inner = config.hidden_size, config.head_size, config.intermediate_size
         queries, keys = config.num_attention_heads * size, config.kv_heads * size
 
         def linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
@@ -111,7 +114,7 @@ class Student(nn.Module):
 
     def _heads(self, name: str, pairs: Tensor, positions: Tensor) -> Tensor:
         """[rows, kv_heads, group or 1, head_size]."""
-        config = self._target.config
+        config = self._config
         heads: Tensor = self._attention[f"{name}_proj"](pairs).view(len(pairs), config.kv_heads, -1, config.head_size)
         if name == "v":
             return heads
@@ -136,6 +139,12 @@ class Student(nn.Module):
         return out.flatten(1)
 
 
-def inner_size(target: Decoder) -> int:
-    """As much feed-forward as one of the target's tokens passes through."""
-    return target.config.intermediate_size * target.config.num_experts_per_tok
+def head_layer(target: ModelConfig) -> ModelConfig:
+    """The target's shapes, with as much feed-forward as one of its tokens passes through."""
+    inner = target.moe_intermediate_size if target.moe_intermediate_size > 1 else target.intermediate_size
+    shared = target.n_shared_experts + (target.model_type == "llama4_text")
+    layer = replace(target, intermediate_size=inner * (target.num_experts_per_tok + shared))
+    if target.kv_lora_rank:  # whose config gives every head its own keys, though it caches none of them
+        heads = math.gcd(target.num_attention_heads, 8)
+        return replace(layer, num_key_value_heads=heads, head_dim=target.v_head_dim + target.v_head_dim % 2)
+    return layer

@@ -54,6 +54,8 @@ def load_weights(weights: Sequence[Weight], files: list[Path], *, quiet: bool = 
     with open_tensors(files) as stored:
         for weight in weights:
             for piece in weight.pieces:
+                if piece.name not in stored and f"{piece.name}_packed" in stored:
+                    raise SplitfireError(f"the weight {piece.name} is packed, which is not supported for that one")
                 _check(piece, stored.get(piece.name), files[0].parent)
 
         def read(piece: Piece) -> Tensor:

@@ -147,7 +147,7 @@ def attention(
 ) -> Tensor:
     (_, heads, latent), rope = absorbed.shape, rotated.shape[2]
     widths = [max(16, triton.next_power_of_2(size)) for size in (latent, rope)]
-    # Queries and two blocks of keys have to fit shared memory, and the sums have to fit the registers.
+    # Queries and a block of keys have to fit shared memory, and the sums have to fit the registers.
     most_rows, keys = (16, 16) if absorbed.itemsize > 2 else (32, 32)
     out = torch.empty_like(absorbed)
     for tiles, tokens in zip((batch.short_tiles, batch.long_tiles), TILE_TOKENS, strict=True):
