@@ -11,7 +11,7 @@ serve: .venv/.serve
 
 # One thread for each process: those of the kernels spin while they wait for a core that another test has.
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

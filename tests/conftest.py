@@ -13,6 +13,9 @@ from support.hosts import is_isolated
 from support.servers import ENV, ROOT
 from support.templates import template_source, write_text_model
 
+# These start first, so that no process is left to finish one alone.
+SLOWEST = {f"test_{name}" for name in ("binding", "failover", "gpu_path", "models", "mooncake", "real_agent")}
+
 
 def pytest_addoption(parser):
     parser.addoption("--calls", type=int, default=70, help="how many tool calls to sample from the real model")
@@ -22,6 +25,7 @@ def pytest_collection_modifyitems(config, items):
     """Mooncake listens on every interface, so its tests run only when asked for where there is none but loopback."""
     if config.option.markexpr != "mooncake" or not is_isolated():
         items[:] = [item for item in items if not item.get_closest_marker("mooncake")]
+    items.sort(key=lambda item: item.path.stem not in SLOWEST)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -117,6 +117,8 @@ def generate(folder, kernels, features, plain=None, head=None):
 def generate_within(network, folder, kernels, features, plain, head):
     requests, rng = workload(has_grammar(features)), random.Random(2)
     sources = [name for name in ("forced", "suffix", "eagle3") if f"{name} drafts" in features]
+    if kernels.name == "triton" and not HAS_GPU:  # in the interpreter each step takes a second
+        requests = [replace(request, max_tokens=min(request.max_tokens, 14)) for request in requests]
     if "padded graphs" in features:
         kernels.graph_sizes = (4, 8, 24)
 
