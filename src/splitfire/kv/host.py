@@ -1,6 +1,5 @@
 """Host memory as a tier. The scheduler keeps its index; this holds the bytes."""
 
-import contextlib
 import logging
 import math
 import mmap
@@ -10,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from splitfire.kernels.cpu.memory import map_bytes
 from splitfire.kv.memory import PageMemory
 from splitfire.kv.tier import Reading
 from splitfire.scheduler.transfers import Save
@@ -26,10 +26,7 @@ class HostTier:
 
     def __init__(self, memory: PageMemory, count: int, grow: Callable[[int], None]) -> None:
         self._memory = memory
-        region = mmap.mmap(-1, count * memory.page_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and may have them turned off
-            region.madvise(mmap.MADV_HUGEPAGE)
-        self.slots = torch.frombuffer(region, dtype=torch.uint8).view(count, -1)
+        self.slots = map_bytes(count * memory.page_bytes).view(count, -1)
         if memory.pages.is_cuda:  # pinning runs at about 1 GB/s, which start-up must not wait for
             threading.Thread(target=self._pin, args=[grow], name="pin", daemon=True).start()
         else:

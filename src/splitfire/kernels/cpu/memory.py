@@ -15,8 +15,16 @@ _LINE = 64
 _REGION = 1 << 28
 
 
+def map_bytes(size: int) -> Tensor:
+    """Zeroed, on huge pages if there are any, and committed only where it is touched."""
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and may have them turned off
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(region, dtype=torch.uint8)
+
+
 class Arena:
-    """Hands out zeroed tensors from large mappings. Memory is only committed where it is touched."""
+    """Hands out zeroed tensors from large mappings."""
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
@@ -25,10 +33,7 @@ class Arena:
         size = math.prod(shape) * dtype.itemsize
         padded = (size // _LINE + 3) * _LINE  # the kernels may read, and ignore, a panel's row past the end
         if padded > len(self._rest):
-            region = mmap.mmap(-1, max(padded, _REGION), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and may have them turned off
-                region.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(region, dtype=torch.uint8)
+            self._rest = map_bytes(max(padded, _REGION))
         tensor, self._rest = self._rest[:size], self._rest[padded:]
         return tensor.view(dtype).view(shape)
 
