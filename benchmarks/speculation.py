@@ -99,10 +99,10 @@ def start(text: TextModel, draft: str | None) -> list[Engine]:
         models[1].add_head(head := locate_draft(draft), read_draft_config(head, config))
     options, engines = WorkerOptions(context=2048, kv_bytes=models[1].kv_spec.bytes_for(1 << 15)), []
     for model in models:
-        tuning = default_tuning(model, speculate=model is not plain)
-        plan = plan_memory(model, tuning, options, free_bytes(device))
+        tuning = default_tuning(model, WorkerOptions(speculate=model is not plain))
+        plan = plan_memory([model], tuning, options, [free_bytes(device)])
         start = Start(str(text.folder), text.vocab_size, sorted(text.eos_ids), options)
-        engines.append(build_engine(model, start, plan, tuning.depth, b""))
+        engines.append(build_engine(model, start, plan.capacity, tuning.depth))
     return engines
 
 

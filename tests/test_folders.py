@@ -165,7 +165,7 @@ def test_sizes():
 
 def plan(folder, free=1 << 34, **options):
     model = build_model(Builder(make_kernels("torch", torch.bfloat16)), read_model_config(folder))
-    return plan_memory(model, Tuning(8, 64, 1), WorkerOptions(**options), free)
+    return plan_memory([model], Tuning(8, 64, 1), WorkerOptions(**options), [free])
 
 
 def test_the_context_shrinks_to_the_kv_memory_unless_it_was_asked_for(tiny):

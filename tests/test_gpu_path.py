@@ -95,7 +95,8 @@ def test_cuda_sees_no_synchronisation_in_a_launch(tiny):
         engine.add(request)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        launched = [engine.runner.sample(engine.runner.forward(engine.scheduler.plan())) for _ in range(8)]
+        runner = engine.runner
+        launched = [runner.sample(runner.forward(runner.begin(engine.scheduler.plan()))) for _ in range(8)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(outcome.tokens) for outcome in launched[-1].outcomes()] == [1] * 5

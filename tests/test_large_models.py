@@ -31,8 +31,9 @@ from support.engines import make_engine, make_kernels, run
 from support.fleets import prompt_of
 from support.heads import guessing
 from support.large import LARGE, write_large
-from support.logits import assert_matches_transformers, every_logprob, on_two_ranks
+from support.logits import assert_matches_transformers, every_logprob, on_ranks
 from support.peers import evict_all, on_network
+from support.ranks import LAYOUTS
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [32, 32]}
 INT4 = {
@@ -47,16 +48,15 @@ def large(tmp_path_factory):
     return functools.cache(lambda name: write_large(tmp_path_factory.mktemp("large"), name))
 
 
-@pytest.mark.parametrize("kernels", ["torch", "native", "two ranks"])
+@pytest.mark.parametrize("kernels", ["torch", "native", *LAYOUTS])
 @pytest.mark.parametrize("name", LARGE)
 def test_logits_match_transformers(large, name, kernels):
     folder, plain = large(name)
-    if kernels == "two ranks":
-        results = on_two_ranks(folder)
+    if kernels in LAYOUTS:
+        result = on_ranks(folder, LAYOUTS[kernels], make_kernels("native", torch.float32))
     else:
-        results = [every_logprob(make_engine(folder, make_kernels(kernels, torch.float32), step_tokens=70))]
-    for result in results:
-        assert_matches_transformers(plain, *result, 3e-4)
+        result = every_logprob(make_engine(folder, make_kernels(kernels, torch.float32), step_tokens=70))
+    assert_matches_transformers(plain, *result, 3e-4)
 
 
 @pytest.mark.parametrize("name", ["deepseek-fp8", "llama4"])

@@ -11,7 +11,8 @@ from splitfire.models import build_model
 
 from support.checkpoints import edit_json, oracle_logits, write_checkpoint
 from support.engines import TRITON_HALF, make_engine, make_kernels
-from support.logits import PROMPT, assert_matches_transformers, every_logprob, on_two_ranks
+from support.logits import PROMPT, assert_matches_transformers, every_logprob, on_ranks
+from support.ranks import LAYOUTS
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"factor": 4.0, "original_max_position_embeddings": 128}
@@ -61,9 +62,8 @@ def test_logits_match_transformers_in_half_precision_on_triton(tiny):
     assert_matches_transformers(tiny, tokens, logprobs, 64 * torch.finfo(TRITON_HALF).eps)
 
 
-def test_two_ranks_of_a_mesh_make_one_model(checkpoint):
-    for result in on_two_ranks(checkpoint):
-        assert_matches_transformers(checkpoint, *result, 2e-4)
+def test_four_ranks_make_one_model(checkpoint):
+    assert_matches_transformers(checkpoint, *on_ranks(checkpoint, LAYOUTS["tp2 x pp2"]), 2e-4)
 
 
 @pytest.mark.parametrize("type_key", ["rope_type", "type"])

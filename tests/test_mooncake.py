@@ -27,6 +27,7 @@ from support.peers import evict_all, on_network
 from support.servers import serve, wait_for
 
 EXACT = "--dtype", "float64", "--device", "cpu", "--context", "4096"
+FILES = "test_mooncake.py", "test_tiers.py", "test_binding.py", "test_binding_ranks.py"
 
 
 def freeze(pid):
@@ -39,7 +40,7 @@ def test_all_that_needs_mooncake():
     loading = subprocess.run([sys.executable, "-c", "import mooncake.store"], capture_output=True, text=True)
     if loading.returncode and not os.environ.get("CI"):
         pytest.skip(f"needs Mooncake and Debian's libibverbs1: {loading.stderr.splitlines()[-1]}")
-    report = run_isolated("pytest", "-q", "-m", "mooncake", "test_mooncake.py", "test_tiers.py", "test_binding.py")
+    report = run_isolated("pytest", "-q", "-m", "mooncake", *FILES)
     assert int(re.search(r"(\d+) passed", report)[1]) > 50
 
 

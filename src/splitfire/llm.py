@@ -17,7 +17,7 @@ from splitfire.checkpoint.hub import locate
 from splitfire.errors import RequestError, SplitfireError
 from splitfire.gateway.fleet import Fleet, Limits
 from splitfire.gateway.generation import Generation
-from splitfire.gateway.options import tier_options, worker_options
+from splitfire.gateway.options import tier_options, with_ranks, worker_options
 from splitfire.gateway.prepare import MAX_CHOICES
 from splitfire.gateway.service import Gateway, start_message
 from splitfire.gateway.supervisor import Supervisor
@@ -81,10 +81,15 @@ class LLM:
         host_cache: str | int | None = None,
         disk_cache: str | os.PathLike[str] | None = None,
         disk_cache_size: str | int | None = None,
+        tp: int | None = None,
+        pp: int | None = None,
+        ep: int | None = None,
     ) -> None:
         name, head = os.fspath(model), None if draft is None else os.fspath(draft)
         tiers = tier_options(host_cache, None if disk_cache is None else os.fspath(disk_cache), disk_cache_size)
-        options = worker_options(device, dtype, context, kv_memory, speculate, head, tiers=tiers)
+        options = with_ranks(
+            worker_options(device, dtype, context, kv_memory, speculate, head, tiers=tiers), tp, pp, ep
+        )
         supervisor, self._loop = Supervisor(["both"]), asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="splitfire", daemon=True).start()
         self._close = weakref.finalize(self, _shut_down, supervisor, self._loop)

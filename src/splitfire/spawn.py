@@ -1,6 +1,7 @@
 """Starts one of this package's modules as a child process."""
 
 import os
+import signal
 import subprocess
 import sys
 from typing import Any
@@ -14,3 +15,9 @@ def spawn(module: str, *arguments: str, **options: Any) -> subprocess.Popen[byte
         process_group=0,  # Ctrl-C is for the parent, which then ends its children
         **options,
     )
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    return f"was ended by {signal.Signals(-status).name}" + " (out of memory?)" * (status == -9)

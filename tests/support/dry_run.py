@@ -101,7 +101,7 @@ def run_traffic(runner, capacity, vocab):
                 scheduler.add(request)
             while step := scheduler.plan():
                 masks = Masks([0], np.zeros((1, -(-vocab // 32)), np.int32)) if steps % 2 else None
-                scheduler.commit(step, runner.sample(runner.forward(step), masks).outcomes())
+                scheduler.commit(step, runner.sample(runner.forward(runner.begin(step)), masks).outcomes())
                 steps += 1
     return steps
 
@@ -152,7 +152,8 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
     model = build_model(Builder(kernels), config)
     if family == "llama":
         add_head(model)
-    plan = plan_memory(model, Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), free=80 << 30)
+    plan = plan_memory([model], Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), [80 << 30])
+    (budget,) = plan.stages
     with Memory() as memory:
         for weight in model.weights + (model.head.weights if model.head else []):
             weight.load(lambda piece: torch.empty(piece.own_shape, dtype=piece.dtype, device="meta"))
@@ -175,7 +176,11 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
             }
             for kernel in compiled.values()
         ],
-        "planned": {"weights": plan.weights, "resident": plan.weights + plan.kv + plan.tables, "step": plan.step},
+        "planned": {
+            "weights": budget.weights,
+            "resident": budget.weights + budget.kv + budget.tables,
+            "step": budget.step,
+        },
         "measured": {"weights": weights, "resident": resident, "step": memory.peak - resident},
     }
     print(json.dumps(report))

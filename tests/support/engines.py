@@ -7,17 +7,16 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from splitfire.checkpoint.config import read_model_config
-from splitfire.checkpoint.draft import read_draft_config
+from splitfire.engine.blueprint import Blueprint
 from splitfire.engine.build import build_engine
 from splitfire.engine.memory import Tuning, plan_memory
+from splitfire.engine.startup import lead_engine, order_to_settle
 from splitfire.kernels.cpu.kernels import CpuKernels
 from splitfire.kernels.cpu.library import usable_builds
 from splitfire.kernels.reference import Kernels
-from splitfire.layers.builder import Builder
-from splitfire.models import build_model
-from splitfire.parallel.mesh import Mesh
+from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import Start, WorkerOptions
+from splitfire.protocol.ranks import Placed
 from splitfire.speculate.cost import StepCost
 from splitfire.speculate.eagle import Eagle
 from splitfire.speculate.forced import Forced
@@ -26,6 +25,7 @@ from splitfire.speculate.suffix import Suffix
 
 from support.checkpoints import EOS, VOCAB
 from support.drafts import FREE, Scripted
+from support.ranks import crew_of
 
 CPU = torch.device("cpu")
 HAS_GPU = torch.cuda.is_available()
@@ -54,15 +54,33 @@ def make_kernels(name, dtype, head_size=16, group=2):
 
 
 def make_engine(
-    folder, kernels, *, depth=1, step_tokens=256, kv_tokens=2048, slots=8, mesh=None, guess=None, sources=(), draft=None
+    folder,
+    kernels,
+    *,
+    depth=1,
+    step_tokens=256,
+    kv_tokens=2048,
+    slots=8,
+    guess=None,
+    sources=(),
+    draft=None,
+    layout=None,
+    crew=None,
 ):
     """`guess` scripts drafts. `sources` names real drafters, which here find that every draft pays."""
-    model = build_model(Builder(kernels, mesh or Mesh()), read_model_config(folder))
-    if draft:
-        model.add_head(draft, read_draft_config(draft, model.config))
-    options = WorkerOptions(kv_bytes=model.kv_spec.bytes_for(kv_tokens))
-    plan = plan_memory(model, Tuning(slots, step_tokens, depth, 4 if guess or sources else 0), options, free=1 << 40)
-    engine = build_engine(model, Start(str(folder), VOCAB, [EOS], options), plan, depth, b"test")
+    dtype, layout = str(kernels.weight_dtype).removeprefix("torch."), layout or Layout()
+    start = Start(str(folder), VOCAB, [EOS], WorkerOptions(dtype=dtype, draft=draft and str(draft)))
+    stages = (blueprint := Blueprint.read(start, kernels)).stages(layout)
+    options = WorkerOptions(kv_bytes=layout.width * sum(stage.kv_spec.bytes_for(kv_tokens) for stage in stages))
+    tuning = Tuning(slots, step_tokens, depth, 4 if guess or sources else 0)
+    capacity = plan_memory(stages, tuning, options, [1 << 40] * layout.pp).capacity
+    if layout.ranks == 1:
+        engine = build_engine(blueprint.whole, start, capacity, depth)
+    else:
+        order_to_settle(crew := crew or crew_of(layout.ranks, device=kernels.device.type), start)
+        assert {placed.kernels.split(",")[0] for placed in crew.replies(Placed)} == {kernels.name.split(",")[0]}
+        engine = lead_engine(crew, layout, blueprint, stages, start, capacity, depth)
+    engine.scheduler.space = b"test"
     engine.pager, matchers = None, engine.grammars.matchers
     host = [source for source in (Forced(matchers), Suffix()) if source.name in sources]
     speculator = Speculator(host, Eagle() if "eagle3" in sources else None, matchers, StepCost(FREE))

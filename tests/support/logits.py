@@ -1,16 +1,14 @@
 """Compares an engine's logits with transformers'."""
 
 import random
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from splitfire.parallel.mesh import Mesh
 from splitfire.protocol.request import Request, Sampling
 
 from support.checkpoints import EMBEDDING_ROWS, VOCAB, oracle_logits
 from support.engines import make_engine, make_kernels, run
+from support.ranks import ThreadLauncher, crew_of
 
 PROMPT = random.Random(0).choices(range(VOCAB), k=90)
 
@@ -29,19 +27,8 @@ def assert_matches_transformers(folder, tokens, logprobs, tolerance):
     torch.testing.assert_close(logprobs, expected[:, :VOCAB], atol=tolerance, rtol=0)
 
 
-def on_two_ranks(checkpoint):
-    barrier, partial_sums = threading.Barrier(2, timeout=60), [None, None]
-
-    def run_rank(rank):
-        def all_reduce(tensor):
-            partial_sums[rank] = tensor
-            barrier.wait()
-            total = partial_sums[0] + partial_sums[1]
-            barrier.wait()
-            return total
-
-        mesh = Mesh(rank, 2, all_reduce)
-        return every_logprob(make_engine(checkpoint, make_kernels("torch", torch.float64), mesh=mesh))
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run_rank, range(2)))
+def on_ranks(checkpoint, layout, kernels=None):
+    crew = crew_of(layout.ranks, ThreadLauncher)
+    return every_logprob(
+        make_engine(checkpoint, kernels or make_kernels("torch", torch.float64), layout=layout, crew=crew)
+    )

@@ -3,13 +3,13 @@
 import contextlib
 import socket
 from queue import SimpleQueue
-from unittest import mock
 
 from splitfire.engine import network
 from splitfire.engine.tiers import add_tiers
 from splitfire.engine.worker import Worker
 from splitfire.kv.ipc import Mapping
-from splitfire.kv.transports import Direct
+from splitfire.kv.reach import Reach
+from splitfire.kv.shard import REACHES
 from splitfire.protocol.messages import Seat, TierOptions
 from splitfire.sockets import bind
 
@@ -17,18 +17,23 @@ from support.engines import run
 from support.scripted import make_ready
 
 
-class Mapped(Direct):
+class Mapped(Reach):
     """What CUDA IPC does between processes. Within one, a peer's memory needs no more than looking up."""
 
-    name = "mapped"
     memories = {}  # noqa: RUF012
+
+    def __init__(self, memory, machine, host):
+        self._memory = memory
 
     def handle(self):
         self.memories[id(self)] = self._memory
         return str(id(self)).encode()
 
-    def _attach(self, handle):
-        return Mapping(self.memories[int(handle)].pages, self._memory)
+    def attach(self, handle, page_bytes, runs):
+        return Mapping(self.memories[int(handle)].pages.view(-1, page_bytes), self._memory, runs)
+
+
+REACHES["mapped"] = Mapped
 
 
 @contextlib.contextmanager
@@ -36,10 +41,8 @@ def on_network(engine, transport="tcp", secret="secret", **tiers):
     """The engine, with a `peer` to name it by and a `pager` for `run` to turn."""
     worker = Worker(engine, make_ready(), None, SimpleQueue())
     add_tiers(worker.pager, TierOptions(**tiers), Seat())
-    transports = mock.patch.object(network, "choose_transports", lambda name, memory, own: [Mapped(memory)])
     with bind("127.0.0.1", 0) as listener:
-        with transports if transport == "mapped" else contextlib.nullcontext():
-            network.open_to_peers(worker, listener, "127.0.0.1", secret, transport)
+        network.open_to_peers(worker, listener, "127.0.0.1", secret, transport)
         engine.peer, engine.pager = worker.ready.peer, worker.pager
         try:
             yield engine

@@ -15,6 +15,7 @@ from splitfire.errors import SplitfireError, first_line
 log = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -46,6 +47,25 @@ def locate_draft(draft: str) -> Path:
     if (folder / "model.safetensors").exists():
         return folder
     return _fetch(draft, indexed_shards(folder) or ["pytorch_model.bin"])
+
+
+def locate_config(model: str) -> Path:
+    """The file, which may also be given by itself."""
+    if (path := Path(model).expanduser()).is_file() and path.suffix == ".json":
+        return path
+    return (_folder(model) or _cached(model, lambda folder: []) or _fetch(model, ["config.json"])) / "config.json"
+
+
+def locate_copy(folder: Path) -> Path:
+    """Another machine's folder on this one: at the same path, or the same revision from the hub."""
+    if folder.is_dir():
+        return folder
+    if not (cached := _SNAPSHOT.search(folder.as_posix())):
+        raise SplitfireError(f"there is no folder {folder}: every machine needs the model at the same path")
+    name, revision = cached[1].replace("--", "/"), cached[2]
+    if ((found := _fetch(name, [*_SMALL_FILES, "model.safetensors"], revision)) / "model.safetensors").exists():
+        return found
+    return _fetch(name, indexed_shards(found) or ["pytorch_model.bin"], revision)
 
 
 def _folder(name: str) -> Path | None:
@@ -86,11 +106,11 @@ def _download(name: str) -> Path:
     return _fetch(name, indexed_shards(folder) or ["model.safetensors"])
 
 
-def _fetch(name: str, files: list[str]) -> Path:
+def _fetch(name: str, files: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
+        return Path(snapshot_download(name, allow_patterns=files, revision=revision))
     except errors.GatedRepoError:
         raise SplitfireError(f"{name} is gated: accept its terms on the hub, then set HF_TOKEN") from None
     except errors.RepositoryNotFoundError:

@@ -32,6 +32,10 @@ Draft = Annotated[str | None, Option(metavar="MODEL", help="An EAGLE-3 head: a h
 StepTokens = Annotated[
     int | None, Option(min=1, max=1 << 20, metavar="N", help="Most tokens in a step, and so in a chunk of a prompt.")
 ]
+Tp = Annotated[int | None, Option(min=1, metavar="N", help="Ranks that slice each layer: tensor parallelism.")]
+Pp = Annotated[int | None, Option(min=1, metavar="N", help="Stages that hold a run of layers: pipeline parallelism.")]
+Ep = Annotated[int | None, Option(min=1, metavar="N", help="Ranks of a stage with whole experts: expert parallelism.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Place the ranks on the Ray cluster there, or `auto`.")]
 Transport = Annotated[str, Option(help="How KV moves between workers: auto (CUDA IPC or TCP), tcp or mooncake.")]
 HostCache = Annotated[str | None, Option(metavar="SIZE", help="Each worker's host memory for KV that is evicted.")]
 DiskCache = Annotated[str | None, Option(metavar="DIR", help="Keep KV there too, for other workers and later runs.")]

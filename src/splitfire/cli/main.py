@@ -7,6 +7,7 @@ import typer
 
 from splitfire.cli.chat import chat
 from splitfire.cli.gateway import gateway
+from splitfire.cli.plan import plan
 from splitfire.cli.serve import serve
 from splitfire.cli.train_draft import train_draft
 from splitfire.cli.worker import worker
@@ -22,6 +23,7 @@ app.command()(serve)
 app.command()(gateway)
 app.command()(worker)
 app.command()(chat)
+app.command()(plan)
 app.command()(train_draft)
 
 

@@ -7,7 +7,7 @@ from typer import Option
 from splitfire.cli import flags
 from splitfire.errors import SplitfireError
 from splitfire.gateway.fleet import Fleet, Limits
-from splitfire.gateway.options import tier_options, worker_options
+from splitfire.gateway.options import tier_options, with_ranks, worker_options
 from splitfire.gateway.supervisor import Supervisor
 from splitfire.protocol.messages import Role
 from splitfire.sockets import bind
@@ -40,6 +40,10 @@ def serve(
     speculate: flags.Speculate = "auto",
     draft: flags.Draft = None,
     step_tokens: flags.StepTokens = None,
+    tp: flags.Tp = None,
+    pp: flags.Pp = None,
+    ep: flags.Ep = None,
+    ray: flags.Ray = None,
     max_requests: flags.MaxRequests = None,
     drain_seconds: flags.DrainSeconds = 30,
     token_reuse: flags.TokenReuse = True,
@@ -47,6 +51,7 @@ def serve(
     """Serve a model over OpenAI's and Anthropic's APIs, with workers on this machine."""
     tiers = tier_options(host_cache, disk_cache, disk_cache_size, mooncake_store, mooncake_memory, mooncake_ssd)
     options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport, tiers)
+    options = with_ranks(options, tp, pp, ep, ray)
     roles = _roles(workers, prefill, decode)
     flags.check_not_blank("--api-key", api_key)
     listener = bind(host, port)  # now, so that a busy port is reported before the model loads

@@ -11,7 +11,7 @@ from typer import Option
 
 from splitfire.cli import flags
 from splitfire.errors import SplitfireError
-from splitfire.gateway.options import tier_options, worker_options
+from splitfire.gateway.options import tier_options, with_ranks, worker_options
 from splitfire.protocol.messages import Role, Seat
 from splitfire.sockets import bind, is_loopback, parse_address
 
@@ -39,10 +39,15 @@ def worker(
     speculate: flags.Speculate = "auto",
     draft: flags.Draft = None,
     step_tokens: flags.StepTokens = None,
+    tp: flags.Tp = None,
+    pp: flags.Pp = None,
+    ep: flags.Ep = None,
+    ray: flags.Ray = None,
 ) -> None:
     """Run a model for a gateway. SIGTERM moves its requests to other workers, and then it leaves."""
     tiers = tier_options(host_cache, disk_cache, disk_cache_size, mooncake_store, mooncake_memory, mooncake_ssd)
     options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport, tiers)
+    options = with_ranks(options, tp, pp, ep, ray)
     if role not in get_args(Role):
         raise SplitfireError(f"--role {role!r} is unknown: use prefill, decode or both")
     gateway = parse_address(join, "--join", 8000)

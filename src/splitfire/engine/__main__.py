@@ -35,6 +35,13 @@ def main(descriptor: int) -> None:
         while not ready.wait(HEARTBEAT_S):
             link.send(Report(Load()))
 
+    def lost(cause: str) -> None:
+        if ready.is_set():
+            logging.error("%s ends: %s", started.result().seat.id, cause)
+        else:
+            link.send(Failed(cause))
+        os._exit(1)
+
     ready = threading.Event()
     link, digests = GatewayLink(Channel(socket.socket(fileno=descriptor)), deliver), Digests(started)
     threading.Thread(target=beat, name="starting", daemon=True).start()
@@ -44,7 +51,7 @@ def main(descriptor: int) -> None:
 
     try:
         start = started.result()
-        worker = Worker.start(start, digests, inbox)
+        worker = Worker.start(start, digests, inbox, lost)
         if start.seat.secret is not None:
             open_to_peers(worker, bind("127.0.0.1", 0), "127.0.0.1", start.seat.secret, start.options.transport)
     except SplitfireError as error:

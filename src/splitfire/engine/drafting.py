@@ -68,7 +68,9 @@ class Drafting:
         self._states[batch.slots[lasts]] = states[lasts]
 
     def _run_absorb(self, batch: Batch, taps: list[Tensor]) -> Tensor:
-        return self._absorb.run(self._with_next_ids(batch), *taps)[0]
+        states = self._absorb.run(self._with_next_ids(batch), *taps)[0]
+        self._head.mesh.wait_for_all(self._kernels.device)  # so that the leader's fence covers every rank's pages
+        return states
 
     def _with_next_ids(self, batch: Batch) -> Batch:
         """The head pairs each position with the token after it."""
@@ -86,7 +88,9 @@ class Drafting:
             states, logits = self._forward.run(batch, states)
             own_slots, positions = batch.slots[: len(going)], batch.positions[: len(going)]
             # With the very noise that the target will use there, a guess matches whenever the two mostly agree.
-            tokens = self._sampler.draw(self._spread(logits[: len(going)]), going, positions + 1)
+            tokens = self._sampler.draw(
+                self._spread(self._head.output.gather(logits[: len(going)])), going, positions + 1
+            )
             self._slots.tokens[own_slots, positions + 2] = tokens.clamp(min=0)
 
     def _spread(self, logits: Tensor) -> Tensor:

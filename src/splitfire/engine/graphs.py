@@ -21,6 +21,7 @@ class Graphs:
         self._kernels = kernels
         self._forward = forward
         self._captured: dict[int, tuple[list[Tensor], Callable[[], list[Tensor]]]] = {}
+        self._rehearsed: set[int] = set()
 
     def run(self, batch: Batch, *more: Tensor) -> list[Tensor]:
         """The results are good until any graph runs again."""
@@ -34,6 +35,9 @@ class Graphs:
             def forward() -> list[Tensor]:
                 return self._forward(own_batch, *own[4:])
 
+            if size not in self._rehearsed:  # once, however often capturing fails: other ranks have to do the same
+                self._rehearsed.add(size)
+                self._kernels.rehearse(forward)
             try:
                 self._captured[size] = own, self._kernels.capture(forward)
             except torch.OutOfMemoryError:  # the allocator cannot empty its cache while capturing, so try again later

@@ -8,9 +8,16 @@ from pathlib import Path
 
 import torch
 
+from splitfire.checkpoint.config import read_model_config
+from splitfire.kernels.choose import choose_device, choose_dtype, choose_kernels
+from splitfire.kernels.cpu.kernels import CpuKernels
+from splitfire.kernels.reference import Kernels
+from splitfire.protocol.messages import Start
+from splitfire.protocol.ranks import Place, Placed
+
 _CGROUP = Path("/sys/fs/cgroup")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_CUDA_CONTEXT_BYTES = 1 << 30
+CUDA_CONTEXT_BYTES = 700 << 20  # of a card's size, that are gone before a process allocates anything
 
 
 def machine_id() -> str:
@@ -45,17 +52,23 @@ def take_cores(index: int, count: int) -> int:
     return min(threads, len(own))
 
 
-def take_device(name: str, index: int, count: int) -> tuple[str, int]:
-    """The device of one of a machine's `count` workers, and how many of them are on it."""
-    gpus = torch.cuda.device_count() if name in ("auto", "cuda") and torch.cuda.is_available() else 0
-    return (f"cuda:{index % gpus}", len(range(index % gpus, count, gpus))) if gpus else (name, count)
+def settle(start: Start, place: Place) -> tuple[Kernels, Placed]:
+    """Make this process a rank in that place."""
+    config, device = read_model_config(Path(start.folder)), choose_device(place.device)
+    threads = place.threads or take_cores(*place.cores) if device.type == "cpu" else 1
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    kernels = choose_kernels(device, choose_dtype(start.options.dtype, config, device), config, threads)
+    # torch's idle threads spin, on cores that the kernels and the gateway need.
+    torch.set_num_threads(1 if isinstance(kernels, CpuKernels) else threads)
+    return kernels, Placed(str(device), kernels.name, free_bytes(device, place.sharers))
 
 
 def free_bytes(device: torch.device, sharers: int = 1) -> int:
-    """What one of that many workers may take. The others may or may not have taken theirs yet."""
+    """What one of that many ranks may take. The others may or may not have taken theirs yet."""
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        return free if sharers == 1 else min(free, total // sharers - _CUDA_CONTEXT_BYTES)
+        return free if sharers == 1 else min(free, total // sharers - CUDA_CONTEXT_BYTES)
     total = free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, IndexError):
         free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])

@@ -22,6 +22,11 @@ class Digests:
             return identity
         return replace(identity, known=True, **self._digests.result())
 
+    def of_weights(self) -> tuple[str, str]:
+        """The model's and the draft head's. It waits for them."""
+        digests = self._digests.result()
+        return digests["weights"], digests["draft"]
+
     def _hash(self, start: Future[Start]) -> None:
         folder, head = Path(start.result().folder), start.result().options.draft
         try:

@@ -43,7 +43,7 @@ def run_worker(start: Start, addresses: Addresses) -> None:
     try:
         with contextlib.suppress(OSError):  # a wrong secret shows before the model loads
             _connect(addresses.gateway, secret).socket.close()
-        worker = Worker.start(start, digests, SimpleQueue())
+        worker = Worker.start(start, digests, SimpleQueue(), _end)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: os._exit(0) if worker.draining else worker.drain())
         waiting = False
@@ -62,6 +62,12 @@ def run_worker(start: Start, addresses: Addresses) -> None:
                 time.sleep(_RETRY_S)
     except StrangerError as error:
         raise SplitfireError(f"cannot join {name}: {error}") from None
+
+
+def _end(cause: str) -> None:
+    """The loop may be waiting for the rank that has gone, so no exception would reach it."""
+    log.error("error: %s", cause)
+    os._exit(1)
 
 
 def _connect(gateway: tuple[str, int], secret: str) -> Channel:

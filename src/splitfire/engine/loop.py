@@ -7,33 +7,41 @@ from collections.abc import Callable
 from llguidance import LLMatcher
 
 from splitfire.engine.grammar import Grammars
-from splitfire.engine.runner import Launched, Runner
+from splitfire.engine.runner import Begun, Launched, Runner
 from splitfire.kv.memory import Fence
+from splitfire.kv.pages import WorkerPages
 from splitfire.protocol.request import Event, Request
 from splitfire.scheduler.scheduler import Scheduler
 from splitfire.scheduler.step import Step
 
 
 class Engine:
-    """At depth 2 the host plans and reports one step while the device runs another, unless the drafter prefers not."""
+    """At depth 2 the host plans and reports one step while the device runs another, unless the drafter prefers not.
+
+    In a pipeline, each earlier stage has one more step before those.
+    """
 
     def __init__(
         self,
         scheduler: Scheduler,
         runner: Runner,
+        pages: WorkerPages,
         grammars: Grammars,
         depth: int,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.pages = pages
         self.grammars = grammars
         self.blocked = True  # whether another turn would do nothing, unless something arrives first
         self.prefill_token_s: float | None = None  # lately
         self.planned: Callable[[], None] = lambda: None  # called between planning a step and running it
         self._depth = depth
         self._absorbed: Fence = None  # of the last step that was committed
-        self._in_flight: deque[tuple[Step, Launched, float]] = deque()  # with the seconds that launching took
+        # Steps in the earlier stages, then those that are sampled, each with the seconds that launching it took.
+        self._passing: deque[tuple[Step, Begun, float]] = deque()
+        self._in_flight: deque[tuple[Step, Launched, float]] = deque()
         self._clock = clock
         self._mark_s = 0.0  # since when the oldest step in flight has had the device to itself
 
@@ -51,24 +59,17 @@ class Engine:
 
     def turn(self) -> list[Event]:
         events: list[Event] = []
-        idled = not self._in_flight
+        idled = not self._in_flight and not self._passing
         while self._in_flight and self.scheduler.drafter.wants_tokens:
             events += self._commit_oldest()
         started_s = self._clock()
-        if step := self.scheduler.plan():
+        if step := self.scheduler.plan([one for one, _, _ in self._passing]):
             self.planned()
-            self._mark_s = self._mark_s if self._in_flight else started_s
-            forward, masks = self.runner.forward(step), None
-            launching_s = self._clock() - started_s
-            if self.grammars.constrain(step.rows):  # masks need the last tokens; the forward pass runs meanwhile
-                while self._in_flight:
-                    events += self._commit_oldest()
-                forward.guesses.reveal()
-                masks = self.grammars.masks(step.rows)
-            started_s = self._clock()
-            launched = self.runner.sample(forward, masks)
-            self._in_flight.append((step, launched, launching_s + self._clock() - started_s))
-        if len(self._in_flight) >= (self._depth if step else 1):
+            self._mark_s = self._mark_s if self._in_flight or self._passing else started_s
+            self._passing.append((step, self.runner.begin(step), self._clock() - started_s))
+        if arrived := len(self._passing) >= (self.scheduler.capacity.stages if step else 1):
+            events += self._sample_oldest()
+        if len(self._in_flight) >= (self._depth if step or arrived else 1):
             events += self._commit_oldest()
         self.blocked = idled and not step
         return events
@@ -77,8 +78,22 @@ class Engine:
         """Once it has passed, committed steps write to no page. Only a draft head's work outlasts a commit."""
         if not self.runner.drafting or self._absorbed:
             return self._absorbed
-        self.runner.drafting.catch_up()
+        self.runner.catch_up()
         return self.runner.memory.fence()
+
+    def _sample_oldest(self) -> list[Event]:
+        (step, begun, launching_s), events, started_s = self._passing.popleft(), [], self._clock()
+        forward, masks = self.runner.forward(begun), None
+        launching_s += self._clock() - started_s
+        if self.grammars.constrain(step.rows):  # masks need the last tokens; the forward pass runs meanwhile
+            while self._in_flight:
+                events += self._commit_oldest()
+            forward.guesses.reveal()
+            masks = self.grammars.masks(step.rows)
+        started_s = self._clock()
+        launched = self.runner.sample(forward, masks)
+        self._in_flight.append((step, launched, launching_s + self._clock() - started_s))
+        return events
 
     def _commit_oldest(self) -> list[Event]:
         step, launched, launching_s = self._in_flight.popleft()

@@ -1,9 +1,10 @@
 """The memory plan: from shapes alone, what the model needs, and so how many pages and how long a context fit."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from splitfire.engine.sampler import BLOCK_ROWS
-from splitfire.engine.slots import Slots
+from splitfire.engine.slots import SlotPages, Slots
 from splitfire.errors import SplitfireError
 from splitfire.models.decoder import Decoder
 from splitfire.protocol.messages import WorkerOptions
@@ -11,6 +12,7 @@ from splitfire.scheduler.scheduler import Capacity
 from splitfire.sizes import format_size
 
 _GPU_RESERVE = 1 << 30  # for cuBLAS, graphs, loaded kernels and the allocator's fragments
+_NCCL_RESERVE = 1 << 29  # its kernels and buffers
 _HOST_KV_BYTES = 4 << 30
 
 
@@ -28,79 +30,108 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class MemoryPlan:
-    """Sizes are in bytes."""
+class Budget:
+    """One rank's bytes."""
 
-    capacity: Capacity
     weights: int
     kv: int
     tables: int  # rope, and each slot's tokens and pages
     step: int  # the most that one step holds at once
+    reserve: int
+
+    @property
+    def overhead(self) -> int:
+        return self.tables + self.step + self.reserve
 
 
-def plan_memory(model: Decoder, tuning: Tuning, options: WorkerOptions, free: int) -> MemoryPlan:
-    config, spec, on_gpu = model.config, model.kv_spec, model.kernels.device.type == "cuda"
+@dataclass(frozen=True)
+class MemoryPlan:
+    capacity: Capacity
+    stages: list[Budget]  # of each one's every rank
+
+
+def plan_memory(stages: Sequence[Decoder], tuning: Tuning, options: WorkerOptions, free: Sequence[int]) -> MemoryPlan:
+    """`free` is the least that any rank of each stage may take. Every rank has its part of every page."""
+    last = stages[-1]
+    config, size, on_gpu = last.config, last.kv_spec.page_size, last.kernels.device.type == "cuda"
     if options.context and options.context > config.max_context:
         raise SplitfireError(f"--context is {options.context:,} but the model's is {config.max_context:,}: lower it")
-    weights = sum(weight.nbytes for weight in [*model.weights, *(model.head.weights if model.head else ())])
+    page_bytes = last.mesh.size * sum(stage.kv_spec.page_bytes for stage in stages)
+    asked = None if options.kv_bytes is None else options.kv_bytes // page_bytes
     # Tables for a context of millions of tokens would take gigabytes from KV that could never hold it.
-    most_pages = max(1, (options.kv_bytes or free - weights) // spec.page_bytes)
-    context = options.context or min(config.max_context, most_pages * spec.page_size)
-    step = _step_bytes(model, tuning, context)
-    room = free - weights - step - _table_bytes(model, tuning, context) - on_gpu * _gpu_reserve(model)
-    if room < 2 * spec.page_bytes:
-        raise SplitfireError(
-            f"the model needs {format_size(free - room)} before any KV, but {format_size(free)} of "
-            f"{'GPU ' * on_gpu}memory is free: make room, or serve a smaller model"
-        )
-    room -= spec.page_bytes  # the spare page
-    if options.kv_bytes is not None and options.kv_bytes > room:
-        raise SplitfireError(f"--kv-memory is more than the {format_size(room)} left beside the model: lower it")
+    most = min((own - _weight_bytes(s)) // s.kv_spec.page_bytes for s, own in zip(stages, free, strict=True))
+    context = options.context or min(config.max_context, max(1, most if asked is None else asked) * size)
+    drafting = tuning.drafts, tuning.step_drafts, bool(last.head)
+    capacity = Capacity(0, size, tuning.slots, tuning.step_tokens, context, *drafting, len(stages))
+    room = min(_room(stage, capacity, own) for stage, own in zip(stages, free, strict=True))
+    if asked is not None and asked > room:
+        left = format_size(room * page_bytes)
+        raise SplitfireError(f"--kv-memory is more than the {left} left beside the model: lower it")
 
-    if options.kv_bytes is not None:
-        pages = options.kv_bytes // spec.page_bytes
-    else:  # a GPU is ours to fill, but a host has other work
-        context_pages = -(-context // spec.page_size)
-        host_share = max(_HOST_KV_BYTES, spec.bytes_for(context))
-        pages = (room if on_gpu else min(host_share, room // 2)) // spec.page_bytes
+    pages = asked
+    if pages is None:  # a GPU is ours to fill, but a host has other work
+        context_pages = -(-context // size)
+        pages = room if on_gpu else min(max(_HOST_KV_BYTES // page_bytes, context_pages), room // 2)
         pages = min(pages, 4 * tuning.slots * context_pages)  # or a tiny model would get millions
-    tokens = pages * spec.page_size
-    if not tokens:
-        raise SplitfireError(f"KV memory holds no page of {format_size(spec.page_bytes)}: raise --kv-memory")
-    if options.context and tokens < context:
+    if not pages:
+        raise SplitfireError(f"KV memory holds no page of {format_size(page_bytes)}: raise --kv-memory")
+    if options.context and pages * size < context:
         raise SplitfireError(
-            f"KV memory holds {tokens:,} tokens but --context is {context:,}: lower it or raise --kv-memory"
+            f"KV memory holds {pages * size:,} tokens but --context is {context:,}: lower it or raise --kv-memory"
         )
-    context = min(context, tokens)
-    drafting = tuning.drafts, tuning.step_drafts, bool(model.head)
-    capacity = Capacity(pages, spec.page_size, tuning.slots, tuning.step_tokens, context, *drafting)
-    return MemoryPlan(capacity, weights, (pages + 1) * spec.page_bytes, _table_bytes(model, tuning, context), step)
+    capacity = replace(capacity, pages=pages, context=min(context, pages * size))
+    return MemoryPlan(capacity, [_budget(stage, capacity) for stage in stages])
 
 
-def _gpu_reserve(model: Decoder) -> int:
-    """Each graph of a draft head keeps its inputs and its logits."""
-    head, kernels = model.head, model.kernels
-    kept = head.config.draft_vocab_size + (2 * len(model.taps) + 3) * model.config.hidden_size if head else 0
-    return _GPU_RESERVE + sum(kernels.graph_sizes) * kept * kernels.activation_dtype.itemsize
-
-
-def _table_bytes(model: Decoder, tuning: Tuning, context: int) -> int:
-    size = 4 * context * model.config.rope_size + Slots.bytes_for(tuning.slots, context, model.kv_spec.page_size)
-    if head := model.head:
-        states = (tuning.slots + 1) * head.config.layer.hidden_size * model.kernels.activation_dtype.itemsize
-        size += 4 * context * head.config.layer.rope_size + states
-    return size
-
-
-def _step_bytes(model: Decoder, tuning: Tuning, context: int) -> int:
-    config, activation, exact = (
-        model.config,
-        model.kernels.activation_dtype.itemsize,
-        model.kernels.exact_dtype.itemsize,
-    )
-    forward = tuning.step_tokens * model.widest * activation
-    draws = min(tuning.slots + tuning.step_drafts, tuning.step_tokens)
+def step_bytes(model: Decoder, capacity: Capacity) -> int:
+    config, tokens = model.config, capacity.step_tokens
+    activation, exact = model.kernels.activation_dtype.itemsize, model.kernels.exact_dtype.itemsize
+    forward = tokens * model.widest * activation
+    states = (1 + len(model.taps)) * tokens * config.hidden_size * activation
+    indices = 32 * tokens * capacity.stages
+    if not model.is_last:  # the states of the step before are still being sent
+        return indices + max(forward, 3 * states) + states
+    draws = min(capacity.slots + capacity.step_drafts, tokens)
     # Logits and the copy that logprobs come from, beside the temporaries of one block of penalties.
-    sample = (2 * draws + 6 * BLOCK_ROWS) * config.vocab_size * exact + BLOCK_ROWS * context * 16
-    indices = 32 * tuning.step_tokens
-    return indices + max(forward, sample + (1 + len(model.taps)) * tuning.step_tokens * config.hidden_size * activation)
+    sample = (2 * draws + 6 * BLOCK_ROWS) * config.vocab_size * exact + BLOCK_ROWS * capacity.context * 16
+    return indices + max(forward, sample + states)
+
+
+def _room(model: Decoder, capacity: Capacity, free: int) -> int:
+    """The pages that fit beside all else."""
+    budget, is_whole = _budget(model, capacity), model.mesh.size == 1 and capacity.stages == 1
+    needed = budget.weights + budget.overhead + budget.kv
+    if free - needed < model.kv_spec.page_bytes:
+        on_gpu = model.kernels.device.type == "cuda"
+        raise SplitfireError(
+            f"{'the model' if is_whole else 'a rank'} needs {format_size(needed)} before any KV, but "
+            f"{format_size(free)} of {'GPU ' * on_gpu}memory is free: make room, "
+            f"{'use more GPUs, ' * on_gpu}or serve a smaller model"
+        )
+    return (free - needed) // model.kv_spec.page_bytes
+
+
+def _budget(model: Decoder, capacity: Capacity) -> Budget:
+    kv = (capacity.pages + 1) * model.kv_spec.page_bytes  # one is spare
+    reserve = _gpu_reserve(model, capacity) if model.kernels.device.type == "cuda" else 0
+    return Budget(_weight_bytes(model), kv, _table_bytes(model, capacity), step_bytes(model, capacity), reserve)
+
+
+def _weight_bytes(model: Decoder) -> int:
+    return sum(weight.nbytes for weight in [*model.weights, *(model.head.weights if model.head else ())])
+
+
+def _gpu_reserve(model: Decoder, capacity: Capacity) -> int:
+    """Each graph of a draft head keeps its inputs and its logits."""
+    head, kernels, width = model.head, model.kernels, model.mesh.size
+    kept = head.config.draft_vocab_size // width + (2 * len(model.taps) + 3) * model.config.hidden_size if head else 0
+    nccl = _NCCL_RESERVE if width * capacity.stages > 1 else 0
+    return _GPU_RESERVE + nccl + sum(kernels.graph_sizes) * kept * kernels.activation_dtype.itemsize
+
+
+def _table_bytes(model: Decoder, capacity: Capacity) -> int:
+    size = 4 * capacity.context * model.config.rope_size + (Slots if model.is_last else SlotPages).bytes_for(capacity)
+    if head := model.head:
+        states = (capacity.slots + 1) * head.config.layer.hidden_size * model.kernels.activation_dtype.itemsize
+        size += 4 * capacity.context * head.config.layer.rope_size + states
+    return size

@@ -7,27 +7,26 @@ from msgspec.structs import replace
 
 from splitfire.engine.host import machine_id
 from splitfire.engine.worker import Worker
-from splitfire.kv.ipc import CudaIpc
 from splitfire.kv.lender import Lender
-from splitfire.kv.memory import PageMemory
-from splitfire.kv.mooncake.transport import Mooncake
+from splitfire.kv.pages import WorkerPages
 from splitfire.kv.peers import Holder, Peers, Prefiller
-from splitfire.kv.transports import Tcp, Transport
+from splitfire.kv.shard import REACHES
+from splitfire.kv.transports import Direct, Tcp, Transport
 from splitfire.protocol.request import Peer
 
 
 def open_to_peers(worker: Worker, listener: socket.socket, host: str, secret: str, transport: str) -> None:
     """`host` is the address under which peers find the listener."""
     own = Peer(uuid.uuid4().hex, host, listener.getsockname()[1], machine_id())
-    transports = choose_transports(transport, worker.engine.runner.memory, own)
+    transports = choose_transports(transport, worker.engine.pages, own)
     Lender(listener, secret, worker.pager.loans, transports)
     peers = Peers(own, secret, transports)
     worker.pager.add_peers(Holder(peers), Prefiller(peers))
     worker.ready = replace(worker.ready, peer=own)
 
 
-def choose_transports(name: str, memory: PageMemory, own: Peer) -> list[Transport]:
+def choose_transports(name: str, pages: WorkerPages, own: Peer) -> list[Transport]:
     """The best first. TCP reaches every peer."""
-    if name == "mooncake":
-        return [Mooncake(memory, own.host), Tcp(memory)]
-    return [CudaIpc(memory, own.machine), Tcp(memory)] if name == "auto" and memory.pages.is_cuda else [Tcp(memory)]
+    if name == "auto" and pages.on_gpu:
+        return [Direct(pages, "cuda-ipc", own, only_nearby=True), Tcp(pages)]
+    return [Direct(pages, name, own), Tcp(pages)] if name in REACHES else [Tcp(pages)]

@@ -18,6 +18,7 @@ from splitfire.kernels.batch import Batch, Ints, ramps
 from splitfire.kv.memory import Fence, PageMemory
 from splitfire.layers.rope import rope_table
 from splitfire.models.decoder import Decoder
+from splitfire.parallel.groups import Ring
 from splitfire.protocol.request import Logprob
 from splitfire.scheduler.scheduler import Capacity
 from splitfire.scheduler.step import UNGUESSED, Outcome, Row, Step
@@ -41,16 +42,22 @@ class Guesses:
 
 
 @dataclass(frozen=True)
-class Forward:
-    """A step whose forward pass is launched."""
+class Begun:
+    """A step whose batch is made, and is on its way through any earlier stages."""
 
     rows: list[Row]
     slots: Ints  # of each row
     widths: Ints
     batch: Batch
+    guesses: Guesses
+
+
+@dataclass(frozen=True)
+class Forward(Begun):
+    """A step whose forward pass is launched."""
+
     hidden: Tensor
     taps: list[Tensor]
-    guesses: Guesses
 
 
 @dataclass(frozen=True)
@@ -89,9 +96,12 @@ class Launched:
 
 
 class Runner:
-    def __init__(self, model: Decoder, capacity: Capacity, vocab_size: int) -> None:
+    """It has the model's last stage. Later steps may begin before a step's `forward`, which `sample` must follow."""
+
+    def __init__(self, model: Decoder, capacity: Capacity, vocab_size: int, ring: Ring | None = None) -> None:
         kernels, config = model.kernels, model.config
         self._model = model
+        self._ring = ring
         self._device = kernels.device
         self._vocab_size = vocab_size
         self.memory = PageMemory(model.kv_spec, capacity.pages + 1, kernels)  # the last is the spare slot's
@@ -105,7 +115,7 @@ class Runner:
             self.drafting = Drafting(model.head, kernels, self.caches[-1], self.slots, self._sampler, vocab_size)
 
     @torch.inference_mode()
-    def forward(self, step: Step, *, eager: bool = False) -> Forward:
+    def begin(self, step: Step, *, eager: bool = False) -> Begun:
         if self.drafting:
             self.drafting.before(step)
         self.slots.update(step)
@@ -118,8 +128,17 @@ class Runner:
             self.drafting.guess(slots[guessing], widths[guessing] - 1, eager=eager)
         batch = self.slots.batch(slots, widths, eager=eager)
         ids = Download(self._device, [batch.ids]) if guessing else None
-        hidden, *taps = self._graphs.run(batch)
-        return Forward(step.rows, slots, widths, batch, hidden, taps, Guesses(step.rows, ids))
+        if self._ring:  # a prompt's next chunk may begin before this one is sampled
+            self._ring.send(batch.ids, batch.positions)
+            self.slots.lengths.index_add_(0, *upload(self._device, slots, widths))
+        return Begun(step.rows, slots, widths, batch, Guesses(step.rows, ids))
+
+    @torch.inference_mode()
+    def forward(self, begun: Begun) -> Forward:
+        batch, tokens = begun.batch, len(begun.batch.ids)
+        inputs = self._ring.receive(self._model.inputs(tokens), ((tokens,), torch.int32))[0] if self._ring else ()
+        hidden, *taps = self._graphs.run(batch, *inputs)
+        return Forward(begun.rows, begun.slots, begun.widths, batch, begun.guesses, hidden, taps)
 
     @torch.inference_mode()
     def sample(self, forward: Forward, masks: Masks | None = None) -> Launched:
@@ -127,7 +146,7 @@ class Runner:
         rows, ends = forward.rows, np.cumsum(forward.widths)
         counts = np.array([len(row.drafts) + 1 if row.samples else 0 for row in rows], np.int32)
         draw_slots, starts = np.repeat(forward.slots, counts), ends - forward.widths
-        picks, on_draw_slots, on_slots, on_starts, advances = upload(
+        picks, on_draw_slots, on_slots, on_starts, on_widths = upload(
             self._device,
             np.repeat(ends - counts, counts) + ramps(counts),
             draw_slots,
@@ -135,7 +154,7 @@ class Runner:
             starts,
             forward.widths,
         )
-        tokens, scores = picks, []
+        tokens, scores, advances = picks, [], on_widths
         if len(picks):
             draws = Draws(draw_slots, forward.batch.positions[picks], max(row.start + row.width for row in rows))
             tokens, *scores = self._draw(forward.hidden[picks], rows, counts, draws, masks)
@@ -143,16 +162,21 @@ class Runner:
             self.slots.tokens[on_draw_slots, draws.positions + 1] = tokens.clamp(min=0)
             if counts.max() > 1:
                 advances = advances - self._count_rejected(forward, counts, tokens)
-        self.slots.lengths.index_add_(0, on_slots, advances)
+        self.slots.lengths.index_add_(0, on_slots, advances - on_widths if self._ring else advances)
         prompt_scores = self._score_prompts(forward, starts.tolist())
         download = Download(self._device, [tokens, *scores, *prompt_scores])
         absorbed = None
-        if self.drafting and ends[-1] == len(rows) < OWED_TOKENS:
+        if self.drafting and not self._ring and ends[-1] == len(rows) < OWED_TOKENS:
             self.drafting.absorb_later(forward.slots, forward.taps)
         elif self.drafting:
             self.drafting.absorb(forward.batch, forward.taps, on_slots, on_starts + advances - 1)
             absorbed = self.memory.fence()
         return Launched(rows, download, bool(scores), bool(prompt_scores), forward.guesses, absorbed)
+
+    def catch_up(self) -> None:
+        """Launch the draft head's work that was put off."""
+        if self.drafting:
+            self.drafting.catch_up()
 
     def _draw(self, hidden: Tensor, rows: list[Row], counts: Ints, draws: Draws, masks: Masks | None) -> list[Tensor]:
         """The tokens, then the logprobs of those whose requests want them."""

@@ -1,6 +1,7 @@
 """Each running request's state on the device, so that a step can be launched before the last one has ended."""
 
 from bisect import bisect_left
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,34 +13,28 @@ from splitfire.scheduler.scheduler import Capacity
 from splitfire.scheduler.step import Step
 
 
-class Slots:
+class SlotPages:
     """One more slot than the scheduler knows of takes a graph's padding. It stays empty and has its own page."""
 
     def __init__(self, capacity: Capacity, kernels: Kernels, tile_tokens: tuple[int, int]) -> None:
         self._spare = capacity.slots
-        self._device = device = kernels.device
+        self._device = kernels.device
         self._graph_sizes = kernels.graph_sizes
         self._tile_tokens = tile_tokens
-        rows, columns = capacity.slots + 1, -(-capacity.context // capacity.page_size)
-        self.tokens = torch.zeros((rows, capacity.context), dtype=torch.int32, device=device)
-        self.lengths = torch.zeros(rows, dtype=torch.int32, device=device)  # of the KV, exactly
-        self.page_table = torch.full((rows, columns), capacity.pages, dtype=torch.int32, device=device)
+        shape = capacity.slots + 1, -(-capacity.context // capacity.page_size)
+        self.page_table = torch.full(shape, capacity.pages, dtype=torch.int32, device=self._device)
 
     @staticmethod
-    def bytes_for(slots: int, context: int, page_size: int) -> int:
-        return 4 * (slots + 1) * (context + 1 + -(-context // page_size))
+    def bytes_for(capacity: Capacity) -> int:
+        return 4 * (capacity.slots + 1) * -(-capacity.context // capacity.page_size)
 
-    def update(self, step: Step) -> None:
-        for admission in step.admissions:
-            tokens, computed = upload(self._device, admission.tokens, [admission.computed])
-            self.tokens[admission.slot, : len(tokens)] = tokens
-            self.lengths[admission.slot : admission.slot + 1] = computed
-        if step.new_pages:
-            slots, places, pages = upload(self._device, *np.array(step.new_pages).T)
+    def add_pages(self, new_pages: list[tuple[int, int, int]]) -> None:
+        if new_pages:
+            slots, places, pages = upload(self._device, *np.array(new_pages).T)
             self.page_table[slots, places] = pages
 
-    def batch(self, slots: Ints, widths: Ints, *, shift: int = 0, eager: bool = False) -> Batch:
-        """That many tokens of each slot, from `shift` past the end of its KV. It is padded if a graph can take it."""
+    def arrange(self, slots: Ints, widths: Ints, *, shift: int = 0, eager: bool = False) -> Batch:
+        """A batch, padded if a graph can take it, whose ids and positions are only offsets from the end of the KV."""
         token_slots, offsets = np.repeat(slots, widths), ramps(widths) + shift
         short, long = cut_tiles(widths, *self._tile_tokens)
         index = bisect_left(self._graph_sizes, len(offsets))
@@ -50,7 +45,28 @@ class Slots:
             offsets = np.concatenate([offsets, np.zeros(size - len(offsets), np.int32)])
             short = np.concatenate([short, np.zeros((size - len(short), 2), np.int32)])
         on_slots, on_offsets, *tiles = upload(self._device, token_slots, offsets, short, long)
-        positions = self.lengths[on_slots] + on_offsets
-        return Batch(
-            self.tokens[on_slots, positions], on_slots, positions, tiles[0], tiles[1], self.page_table, fits_graph
-        )
+        return Batch(on_offsets, on_slots, on_offsets, tiles[0], tiles[1], self.page_table, fits_graph)
+
+
+class Slots(SlotPages):
+    def __init__(self, capacity: Capacity, kernels: Kernels, tile_tokens: tuple[int, int]) -> None:
+        super().__init__(capacity, kernels, tile_tokens)
+        self.tokens = torch.zeros((capacity.slots + 1, capacity.context), dtype=torch.int32, device=self._device)
+        self.lengths = torch.zeros(capacity.slots + 1, dtype=torch.int32, device=self._device)  # of the KV, exactly
+
+    @staticmethod
+    def bytes_for(capacity: Capacity) -> int:
+        return SlotPages.bytes_for(capacity) + 4 * (capacity.slots + 1) * (capacity.context + 1)
+
+    def update(self, step: Step) -> None:
+        for admission in step.admissions:
+            tokens, computed = upload(self._device, admission.tokens, [admission.computed])
+            self.tokens[admission.slot, : len(tokens)] = tokens
+            self.lengths[admission.slot : admission.slot + 1] = computed
+        self.add_pages(step.new_pages)
+
+    def batch(self, slots: Ints, widths: Ints, *, shift: int = 0, eager: bool = False) -> Batch:
+        """That many tokens of each slot, from `shift` past the end of its KV."""
+        batch = self.arrange(slots, widths, shift=shift, eager=eager)
+        positions = self.lengths[batch.slots] + batch.positions
+        return replace(batch, ids=self.tokens[batch.slots, positions], positions=positions)

@@ -3,57 +3,66 @@
 import gc
 import logging
 import os
-from dataclasses import replace
+import secrets
+from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
-from splitfire.checkpoint.config import read_model_config
-from splitfire.checkpoint.draft import read_draft_config
-from splitfire.engine.build import build_engine, default_tuning, warm_up
-from splitfire.engine.host import free_bytes, take_cores, take_device
+from splitfire.engine.blueprint import Blueprint
+from splitfire.engine.build import (
+    build_engine,
+    default_tuning,
+    engine_around,
+    load_model,
+    reserve_step,
+    warm_up,
+    within_memory,
+)
+from splitfire.engine.host import machine_id, settle
 from splitfire.engine.identify import Digests
+from splitfire.engine.lead import LeadRunner
 from splitfire.engine.loop import Engine
 from splitfire.engine.memory import plan_memory
+from splitfire.engine.orders import Build, Settle
+from splitfire.engine.placing import place_worker
 from splitfire.errors import SplitfireError
-from splitfire.kernels.choose import choose_device, choose_dtype, choose_kernels
-from splitfire.kernels.cpu.kernels import CpuKernels
-from splitfire.layers.builder import Builder
-from splitfire.models import build_model
+from splitfire.kv.pages import WorkerPages
+from splitfire.models.decoder import Decoder
+from splitfire.parallel.crew import SILENCE_S, Crew
+from splitfire.parallel.groups import connect, prepare_nccl
+from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import Identity, Ready, Start
+from splitfire.protocol.ranks import Built, Placed
+from splitfire.scheduler.scheduler import Capacity
 
 log = logging.getLogger(__name__)
 
 
-def start_engine(start: Start, digests: Digests) -> tuple[Engine, Ready]:
-    config, options, seat = read_model_config(Path(start.folder)), start.options, start.seat
-    device_name, sharers = take_device(options.device, *seat.share)
-    device = choose_device(device_name)
-    dtype = choose_dtype(options.dtype, config, device)
-    threads = take_cores(*seat.share) if device.type == "cpu" else 1
-    kernels = choose_kernels(device, dtype, config, threads)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    # torch's idle threads spin, on cores that the kernels and the gateway need.
-    torch.set_num_threads(1 if isinstance(kernels, CpuKernels) else threads)
-    model = build_model(Builder(kernels), config)
-    if options.draft:
-        model.add_head(Path(options.draft), read_draft_config(Path(options.draft), config))
-    tuning = default_tuning(model, speculate=options.speculate)
-    tuning = replace(tuning, step_tokens=options.step_tokens or tuning.step_tokens)
-    plan = plan_memory(model, tuning, options, free_bytes(device, sharers))
+def start_engine(start: Start, digests: Digests, lost: Callable[[str], None]) -> tuple[Engine, Ready]:
+    """`lost` is told, from any thread and at any time, that another rank has gone."""
+    options, seat, (layout, launcher) = start.options, start.seat, place_worker(start)
+    crew = Crew(launcher, lost, digests.of_weights) if layout.ranks > 1 else None
+    if crew:
+        order_to_settle(crew, start)
+    kernels, own = settle(start, launcher.places[0])
+    blueprint = Blueprint.read(start, kernels)
+    stages, tuning = blueprint.stages(layout), default_tuning(blueprint.whole, options)
+    ranks = [own, *(crew.replies(Placed) if crew else ())]
+    plan = plan_memory(stages, tuning, options, _least_free(ranks, layout))
     capacity = plan.capacity
-    if capacity.context < (options.context or config.max_context):
+    if capacity.context < (options.context or blueprint.config.max_context):
         log.warning("KV memory limits the context to %s tokens: raise --kv-memory for more", f"{capacity.context:,}")
-    try:
-        engine = build_engine(model, start, plan, tuning.depth, b"")
-        if device.type == "cuda":  # one segment for every step to cut up, or ever larger ones would pile up
-            torch.empty(plan.step, dtype=torch.uint8, device=device)
-        warm_up(engine.runner, capacity, model.tile_tokens[1])
-    except torch.OutOfMemoryError:
-        raise SplitfireError("the GPU ran out of memory while loading: lower --kv-memory") from None
+    with within_memory():
+        if crew:
+            engine = lead_engine(crew, layout, blueprint, stages, start, capacity, tuning.depth)
+        else:
+            engine = build_engine(blueprint.whole, start, capacity, tuning.depth)
+        reserve_step(kernels, plan.stages[-1].step)
+        warm_up(engine.runner, capacity, stages[-1].tile_tokens[1])
+    if crew:
+        crew.silence_s = SILENCE_S
     # Until the digests are known, pages get keys that mean nothing outside this machine's workers.
-    identity = Identity(seat.stand_in or "", "", "", str(dtype).removeprefix("torch."), model.kv_spec.layout, False)
+    dtype = str(kernels.weight_dtype).removeprefix("torch.")
+    identity = Identity(seat.stand_in or "", "", "", dtype, stages[-1].kv_spec.layout, False)
     identity = digests.complete(identity, wait=seat.stand_in is None)
     engine.scheduler.space = identity.space
     gc.freeze()  # a full collection would walk all that torch imported, in the middle of someone's stream
@@ -66,6 +75,43 @@ def start_engine(start: Start, digests: Digests) -> tuple[Engine, Ready]:
         pages=capacity.pages,
         page_size=capacity.page_size,
         step_tokens=capacity.step_tokens,
-        device=str(device),
+        device=" ".join(dict.fromkeys(rank.device for rank in ranks)),
         kernels=kernels.name,
+        layout=layout,
+        other_pids=crew.pids if crew else [],
     )
+
+
+def order_to_settle(crew: Crew, start: Start) -> None:
+    prepare_nccl(crew.host, 0, crew.places[0].crowded)
+    for rank in range(1, len(crew.places)):
+        crew.order(Settle(start, crew.places[rank], machine_id()), [rank])
+
+
+def lead_engine(
+    crew: Crew,
+    layout: Layout,
+    blueprint: Blueprint,
+    stages: list[Decoder],
+    start: Start,
+    capacity: Capacity,
+    depth: int,
+) -> Engine:
+    """Every rank loads its own part, at the same time."""
+    kernels, name, last = blueprint.kernels, secrets.token_hex(4), stages[-1].layers
+    cuts = [*(stage.layers.start for stage in stages), last.stop]
+    crew.order(Build(name, layout, cuts, capacity, kernels.graph_sizes))
+    mesh, ring = connect(crew.board.store, name, layout, 0, kernels.device, crew.host)
+    model = blueprint.build(mesh, last)
+    load_model(model, Path(start.folder), quiet=start.seat.share[0] > 0)
+    runner = LeadRunner(model, capacity, start.vocab_size, ring, crew)
+    crew.replies(Built)
+    return engine_around(runner, WorkerPages(runner.memory, machine_id(), crew.callers), start, capacity, depth)
+
+
+def _least_free(ranks: list[Placed], layout: Layout) -> list[int]:
+    """In each stage. Its ranks work out routes and tokens each for itself, so they have to round alike."""
+    for rank, placed in enumerate(ranks):
+        if (kernels := placed.kernels.split(",")[0]) != (own := ranks[0].kernels.split(",")[0]):
+            raise SplitfireError(f"rank {rank} has other kernels ({kernels}) than rank 0 ({own}): use like machines")
+    return [min(one.free for n, one in enumerate(ranks) if layout.stage_of(n) == stage) for stage in range(layout.pp)]

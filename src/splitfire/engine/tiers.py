@@ -36,19 +36,19 @@ def check_tiers(options: WorkerOptions, seat: Seat) -> None:
 
 def add_tiers(pager: Pager, options: TierOptions, seat: Seat) -> dict[str, str]:
     """Returns each one's scope, by name."""
-    memory, stamps = pager.engine.runner.memory, pager.engine.scheduler.pool.stamps
+    pages, stamps = pager.engine.pages, pager.engine.scheduler.pool.stamps
     scopes = {}
     if options.host_bytes:
-        if options.host_bytes < memory.page_bytes:
-            raise SplitfireError(f"--host-cache holds no page of {format_size(memory.page_bytes)}: raise it")
-        pager.add_host(HostTier(memory, options.host_bytes // memory.page_bytes, pager.grow_host))
+        if options.host_bytes < pages.held_bytes:
+            raise SplitfireError(f"--host-cache holds no page of {format_size(pages.held_bytes)}: raise it")
+        pager.add_host(HostTier(pages, options.host_bytes // pages.held_bytes, pager.grow_host))
         scopes["host"] = ""
     lasting: list[LastingTier] = []
     if options.disk_folder:
-        lasting.append(DiskTier(memory, stamps, Path(options.disk_folder), options.disk_bytes, machine_id()))
+        lasting.append(DiskTier(pages, stamps, Path(options.disk_folder), options.disk_bytes, machine_id()))
     if options.store:
         ssd = Path(options.store_ssd_folder, str(seat.share[0])) if options.store_ssd_folder else None
-        lasting.append(StoreTier(memory, stamps, options.store, options.store_bytes, ssd))
+        lasting.append(StoreTier(pages, stamps, options.store, options.store_bytes, ssd))
     for tier in lasting:
         pager.add_lasting(tier)
     return scopes | {tier.name: tier.scope for tier in lasting}

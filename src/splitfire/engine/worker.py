@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 from typing import Self
@@ -43,9 +44,11 @@ class Worker:
         self._unchecked = False
 
     @classmethod
-    def start(cls, start: Start, digests: Digests, inbox: SimpleQueue[ToWorker | None]) -> Self:
+    def start(
+        cls, start: Start, digests: Digests, inbox: SimpleQueue[ToWorker | None], lost: Callable[[str], None]
+    ) -> Self:
         check_tiers(start.options, start.seat)
-        worker = cls(*start_engine(start, digests), digests, inbox)
+        worker = cls(*start_engine(start, digests, lost), digests, inbox)
         worker.ready = replace(worker.ready, tiers=add_tiers(worker.pager, start.options.tiers, start.seat))
         return worker
 

@@ -3,7 +3,10 @@
 import re
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from splitfire.errors import SplitfireError
+from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import TierOptions, WorkerOptions
 from splitfire.sizes import parse_size
 from splitfire.sockets import parse_address
@@ -41,6 +44,21 @@ def worker_options(
     return WorkerOptions(
         device, dtype, context, kv_bytes, speculate == "auto", draft, step_tokens, transport, tiers or TierOptions()
     )
+
+
+def with_ranks(
+    options: WorkerOptions, tp: int | None, pp: int | None, ep: int | None, ray: str | None = None
+) -> WorkerOptions:
+    for flag, count in (("--tp", tp), ("--pp", pp), ("--ep", ep)):
+        if count is not None and not (isinstance(count, int) and count > 0):
+            raise SplitfireError(f"{flag} {count!r} should be a number of ranks, 1 or more")
+    layout = Layout(tp or 1, pp or 1, ep or 1)
+    layout.check()
+    if ray not in (None, "auto"):
+        parse_address(ray or "", "--ray", 6379)
+    if ray and ":" in options.device:
+        raise SplitfireError(f"--device {options.device} does not go with --ray, which chooses the GPUs")
+    return replace(options, layout=layout if tp or pp or ep else None, ray=ray)
 
 
 def tier_options(

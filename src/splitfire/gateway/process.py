@@ -1,10 +1,9 @@
 """Starts and ends a worker process on this machine."""
 
-import signal
 import socket
 import subprocess
 
-from splitfire.spawn import spawn
+from splitfire.spawn import describe_exit, spawn
 
 
 class WorkerProcess:
@@ -24,7 +23,4 @@ class WorkerProcess:
     def describe_exit(self) -> str:
         """Call once its socket has closed."""
         self.stop()
-        status = self._process.returncode
-        if status >= 0:
-            return f"exited with status {status}"
-        return f"was ended by {signal.Signals(-status).name}" + " (out of memory?)" * (status == -9)
+        return describe_exit(self._process.returncode)

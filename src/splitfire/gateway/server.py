@@ -51,7 +51,8 @@ async def _first(*waits: Coroutine[Any, Any, object]) -> None:
 def _describe(gateway: Gateway) -> str:
     if not (workers := [worker.ready for worker in gateway.fleet.workers.values()]):
         return "waiting for workers to join"
-    devices = " ".join(dict.fromkeys(ready.device for ready in workers))
+    devices = " ".join(dict.fromkeys(device for ready in workers for device in ready.device.split()))
+    devices += f" with {workers[0].layout}" * (workers[0].layout.ranks > 1)
     tokens = min(ready.pages * ready.page_size for ready in workers)
     return (
         f"{len(workers)} workers on " * (len(workers) > 1)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from splitfire.api.job import Job
 from splitfire.checkpoint.hub import locate_draft
@@ -60,7 +60,8 @@ def _status(worker: WorkerLink) -> dict[str, Any]:
         "id": worker.id,
         "role": ready.role,
         "pid": ready.pid,
-        "rank_pids": [ready.pid],
+        "rank_pids": [ready.pid, *ready.other_pids],
+        "layout": asdict(ready.layout),
         "healthy": worker.healthy,
         "draining": worker.draining,
         "address": ready.peer and f"{ready.peer.host}:{ready.peer.port}",

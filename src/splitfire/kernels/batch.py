@@ -77,6 +77,7 @@ class Routes:
     weights: Tensor  # [tokens, top_k]
     order: Tensor  # [choices] int32: the choices, sorted by expert
     starts: Tensor  # [experts + 1] int32: where each expert's begin in `order`
+    partial: bool = False  # `starts` has only this rank's experts, and the results of other choices are zero
 
 
 def cut_tiles(widths: Ints, short: int, long: int) -> tuple[Ints, Ints]:

@@ -63,8 +63,12 @@ class Kernels:
             first += len(part)
         return packed
 
-    def embed(self, ids: Tensor, packed: Tensor) -> Tensor:
-        return functional.embedding(ids, packed).to(self.activation_dtype)
+    def embed(self, ids: Tensor, packed: Tensor, own: range | None = None) -> Tensor:
+        """With `own`, the table has only those tokens' rows, and all others are zero."""
+        if own is None:
+            return functional.embedding(ids, packed).to(self.activation_dtype)
+        rows = ids.clamp(own.start, own.stop - 1)
+        return self.embed(rows - own.start, packed).masked_fill_((rows != ids)[:, None], 0)
 
     def linear(self, x: Tensor, packed: Tensor, outputs: int, bias: Tensor | None = None) -> Tensor:
         if x.dtype == packed.dtype:
@@ -226,10 +230,17 @@ class Kernels:
         tokens = scaled.masked_fill(~kept, -math.inf).argmax(dim=1)
         return torch.where(top[:, 0].isfinite(), tokens, -1).int()
 
+    def apply(self, change: Callable[[Tensor], None], x: Tensor) -> None:
+        """Change `x` in place, in a way that is not one of these kernels."""
+        change(x)
+
+    def rehearse(self, forward: Callable[[], list[Tensor]]) -> None:
+        """Run `forward`, if that is needed before it can be captured."""
+
     def capture(self, forward: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         """Return a cheaper way to call `forward` again on the same input tensors.
 
-        `forward` may be run here, and must do all its work through these kernels. Its result is good until the next
+        Nothing runs yet. `forward` must do all its work through these kernels. Its result is good until the next
         captured function runs.
         """
         return forward
@@ -248,7 +259,7 @@ def decode(codes: Codes, dtype: torch.dtype) -> Tensor:
 def _by_expert(
     x: Tensor, experts: Iterable[T], outputs: int, routes: Routes, multiply: Callable[[Tensor, T], Tensor]
 ) -> Tensor:
-    out = x.new_empty((len(routes.order), outputs))
+    out = x.new_zeros((len(routes.order), outputs))
     for weights, (first, last) in zip(experts, itertools.pairwise(routes.starts.tolist()), strict=True):
         if len(choices := routes.order[first:last]):
             out[choices] = multiply(x[choices // (len(out) // len(x))], weights)

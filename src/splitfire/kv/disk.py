@@ -17,7 +17,7 @@ from pathlib import Path
 from splitfire.errors import SplitfireError
 from splitfire.kv.entries import HEADER_BYTES, VERSION, Entries
 from splitfire.kv.lasting import LastingTier
-from splitfire.kv.memory import PageMemory
+from splitfire.kv.pages import WorkerPages
 from splitfire.sizes import format_size
 
 _NAME = re.compile(r"[0-9a-f]{64}")
@@ -28,9 +28,9 @@ _TRIM_TO = 0.9  # of the limit, so that the folder is seldom walked
 class DiskTier(LastingTier):
     name = "disk"
 
-    def __init__(self, memory: PageMemory, stamps: list[int], folder: Path, limit: int, machine: str) -> None:
-        super().__init__(memory, stamps)
-        self._entry_bytes = _blocks(HEADER_BYTES + memory.page_bytes)
+    def __init__(self, pages: WorkerPages, stamps: list[int], folder: Path, limit: int, machine: str) -> None:
+        super().__init__(pages, stamps)
+        self._entry_bytes = _blocks(HEADER_BYTES + pages.page_bytes)
         if limit < 2 * self._entry_bytes:
             raise SplitfireError(
                 f"--disk-cache-size should hold two pages of {format_size(self._entry_bytes)}: raise it"

@@ -1,4 +1,4 @@
-"""A page as the disk and the store keep it: a header of 64 bytes, then the page as it lies in memory.
+"""A page as the disk and the store keep it: a header of 64 bytes, then the page as one rank would hold it.
 
 The header is an XXH3-64 of all that follows it, "SFKV", the version, the token after the page, the page's size and
 its key. Numbers are little-endian. The key covers the weights and the page's layout.

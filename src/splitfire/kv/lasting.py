@@ -15,7 +15,7 @@ from cachetools import TTLCache
 
 from splitfire.errors import first_line
 from splitfire.kv.entries import Entries
-from splitfire.kv.memory import PageMemory
+from splitfire.kv.pages import WorkerPages
 from splitfire.kv.tier import Reading
 from splitfire.scheduler.transfers import Save
 
@@ -35,8 +35,8 @@ class LastingTier(ABC):
     scope: str  # the same for all workers that share its contents
     trust_s = 0.0  # for which an entry that has been seen is taken to be there, when saving
 
-    def __init__(self, memory: PageMemory, stamps: list[int]) -> None:
-        self._memory = memory
+    def __init__(self, pages: WorkerPages, stamps: list[int]) -> None:
+        self._pages = pages
         self._stamps = stamps
         self._spare: list[Entries] = []
         self._readers = threading.Semaphore(_READERS)
@@ -93,7 +93,7 @@ class LastingTier(ABC):
                 if count and not left and not reading.may_end_with(count - 1, entries.token(count - 1)):
                     count -= 1
                 if count:
-                    self._memory.copy(entries.pages, range(count), self._memory.pages, reading.pages[:count])
+                    self._pages.write(entries.pages, reading.pages[:count])
                     reading.found(self.name, count)
 
     def write(self, save: Save) -> None:
@@ -109,7 +109,7 @@ class LastingTier(ABC):
             self._touch(save.keys)  # first too, so that making room for its end does not take its start
             for first in range(0, len(missing), entries.count):
                 batch = missing[first : first + entries.count]
-                self._memory.copy(self._memory.pages, [save.pages[n] for n in batch], entries.pages, range(len(batch)))
+                self._pages.read([save.pages[n] for n in batch], entries.pages)
                 intact = list(takewhile(lambda n: self._stamps[save.pages[n]] == save.stamps[n], batch))
                 for index, n in enumerate(intact):
                     entries.seal(index, save.keys[n], save.following[n])
@@ -144,7 +144,7 @@ class LastingTier(ABC):
         try:
             entries = self._spare.pop()
         except IndexError:
-            entries = Entries(self._memory.page_bytes)
+            entries = Entries(self._pages.page_bytes)
         try:
             yield entries
         except TimeoutError:

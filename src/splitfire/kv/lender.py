@@ -1,26 +1,23 @@
 """Serves this worker's pages to its peers, with a thread for each connection."""
 
-import contextlib
 import logging
 import select
 import socket
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from splitfire.errors import first_line
-from splitfire.kv.peers import PATIENCE_S
+from splitfire.kv.reach import PATIENCE_S
 from splitfire.kv.transports import Direct, Transport
 from splitfire.protocol.peers import Attach, Handle, Pages, Prefill, Want, decode_question
-from splitfire.protocol.wire import Channel
+from splitfire.protocol.wire import Channel, accept
 from splitfire.scheduler.transfers import Offer
 
 log = logging.getLogger(__name__)
 
 _BEAT_S = 0.25
-_MOST_STRANGERS = 256  # connections that have yet to show the secret
 
 
 class Offers(Protocol):
@@ -38,39 +35,21 @@ class Pool(Protocol):
 
 class Lender:
     def __init__(self, listener: socket.socket, secret: str, pool: Pool, transports: Sequence[Transport]) -> None:
-        self._listener = listener
-        self._secret = secret
         self._pool = pool
         self._transports = {transport.name: transport for transport in transports}
-        self._strangers = threading.Semaphore(_MOST_STRANGERS)
-        listener.listen(1024)
-        threading.Thread(target=self._accept, name="lender", daemon=True).start()
+        accept(listener, secret, self._serve)
 
-    def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
-            self._strangers.acquire()
-            try:
-                threading.Thread(target=self._serve, args=self._listener.accept()[:1], name="loan", daemon=True).start()
-            except (OSError, RuntimeError):  # out of descriptors or threads, for now
-                self._strangers.release()
-                time.sleep(_BEAT_S)
-
-    def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError):  # whatever goes wrong, the peer computes the pages itself
-            try:
-                connection.settimeout(PATIENCE_S)
-                channel = Channel(connection)
-                channel.greet_caller(self._secret)
-            finally:
-                self._strangers.release()
-            question = channel.receive(decode_question)
-            transport = self._transports.get(question.transport)
-            if isinstance(question, Attach):
-                channel.send(Handle(_handle(transport)))
-                channel.wait_for_close()
-            elif transport:
-                with self._pool.lend(question) as loan:
-                    _send(loan, channel, transport, beats=isinstance(question, Prefill))
+    def _serve(self, channel: Channel) -> None:
+        """Whatever goes wrong, the peer computes the pages itself."""
+        channel.socket.settimeout(PATIENCE_S)
+        question = channel.receive(decode_question)
+        transport = self._transports.get(question.transport)
+        if isinstance(question, Attach):
+            channel.send(Handle(_handle(transport)))
+            channel.wait_for_close()
+        elif transport:
+            with self._pool.lend(question) as loan:
+                _send(loan, channel, transport, beats=isinstance(question, Prefill))
 
 
 def _send(loan: Offers, channel: Channel, transport: Transport, beats: bool) -> None:

@@ -1,25 +1,33 @@
-"""The device's pages, and copies to and from them that run beside the step loop."""
+"""One rank's part of the pages, on its device and on its host, and copies that run beside the step loop."""
 
 import contextlib
+import logging
+import math
+import mmap
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from splitfire.kernels.cpu.memory import map_bytes
 from splitfire.kernels.reference import Kernels
+from splitfire.kv.spans import Run
 from splitfire.kv.spec import KvSpec
+
+log = logging.getLogger(__name__)
 
 Fence = torch.cuda.Event | None  # once it has passed, so have the steps before it; a CPU needs none
 
-_STAGING_BYTES = 16 << 20
+_GATHER_BYTES = 16 << 20
+_SLAB_BYTES = 128 << 20
 
 
 class PageMemory:
-    """A page is one run of bytes with every layer in it, so it moves in one piece, and is sent as it lies."""
+    """A page is one run of bytes with all of the rank's layers in it, so it moves in one piece."""
 
     def __init__(self, spec: KvSpec, count: int, kernels: Kernels) -> None:
         elements = kernels.allocate_pages(count, spec.page_bytes // spec.dtype.itemsize)
-        layers = [part for part in spec.parts for _ in range(part.layers)]
+        layers = [part for part in spec.parts for _ in part.own_layers]
         columns = elements.split([spec.page_size * part.token_elements for part in layers], dim=1)
         self.layers = [
             kernels.latent_cache(own, part.head_size, part.latent)
@@ -29,6 +37,7 @@ class PageMemory:
         ]
         self.pages = elements.view(torch.uint8)  # [count, page_bytes]
         self.page_bytes = spec.page_bytes
+        self.spans = spec.spans
         # Of another priority than the streams that graphs are captured on, so never the same one.
         self._stream = torch.cuda.Stream(self.pages.device, priority=-1) if self.pages.is_cuda else None
 
@@ -36,25 +45,28 @@ class PageMemory:
         """Call on the step loop's thread."""
         return torch.cuda.current_stream(self.pages.device).record_event() if self._stream else None
 
+    def staging(self, count: int) -> Tensor:
+        """Host rows for that many pages. torch recycles the pinned ones."""
+        with self._beside_the_steps():
+            return torch.empty((count, self.page_bytes), dtype=torch.uint8, pin_memory=self.pages.is_cuda)
+
     def copy(self, source: Tensor, origins: Sequence[int], target: Tensor, places: Sequence[int]) -> None:
         """Copy rows between this memory and another. It waits for the copy, but never for a step."""
         with self._beside_the_steps():
             for origin, place in zip(origins, places, strict=True):
                 target[place].copy_(source[origin], non_blocking=True)
 
-    def reading(self, pages: Sequence[int]) -> Iterator[memoryview]:
-        """Each page's bytes, good until the next is asked for. On a CPU they are the page itself."""
-        for rows, own in self._in_host_memory(pages):
-            if rows is not self.pages:
-                self.copy(self.pages, own, rows, range(len(own)))
-            yield from _views(rows, own if rows is self.pages else range(len(own)))
-
-    def writing(self, pages: Sequence[int]) -> Iterator[memoryview]:
-        """A buffer to fill for each page. The pages hold what was written once the iterator has ended."""
-        for rows, own in self._in_host_memory(pages):
-            yield from _views(rows, own if rows is self.pages else range(len(own)))
-            if rows is not self.pages:
-                self.copy(rows, range(len(own)), self.pages, own)
+    def copy_runs(self, source: Tensor, origins: Sequence[int], places: Sequence[int], runs: list[Run]) -> None:
+        """The same for parts of rows, into this memory from another that the device can read."""
+        pairs = [(source.narrow(1, run.source, run.size), self.pages.narrow(1, run.target, run.size)) for run in runs]
+        if len(pairs) == 1:
+            self.copy(pairs[0][0], origins, pairs[0][1], places)
+            return
+        with self._beside_the_steps():  # a copy for each run of each page would be too many launches
+            indices = torch.tensor([origins, places], device=self.pages.device)
+            for theirs, ours in indices.split(max(1, _GATHER_BYTES // max(run.size for run in runs)), dim=1):
+                for columns, own in pairs:
+                    own[ours] = columns[theirs]
 
     @contextlib.contextmanager
     def _beside_the_steps(self) -> Iterator[None]:
@@ -68,22 +80,32 @@ class PageMemory:
             finally:
                 self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
-    def _in_host_memory(self, pages: Sequence[int]) -> Iterator[tuple[Tensor, Sequence[int]]]:
-        """The pages in groups, each with the host's rows that it passes through."""
-        if self.pages.is_cpu:
-            yield self.pages, pages
-            return
-        count = max(1, _STAGING_BYTES // self.page_bytes)
-        staging = torch.empty((count, self.page_bytes), dtype=torch.uint8, pin_memory=True)  # torch recycles these
-        for first in range(0, len(pages), count):
-            yield staging, pages[first : first + count]
+
+class HostSlots:
+    """Host memory for that many of a rank's pages."""
+
+    def __init__(self, memory: PageMemory, count: int) -> None:
+        size = memory.page_bytes
+        self.rows = map_bytes(count * size).view(count, -1)
+        self._device = memory.pages.device
+        aligned = mmap.PAGESIZE // math.gcd(size, mmap.PAGESIZE)  # two slabs must not share one of the system's pages
+        self._slab_rows = aligned * max(1, _SLAB_BYTES // size // aligned)
+        self._ready = 0 if memory.pages.is_cuda else count
+        self._pinning = True
+
+    def prepare(self, least: int) -> int:
+        """Pin at least that many, and return how many are ready."""
+        while self._ready < least:
+            slab = self.rows[self._ready : self._ready + self._slab_rows]
+            slab.zero_()  # the page faults are most of the cost, and this takes them outside the driver's lock
+            with torch.cuda.device(self._device):
+                if self._pinning and int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), slab.nbytes, 0)):
+                    log.warning("The rest of the host cache cannot be pinned, so it will be slower")
+                    self._pinning = False
+            self._ready += len(slab)
+        return self._ready
 
 
 def wait_for(fence: Fence) -> None:
     if fence:
         fence.synchronize()
-
-
-def _views(rows: Tensor, indices: Sequence[int]) -> Iterator[memoryview]:
-    array = rows.numpy()
-    return (array[index].data for index in indices)

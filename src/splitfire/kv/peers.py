@@ -10,13 +10,13 @@ from functools import partial
 from cachetools import TTLCache
 
 from splitfire.errors import first_line
+from splitfire.kv.reach import PATIENCE_S
 from splitfire.kv.tier import PEER, Reading
 from splitfire.kv.transports import Transport
 from splitfire.protocol.peers import Pages, Prefill, Question, Want, decode_pages
 from splitfire.protocol.request import Peer, Request, Sources
 from splitfire.protocol.wire import Channel, StrangerError
 
-PATIENCE_S = 5.0  # with a peer that neither sends nor reads
 _CONNECT_S = 2.0
 _REROUTE_S = 0.5
 _SHUN_S = 3.0

@@ -5,6 +5,8 @@ from typing import Literal
 
 import torch
 
+from splitfire.kv.spans import Spans
+
 
 @dataclass(frozen=True)
 class KvPart:
@@ -20,6 +22,7 @@ class KvPart:
     head_size: int
     own_heads: range  # those that this rank holds
     latent: int = 0
+    own_layers: range = range(1)
 
     @property
     def token_elements(self) -> int:
@@ -37,8 +40,23 @@ class KvSpec:
     @property
     def page_bytes(self) -> int:
         """On this rank."""
-        per_token = sum(part.layers * part.token_elements for part in self.parts)
+        per_token = sum(len(part.own_layers) * part.token_elements for part in self.parts)
         return per_token * self.page_size * self.dtype.itemsize
+
+    @property
+    def spans(self) -> Spans:
+        """A whole page goes part by part and layer by layer: the keys, then any values, each head by head."""
+        spans: list[tuple[int, int]] = []
+        part_start = 0
+        for part in self.parts:
+            head, halves = self.page_size * part.head_size * self.dtype.itemsize, 1 if part.latent else 2
+            for half in range(part.own_layers.start * halves, part.own_layers.stop * halves):
+                start, size = part_start + (half * part.heads + part.own_heads.start) * head, len(part.own_heads) * head
+                if spans and sum(spans[-1]) == start:
+                    start, size = spans[-1][0], spans.pop()[1] + size
+                spans.append((start, size))
+            part_start += part.layers * halves * part.heads * head
+        return spans
 
     def bytes_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size) * self.page_bytes

@@ -1,12 +1,18 @@
 """How pages' bytes get from one worker's memory to another's, once the two have agreed on which."""
 
+import contextlib
 import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
+
+import msgspec
 
 from splitfire.errors import first_line
-from splitfire.kv.memory import PageMemory
+from splitfire.kv.pages import WorkerPages
+from splitfire.kv.shard import Shard
+from splitfire.kv.tier import StillWritingError
 from splitfire.protocol.peers import Attach, decode_handle
 from splitfire.protocol.request import Peer
 from splitfire.protocol.wire import Channel
@@ -19,8 +25,8 @@ Dial = Callable[[Peer], Channel]
 class Transport(ABC):
     name: str
 
-    def __init__(self, memory: PageMemory) -> None:
-        self._memory = memory
+    def __init__(self, pages: WorkerPages) -> None:
+        self._pages = pages
 
     def reaches(self, peer: Peer, dial: Dial) -> bool:
         return True
@@ -35,72 +41,78 @@ class Transport(ABC):
 
 
 class Tcp(Transport):
-    """Host pages go straight to and from the socket. A GPU's pass through a small pinned buffer."""
+    """Host pages go straight to and from the socket. A GPU's, and other ranks', pass through a small buffer."""
 
     name = "tcp"
 
     def send(self, channel: Channel, pages: list[int]) -> None:
-        for page in self._memory.reading(pages):
+        for page in self._pages.reading(pages):
             channel.socket.sendall(page)
 
     def receive(self, channel: Channel, peer: Peer, theirs: list[int], ours: list[int]) -> None:
-        for page in self._memory.writing(ours):
+        for page in self._pages.writing(ours):
             channel.fill(page)
 
 
-class Attachment(ABC):
-    """A hold on a peer's memory."""
-
-    @property
-    def usable(self) -> bool:
-        return True
-
-    @abstractmethod
-    def copy(self, theirs: list[int], ours: list[int]) -> None: ...
-
-    def close(self) -> None:  # noqa: B027
-        """The peer has ended."""
-
-
 class Direct(Transport):
-    """The receiver reads the sender's memory by itself."""
+    """Each of the receiver's ranks reads its own part from the sender's ranks, by itself. `name` says how."""
 
-    def __init__(self, memory: PageMemory) -> None:
-        super().__init__(memory)
-        self._attached: dict[Peer, Attachment | None] = {}  # None for a peer whose memory is out of reach
+    def __init__(self, pages: WorkerPages, name: str, own: Peer, *, only_nearby: bool = False) -> None:
+        super().__init__(pages)
+        self.name = name
+        self._machine = own.machine if only_nearby else None
+        self._attached: dict[Peer, set[Future[None]] | None] = {}  # the reads that have stalled; None if out of reach
         self._attaching: dict[Peer, threading.Lock] = {}
+        pages.each(lambda shard, _: shard.open_reach(name, own.host))
 
-    @abstractmethod
     def handle(self) -> bytes:
         """What a peer needs to read our memory. Raises RuntimeError if it cannot be shared."""
-
-    @abstractmethod
-    def _attach(self, handle: bytes) -> Attachment:
-        """Raises RuntimeError if the memory cannot be reached."""
+        return msgspec.msgpack.encode(self._pages.each(lambda shard, _: (shard.handle(self.name), shard.spans())))
 
     def reaches(self, peer: Peer, dial: Dial) -> bool:
+        if self._machine not in (None, peer.machine):
+            return False
         with self._attaching.setdefault(peer, threading.Lock()):
             if peer not in self._attached:
                 self._hold(peer, dial(peer))
-            attachment = self._attached.get(peer)
-            return bool(attachment and attachment.usable)
+            return self._attached.get(peer) == set()
 
     def send(self, channel: Channel, pages: list[int]) -> None:
         channel.socket.sendall(channel.read(1))
 
     def receive(self, channel: Channel, peer: Peer, theirs: list[int], ours: list[int]) -> None:
-        if not (attachment := self._attached.get(peer)):
-            raise ConnectionError("the peer has gone")
-        attachment.copy(theirs, ours)
+        doubtful: set[int] = set()
+
+        def pull(shard: Shard, _: int) -> None:
+            doubtful.update(shard.pull(peer.instance, theirs, ours))
+
+        try:
+            self._pages.each(pull)
+        finally:
+            if doubtful:  # which matters more than any other rank's error
+                raise StillWritingError(sorted(doubtful), self._settle(peer))
         # A sender that gave up on us may have reused the pages meanwhile. Its echo shows that it still held them.
         channel.socket.sendall(b"\0")
         channel.read(1)
 
+    def _settle(self, peer: Peer) -> Future[None]:
+        def settle() -> None:
+            self._pages.each(lambda shard, _: shard.settle(peer.instance))
+            over.set_result(None)
+
+        over: Future[None] = Future()
+        if (stalled := self._attached.get(peer)) is not None:
+            stalled.add(over)
+            over.add_done_callback(stalled.discard)
+        threading.Thread(target=settle, name="stalled", daemon=True).start()
+        return over
+
     def _hold(self, peer: Peer, channel: Channel) -> None:
         try:
             channel.send(Attach(self.name))
-            handle = channel.receive(decode_handle).data
-            self._attached[peer] = self._attach(handle) if handle else None
+            if handle := channel.receive(decode_handle).data:
+                self._pages.each(lambda shard, rank: shard.attach(self.name, peer.instance, handle, rank))
+            self._attached[peer] = set() if handle else None
         except RuntimeError as error:
             log.warning("%s cannot reach the worker at port %d: %s", self.name, peer.port, first_line(error))
             self._attached[peer] = None
@@ -112,6 +124,7 @@ class Direct(Transport):
     def _let_go(self, peer: Peer, channel: Channel) -> None:
         """A dead worker's memory is not freed, for its successor, while anyone holds it."""
         channel.wait_for_close()
-        if attachment := self._attached.pop(peer):
-            attachment.close()
+        with contextlib.suppress(OSError):  # this worker is ending too
+            self._pages.each(lambda shard, _: shard.detach(peer.instance))
+        del self._attached[peer]
         self._attaching.pop(peer, None)

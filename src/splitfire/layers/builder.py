@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from torch import Tensor
+
 from splitfire.checkpoint.quantization import Quantization
 from splitfire.errors import SplitfireError
 from splitfire.kernels.reference import Kernels
@@ -42,6 +44,12 @@ class Builder:
 
     def ones(self, size: int) -> Ones:
         return self._keep(Ones(size, self.kernels))
+
+    def all_reduce(self, partial_sum: Tensor) -> Tensor:
+        """The sum of every rank's. It may be taken in place."""
+        if self.mesh.size > 1:
+            self.kernels.apply(self.mesh.all_reduce, partial_sum)
+        return partial_sum
 
     def _keep(self, weight: W) -> W:
         self.weights.append(weight)

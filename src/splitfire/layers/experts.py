@@ -1,6 +1,6 @@
 """A mixture of gated feed-forward experts, of which a router chooses a few for each token."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -28,7 +28,7 @@ class ExpertNames:
 
 
 class Experts:
-    """Each rank holds a slice of every expert. A `shared` one sees every token."""
+    """Each rank holds a slice of every expert, or of those of its group. A `shared` one sees every token."""
 
     def __init__(
         self,
@@ -41,19 +41,22 @@ class Experts:
         weighs_inputs: bool = False,  # instead of results; for one expert a token
     ) -> None:
         count, hidden, inner = shape
-        every, own = range(count), build.mesh.share(inner, "feed-forward units")
+        experts, own = build.mesh.share_experts(count, inner)
         if names.up:
-            halves = [Piece(name, (count, inner, hidden), (every, own)) for name in (names.gate, names.up)]
+            halves = [Piece(name, (count, inner, hidden), (experts, own)) for name in (names.gate, names.up)]
         else:
             parts = own, range(inner + own.start, inner + own.stop)
-            halves = [Piece(names.gate, (count, 2 * inner, hidden), (every, part), names.transposed) for part in parts]
+            halves = [
+                Piece(names.gate, (count, 2 * inner, hidden), (experts, part), names.transposed) for part in parts
+            ]
         self._router = build.table(Piece(names.router, (count, hidden)))
         self._bias = build.vector(Piece(names.bias, (count,)), exact=True) if names.bias else None
         self._gate_up = build.matrix(*halves)
-        self._down = build.matrix(Piece(names.down, shape, (every, range(hidden), own), names.transposed))
+        self._down = build.matrix(Piece(names.down, shape, (experts, range(hidden), own), names.transposed))
         self._kernels = build.kernels
-        self._all_reduce = build.mesh.all_reduce
+        self._all_reduce = build.all_reduce
         self._routing = routing
+        self._count, self._own = count, experts
         self._shared = shared
         self._weighs_inputs = weighs_inputs
         # Activations alive at once, per token.
@@ -64,9 +67,15 @@ class Experts:
         out = self._routed(x)
         return self._all_reduce(self._kernels.add(out, self._shared.own_part(x)) if self._shared else out)
 
+    def unread_bytes(self, tokens: int) -> float:
+        """Of the experts that a step of that many tokens is expected not to choose."""
+        return (self._gate_up.nbytes + self._down.nbytes) * (1 - self._routing.top_k / self._count) ** tokens
+
     def _routed(self, x: Tensor) -> Tensor:
         kernels, bias = self._kernels, self._bias.tensor if self._bias else None
         routes = kernels.route(self._router.multiply_exactly(x), self._routing, bias)
+        if len(self._own) < self._count:
+            routes = replace(routes, starts=routes.starts[self._own.start : self._own.stop + 1], partial=True)
         inputs = kernels.combine(x, routes) if self._weighs_inputs else x
         results = self._down.multiply_routed(kernels.silu_mul(self._gate_up.multiply_routed(inputs, routes)), routes)
         return results if self._weighs_inputs else kernels.combine(results, routes)

@@ -34,7 +34,7 @@ class SplitInputs:
     """A projection of what a `SplitOutputs` made: each rank has part of the input, and their results add up."""
 
     def __init__(self, build: Builder, name: str, outputs: int, inputs: int, own: range, bias: bool) -> None:
-        self._all_reduce = build.mesh.all_reduce
+        self._all_reduce = build.all_reduce
         self._matrix = build.matrix(Piece(f"{name}.weight", (outputs, inputs), (range(outputs), own)))
         self._bias = build.vector(Piece(f"{name}.bias", (outputs,))) if bias and build.mesh.rank == 0 else None
 

@@ -19,5 +19,5 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def build_model(build: Builder, config: ModelConfig) -> Decoder:
-    return Decoder(replace(build, quantization=config.quantization), config, FAMILIES[config.model_type])
+def build_model(build: Builder, config: ModelConfig, layers: range | None = None) -> Decoder:
+    return Decoder(replace(build, quantization=config.quantization), config, FAMILIES[config.model_type], layers)

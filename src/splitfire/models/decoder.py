@@ -1,9 +1,10 @@
-"""The decoder stack that every family shares."""
+"""The decoder stack that every family shares, or the part of it that is one pipeline stage."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from splitfire.checkpoint.config import ModelConfig
@@ -16,10 +17,13 @@ from splitfire.layers.experts import Experts
 from splitfire.layers.latent import LatentAttention
 from splitfire.layers.mlp import GatedMlp
 from splitfire.layers.norm import RmsNorm
+from splitfire.layers.table import Table
 from splitfire.models.eagle import EagleHead
-from splitfire.weights.pieces import Piece
 
 Family = Callable[[Builder, str, ModelConfig, int], tuple[Attention | LatentAttention, GatedMlp | Experts]]
+
+# Stages are balanced for a step of this many decoding streams, of that many tokens each.
+_TYPICAL_STREAMS, _TYPICAL_TOKENS = 32, 512
 
 
 @dataclass(frozen=True)
@@ -28,59 +32,108 @@ class _Block:
     mlp_norm: RmsNorm
     attention: Attention | LatentAttention
     mlp: GatedMlp | Experts
+    nbytes: int
 
 
 class Decoder:
-    def __init__(self, build: Builder, config: ModelConfig, family: Family) -> None:
-        def norm(name: str) -> RmsNorm:
-            return RmsNorm(build, name, config.hidden_size, config.rms_norm_eps)
+    """Only the last stage has `norm`, `output` and a `head`."""
 
-        table, prefix = (config.vocab_size, config.hidden_size), config.tensor_prefix
-        self.embedding = build.table(Piece(f"{prefix}model.embed_tokens.weight", table))
-        self._blocks = []
-        for index in range(config.num_hidden_layers):
-            name = f"{prefix}model.layers.{index}"
-            norms = norm(f"{name}.input_layernorm"), norm(f"{name}.post_attention_layernorm")
-            self._blocks.append(_Block(*norms, *family(build, name, config, index)))
-        self.norm = norm(f"{prefix}model.norm")
-        self.output = (
-            self.embedding if config.tie_word_embeddings else build.table(Piece(f"{prefix}lm_head.weight", table))
-        )
-
-        attention = self._blocks[0].attention
+    def __init__(self, build: Builder, config: ModelConfig, family: Family, layers: range | None = None) -> None:
         self.config = config
         self.kernels = build.kernels
+        self.mesh = build.mesh
         self.weights = build.weights
+        self.layers = layers or range(config.num_hidden_layers)
+        self.is_first, self.is_last = not self.layers.start, self.layers.stop == config.num_hidden_layers
         self.head: EagleHead | None = None
         self.taps: tuple[int, ...] = ()
-        self._mesh = build.mesh
+        self._build = build
+        self._tables: dict[str, Table] = {}
+        self._embedding = self.embedding() if self.is_first else None
+        self._blocks = {index: self._block(family, index) for index in self.layers}
+        if self.is_last:
+            self.norm = self._norm("model.norm")
+            self.output = self.embedding() if config.tie_word_embeddings else self._table("lm_head.weight")
+
+        blocks, attention = self._blocks.values(), self._blocks[self.layers.start].attention
         self.tile_tokens = attention.tile_tokens  # in a short tile and in a long one
-        self.widest = 3 * config.hidden_size + max(max(b.attention.widest, b.mlp.widest) for b in self._blocks)
-        part = replace(attention.kv_part, layers=config.num_hidden_layers)
+        self.widest = 3 * config.hidden_size + max(max(b.attention.widest, b.mlp.widest) for b in blocks)
+        part = replace(attention.kv_part, layers=config.num_hidden_layers, own_layers=self.layers)
         self.kv_spec = KvSpec((part,), self.kernels.page_size, self.kernels.kv_dtype, self.kernels.transposes_keys)
+
+    def embedding(self) -> Table:
+        """A later stage comes to hold it only if asked, which must be before the weights are loaded."""
+        return self._table("model.embed_tokens.weight")
 
     def add_head(self, folder: Path, config: DraftConfig) -> None:
         """Its KV becomes the last layer of every page."""
-        self.head = EagleHead(
-            Builder(self.kernels, self._mesh, config.layer.quantization), folder, config, self.embedding, self.output
-        )
         self.taps = config.taps
-        self.kv_spec = replace(self.kv_spec, parts=(*self.kv_spec.parts, self.head.kv_part))
-        self.widest = max(self.widest + len(self.taps) * self.config.hidden_size, self.head.widest)
+        self.widest += len(self.taps) * self.config.hidden_size
+        if self.is_last:
+            build = Builder(self.kernels, self.mesh, config.layer.quantization)
+            self.head = EagleHead(build, folder, config, self.embedding, self.output)
+            self.kv_spec = replace(self.kv_spec, parts=(*self.kv_spec.parts, self.head.kv_part))
+            self.widest = max(self.widest, self.head.widest)
 
-    def forward(self, batch: Batch, caches: list[LayerCache], cos_sin: Tensor) -> list[Tensor]:
-        """The final hidden state of each of the batch's tokens, then the residual stream entering each of `taps`."""
-        residual, scale = self.embedding.look_up(batch.ids), self.config.embedding_multiplier - 1
+    def inputs(self, tokens: int) -> tuple[tuple[int, ...], torch.dtype]:
+        """The shape and dtype of what the stage before passes on."""
+        count = 1 + sum(index < self.layers.start for index in self.taps)
+        return (count, tokens, self.config.hidden_size), self.kernels.activation_dtype
+
+    def forward(self, batch: Batch, *inputs: Tensor, caches: list[LayerCache], cos_sin: Tensor) -> list[Tensor]:
+        """The final hidden state of each of the batch's tokens, then the residual stream entering each of `taps`.
+
+        An earlier stage gives something for `pass_on` instead. `inputs` are overwritten.
+        """
+        tapped = dict(zip(sorted(self.taps), inputs[1:], strict=False))
+        if self._embedding:
+            residual, scale = self._embedding.look_up(batch.ids), self.config.embedding_multiplier - 1
+        else:
+            residual, scale = inputs[0], 0
         update = residual if scale else None  # the first norm multiplies the embedding, by adding it to itself
-        tapped = {}
-        for index, (block, cache) in enumerate(zip(self._blocks, caches, strict=False)):
+        for (index, block), cache in zip(self._blocks.items(), caches, strict=False):
             update = block.attention(block.attention_norm(residual, update, scale), batch, cache, cos_sin)
             if index in self.taps:
                 tapped[index] = self.kernels.join([residual])
             scale = self.config.residual_multiplier
             update = block.mlp(block.mlp_norm(residual, update, scale))
+        assert update is not None
+        if not self.is_last:
+            return [residual, update, *(tapped[index] for index in sorted(self.taps) if index in tapped)]
         return [self.norm(residual, update, scale), *(tapped.get(index, residual) for index in self.taps)]
 
+    def pass_on(self, residual: Tensor, update: Tensor, *tapped: Tensor) -> Tensor:
+        """The next stage's `inputs`, stacked in a tensor of their own."""
+        inputs = torch.stack([residual, *tapped])
+        inputs[0].add_(update, alpha=self.config.residual_multiplier)
+        return inputs
+
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = self.output.multiply(hidden).to(self.kernels.exact_dtype)
+        logits = self.output.gather(self.output.own_logits(hidden)).to(self.kernels.exact_dtype)
         return logits if self.config.logits_scaling == 1 else logits.div_(self.config.logits_scaling)
+
+    def layer_costs(self) -> list[float]:
+        """The bytes that a typical step reads in each layer. The last one's include the output head and any draft."""
+        kv = _TYPICAL_STREAMS * _TYPICAL_TOKENS * self.kv_spec.parts[0].token_elements * self.kv_spec.dtype.itemsize
+        costs = [
+            kv + block.nbytes - (block.mlp.unread_bytes(_TYPICAL_STREAMS) if isinstance(block.mlp, Experts) else 0)
+            for block in self._blocks.values()
+        ]
+        if self.is_last:
+            costs[-1] += self.output.matrix.nbytes + (self.head.pass_bytes if self.head else 0)
+        return costs
+
+    def _block(self, family: Family, index: int) -> _Block:
+        name, first = f"model.layers.{index}", len(self.weights)
+        norms = self._norm(f"{name}.input_layernorm"), self._norm(f"{name}.post_attention_layernorm")
+        sublayers = family(self._build, self.config.tensor_prefix + name, self.config, index)
+        return _Block(*norms, *sublayers, sum(weight.nbytes for weight in self.weights[first:]))
+
+    def _norm(self, name: str) -> RmsNorm:
+        return RmsNorm(self._build, self.config.tensor_prefix + name, self.config.hidden_size, self.config.rms_norm_eps)
+
+    def _table(self, name: str) -> Table:
+        if name not in self._tables:
+            shape = self.config.vocab_size, self.config.hidden_size
+            self._tables[name] = Table(self._build, self.config.tensor_prefix + name, *shape)
+        return self._tables[name]

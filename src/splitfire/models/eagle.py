@@ -1,5 +1,6 @@
 """An EAGLE-3 head: one layer that guesses the target's later tokens from what its layers saw."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -16,7 +17,7 @@ from splitfire.layers.builder import Builder
 from splitfire.layers.latent import LatentAttention
 from splitfire.layers.mlp import GatedMlp
 from splitfire.layers.norm import RmsNorm
-from splitfire.weights.formats import Dense
+from splitfire.layers.table import Table
 from splitfire.weights.loader import Stored, load_weights, open_tensors
 from splitfire.weights.pieces import Piece
 
@@ -24,7 +25,9 @@ from splitfire.weights.pieces import Piece
 class EagleHead:
     """Its row at position t pairs a state at t with token t + 1, and predicts token t + 2."""
 
-    def __init__(self, build: Builder, folder: Path, config: DraftConfig, embedding: Dense, output: Dense) -> None:
+    def __init__(
+        self, build: Builder, folder: Path, config: DraftConfig, embedding: Callable[[], Table], output: Table
+    ) -> None:
         """It borrows the target's `embedding` and `output` if it has none of its own."""
         self._files = draft_files(folder)
         with open_tensors(self._files) as stored:
@@ -37,15 +40,16 @@ class EagleHead:
         def norm(name: str, size: int = hidden) -> RmsNorm:
             return RmsNorm(build, name, size, layer.rms_norm_eps)
 
-        def table(name: str, rows: int, targets: Dense) -> Dense:
+        def table(name: str, rows: int, targets: Callable[[], Table]) -> Table:
             borrows = name not in stored and (rows, hidden) == (layer.vocab_size, tapped)
-            return targets if borrows else build.table(Piece(name, (rows, hidden)))
+            return targets() if borrows else Table(build, name, rows, hidden)
 
         # A head that we trained has an exact copy of the target's, which only other servers need.
         self._embedding = (
-            embedding if config.splitfire_format else table("embed_tokens.weight", layer.vocab_size, embedding)
+            embedding() if config.splitfire_format else table("embed_tokens.weight", layer.vocab_size, embedding)
         )
-        self._output = table("lm_head.weight", config.draft_vocab_size, output)
+        self.output = table("lm_head.weight", config.draft_vocab_size, lambda: output)
+        tables = len(build.weights)
         self._tap_norms = [norm(f"fc_norm.{n}", tapped) for n in range(len(config.taps)) if config.fc_norm]
         self._joint_norm = norm("input_norm", len(config.taps) * tapped) if config.norm_before_fc else None
         self._fc = build.matrix(Piece("fc.weight", (hidden, len(config.taps) * tapped)))
@@ -56,11 +60,13 @@ class EagleHead:
         self._kernels = build.kernels
         self.config = config
         self.weights = build.weights
+        self.pass_bytes = sum(weight.nbytes for weight in [self.output.matrix, *build.weights[tables:]])
+        self.mesh = build.mesh
         self.kv_part = replace(self._attention.kv_part, kind="draft")
         self.widest = 3 * len(config.taps) * tapped + 5 * hidden + self._attention.widest  # per token, in `absorb`
 
-    def load(self) -> None:
-        load_weights(self.weights, self._files)
+    def load(self, *, quiet: bool) -> None:
+        load_weights(self.weights, self._files, quiet=quiet)
         if self.target_ids is not None:
             self.target_ids = self.target_ids.to(self._kernels.device)
 
@@ -73,12 +79,12 @@ class EagleHead:
         return [states]
 
     def forward(self, batch: Batch, states: Tensor, *, cache: LayerCache, cos_sin: Tensor) -> list[Tensor]:
-        """The next states, and logits over the head's own vocabulary. `states` may be overwritten."""
+        """The next states, and the rank's own logits over the head's vocabulary. `states` may be overwritten."""
         normed = self._state_norm(states, None)
         update = self._attention(self._pair(batch, normed), batch, cache, cos_sin)
         residual = normed if self.config.norm_before_residual else states
         out = self._norm(residual, self._mlp(self._mlp_norm(residual, update)))
-        return [out if self.config.norm_output else residual, self._output.multiply(out)]
+        return [out if self.config.norm_output else residual, self.output.own_logits(out)]
 
     def _pair(self, batch: Batch, normed_states: Tensor) -> Tensor:
         return self._kernels.join([self._token_norm(self._embedding.look_up(batch.ids), None), normed_states])

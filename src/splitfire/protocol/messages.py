@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from splitfire.protocol.keys import namespace
+from splitfire.protocol.layout import Layout
 from splitfire.protocol.request import Event, Peer, Request
 
 HEARTBEAT_S = 0.5
@@ -37,6 +38,8 @@ class WorkerOptions(Struct, frozen=True):
     step_tokens: int | None = None
     transport: str = "auto"
     tiers: TierOptions = TierOptions()
+    layout: Layout | None = None
+    ray: str | None = None  # the address of the cluster that the ranks are placed in
 
 
 class Seat(Struct, frozen=True):
@@ -114,6 +117,8 @@ class Ready(Struct, tag=True, kw_only=True):
     step_tokens: int
     device: str
     kernels: str
+    layout: Layout = Layout()
+    other_pids: list[int] = []  # of ranks 1 and up, each on its own machine
     peer: Peer | None = None
     tiers: dict[str, str] = {}  # those below the device, each with a name that all workers that share it give it
 

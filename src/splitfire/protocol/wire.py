@@ -5,6 +5,8 @@ import hmac
 import os
 import socket
 import struct
+import threading
+import time
 from collections.abc import Callable
 from typing import Self, TypeVar
 
@@ -21,6 +23,8 @@ _NONCE_BYTES = PROOF_BYTES = 32
 CHALLENGE_BYTES = len(_GREETING) + _NONCE_BYTES
 ANSWER_BYTES = _NONCE_BYTES + PROOF_BYTES
 REFUSAL = bytes(PROOF_BYTES)
+_GREETING_S = 5.0
+_MOST_STRANGERS = 256  # connections that have yet to show the secret
 
 
 class StrangerError(Exception):
@@ -116,3 +120,29 @@ class Channel:
         self.socket.sendall(nonce + _proof(secret, b"caller", challenge + nonce))
         if not hmac.compare_digest(self.read(PROOF_BYTES), _proof(secret, b"listener", challenge + nonce)):
             raise StrangerError("it has another secret: give both the same --secret")
+
+
+def accept(listener: socket.socket, secret: str, serve: Callable[[Channel], None]) -> None:
+    """From now on, give each caller that has the secret to `serve`, on a thread of its own. OSError just ends that."""
+    strangers = threading.Semaphore(_MOST_STRANGERS)
+
+    def greet(connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            try:
+                connection.settimeout(_GREETING_S)
+                (channel := Channel(connection)).greet_caller(secret)
+            finally:
+                strangers.release()
+            serve(channel)
+
+    def keep_accepting() -> None:
+        while listener.fileno() >= 0:
+            strangers.acquire()
+            try:
+                threading.Thread(target=greet, args=listener.accept()[:1], name="caller", daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                strangers.release()
+                time.sleep(0.25)
+
+    listener.listen(1024)
+    threading.Thread(target=keep_accepting, name="accept", daemon=True).start()

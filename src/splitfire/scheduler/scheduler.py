@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 from cachetools import FIFOCache
 
@@ -11,6 +12,7 @@ from splitfire.protocol.messages import Load
 from splitfire.protocol.request import Event, Request, Sources
 from splitfire.scheduler.cache import PrefixCache
 from splitfire.scheduler.drafter import Drafter
+from splitfire.scheduler.pipeline import decode_share, prefill_share
 from splitfire.scheduler.sequence import Sequence
 from splitfire.scheduler.step import Admission, Outcome, Row, Step
 from splitfire.scheduler.transfers import Cancel, Fetch, Offer, Progress, Transfer
@@ -30,6 +32,7 @@ class Capacity:
     drafts: int = 0  # per request and step
     step_drafts: int = 0
     looks_ahead: bool = False  # a page's last row of KV depends on the token after the page
+    stages: int = 1  # of the pipeline
 
 
 class Scheduler:
@@ -155,24 +158,34 @@ class Scheduler:
             self.preempt(sequence.request.id)
         return self.cache.withhold(pages)
 
-    def plan(self) -> Step | None:
-        """The next step, or None when nothing can run until a commit, a transfer or an arrival."""
-        step, budget = Step(), self.capacity.step_tokens
-        prefilling, starved = [], False
+    def plan(self, passing: list[Step] | None = None) -> Step | None:
+        """The next step, or None when nothing can run until a commit, a transfer or an arrival.
+
+        `passing` are the steps in flight that have yet to reach a pipeline's last stage, so no token can follow them.
+        """
+        step, budget, stages, passing = Step(), self.capacity.step_tokens, self.capacity.stages, passing or []
+        held = {row.slot for one in passing for row in one.rows}
+        prefilling, decoding, starved = [], [], False
         if self.cache.retention.leases:
             self.cache.retention.expire(self._clock())
-        for sequence in list(self._running):  # decodes go first, so that no prompt crowds them out
+        for sequence in self._running:
             if sequence.fetch:
                 continue
             if len(sequence.tokens) - sequence.planned > 1 or not sequence.announced:
                 prefilling.append(sequence)
-            elif budget and sequence.planned + 1 < sequence.limit and sequence in self._running:
+            elif sequence.planned + 1 < sequence.limit and sequence.slot not in held:
+                decoding.append(sequence)
+        for sequence in decoding[: decode_share(len(decoding), passing, stages)]:  # first: no prompt crowds them out
+            if budget and sequence in self._running:
                 if self._make_room(sequence):
                     budget -= self._add_row(step, sequence, budget)
                 else:
                     starved = True
         if self.capacity.drafts and step.rows and not starved:  # a prompt under way keeps half of the budget
             budget -= self._add_drafts(step, budget // 2 if prefilling or self._waiting else budget)
+        if stages > 1:
+            prompts = chain(prefilling, self._waiting)
+            budget = min(budget, prefill_share(prompts, passing, stages, self.capacity.step_tokens))
         for sequence in prefilling:
             if budget and sequence in self._running:
                 budget -= self._add_row(step, sequence, budget)

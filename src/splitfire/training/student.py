@@ -66,7 +66,7 @@ class Student(nn.Module):
     def published(self) -> dict[str, Tensor]:
         groups = {"_attention": "layers.0.self_attn", "_mlp": "layers.0.mlp", "_norms": "layers.0"}
         every_id = torch.arange(len(self._label_of), dtype=torch.int32, device=self._output.device)
-        tensors = {"embed_tokens.weight": self._target.embedding.look_up(every_id), "lm_head.weight": self._output}
+        tensors = {"embed_tokens.weight": self._target.embedding().look_up(every_id), "lm_head.weight": self._output}
         for name, tensor in self.state_dict().items():
             group, _, rest = name.partition(".")
             tensors[f"{groups.get(group, group)}.{rest}"] = tensor
@@ -88,7 +88,7 @@ class Student(nn.Module):
         rows = torch.tensor([row for span in spans for row in span], device=device)
         last = torch.tensor([span[-1] for span in spans for _ in span], device=device)
 
-        embedded = self._norms["input_layernorm"](self._target.embedding.look_up(following.int()).float())
+        embedded = self._norms["input_layernorm"](self._target.embedding().look_up(following.int()).float())
         taps = [norm(features[:, 1 + n].float()) for n, norm in enumerate(self.fc_norm)]
         states = self._norms["hidden_norm"](self.fc(torch.cat(taps, dim=1)).float())
         pairs = torch.cat([embedded, states], dim=1)

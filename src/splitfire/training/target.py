@@ -47,12 +47,13 @@ class Target:
             torch.cuda.set_device(self.device)
         self.model = model = build_model(Builder(kernels), config)
         model.taps = default_taps(config)
-        tuning, spec, free = default_tuning(model, speculate=False), model.kv_spec, free_bytes(self.device)
+        spec, free = model.kv_spec, free_bytes(self.device)
         # The rest of the memory is for training.
         kv_bytes = max(min(_KV_TOKENS // spec.page_size * spec.page_bytes, free // 8), spec.bytes_for(context))
-        options = WorkerOptions(context=context, kv_bytes=kv_bytes)
+        options = WorkerOptions(context=context, kv_bytes=kv_bytes, speculate=False)
+        tuning = default_tuning(model, options)
         start = Start(str(text.folder), text.vocab_size, sorted(text.eos_ids), options)
-        self._engine = build_engine(model, start, plan_memory(model, tuning, options, free), tuning.depth, b"training")
+        self._engine = build_engine(model, start, plan_memory([model], tuning, options, [free]).capacity, tuning.depth)
         self._queue = 2 * tuning.slots
         self._kept: dict[str, Tensor] = {}
         self._room = free_bytes(torch.device("cpu")) // 3
@@ -94,7 +95,7 @@ class Target:
         for example in examples:  # the last token predicts nothing that we know, and a cache hit would have no features
             scheduler.add(Request(example.id, example.tokens[:-1], 1, salt=os.urandom(8).hex()))
         while step := scheduler.plan():
-            forward = runner.forward(step, eager=True)
+            forward = runner.forward(runner.begin(step, eager=True))
             features = torch.stack([forward.hidden, *forward.taps], dim=1).bfloat16()
             for row, chunk in zip(step.rows, features.split(forward.widths.tolist()), strict=True):
                 chunks[row.request.id].append(chunk)

@@ -15,8 +15,11 @@ from splitfire.weights.pieces import Piece, Read, by_expert, joined_shape
 class Weight(Protocol):
     """It knows its size before it holds any memory."""
 
-    pieces: list[Piece]  # all that it reads
     nbytes: int
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """All that it reads."""
 
     def load(self, read: Read) -> None: ...
 
@@ -39,10 +42,14 @@ class Dense:
     """The checkpoint's own values, in whichever layout the kernels read fastest."""
 
     def __init__(self, pieces: list[Piece], kernels: Kernels) -> None:
-        self.pieces = by_expert(pieces)
+        self._joined = pieces
         self._kernels = kernels
         self._shape = joined_shape(pieces)
         self.nbytes = kernels.packed_bytes(self._shape, kernels.weight_dtype)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return by_expert(self._joined)
 
     def load(self, read: Read) -> None:
         self.tensor = self._kernels.pack(self._shape, self._kernels.weight_dtype, map(read, self.pieces))
@@ -57,8 +64,8 @@ class Dense:
     def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor:
         return self._kernels.routed_linear(x, self.tensor, self._shape[-2], routes)
 
-    def look_up(self, ids: Tensor) -> Tensor:
-        return self._kernels.embed(ids, self.tensor)
+    def look_up(self, ids: Tensor, own: range | None = None) -> Tensor:
+        return self._kernels.embed(ids, self.tensor, own)
 
     def values(self) -> Tensor:
         return self.tensor

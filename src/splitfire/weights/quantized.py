@@ -33,17 +33,21 @@ class Quantized:
         if inputs % per_word or self._block[1] % per_word:
             name = pieces[0].name.format(0)
             raise SplitfireError(f"{name} is quantized, so its inputs must come in groups of {per_word}: these do not")
-        self._matrices = by_expert(pieces)
-        self.pieces = [stored for piece in self._matrices for stored in (self._codes_of(piece), self._scales_of(piece))]
+        self._joined = pieces
         self._word_shape = (*experts, self._outputs, inputs // per_word)
         self._scale_shape = (*experts, -(-self._outputs // self._block[0]), -(-inputs // self._block[1]))
         self._scale_dtype = kernels.weight_dtype if self._is_int4 else torch.float32
         self.nbytes = kernels.packed_bytes(self._word_shape, torch.int32)
         self.nbytes += kernels.packed_bytes(self._scale_shape, self._scale_dtype)
 
+    @property
+    def pieces(self) -> list[Piece]:
+        return [one for piece in by_expert(self._joined) for one in (self._codes_of(piece), self._scales_of(piece))]
+
     def load(self, read: Read) -> None:
-        words = (read(self._codes_of(piece)).contiguous().view(torch.int32) for piece in self._matrices)
-        scales = (self._spread(piece, read(self._scales_of(piece))) for piece in self._matrices)
+        matrices = by_expert(self._joined)
+        words = (read(self._codes_of(piece)).contiguous().view(torch.int32) for piece in matrices)
+        scales = (self._spread(piece, read(self._scales_of(piece))) for piece in matrices)
         pack = self._kernels.pack
         packed = pack(self._word_shape, torch.int32, words), pack(self._scale_shape, self._scale_dtype, scales)
         self._codes = Codes(*packed, self._bits, self._block, self._outputs)

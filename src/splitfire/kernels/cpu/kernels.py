@@ -1,6 +1,9 @@
 """The kernels as instructions for the C library: run one by one, or recorded and replayed as a single call."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +36,7 @@ class CpuKernels(Kernels):
         self._library = Library(build, threads)
         self._arena = Arena()
         self._scratch = Scratch()
-        self._recording: list[bytes] | None = None
+        self._recording: list[bytes | Callable[[], None]] | None = None
 
     @staticmethod
     def supports(dtype: torch.dtype, head_size: int, group: int) -> bool:
@@ -55,9 +58,9 @@ class CpuKernels(Kernels):
             first += len(part)
         return packed
 
-    def embed(self, ids: Tensor, packed: Tensor) -> Tensor:
-        out = self._empty(len(ids), packed.shape[1])
-        self._emit(Op.EMBED, ids, packed, out, _TYPES[packed.dtype], *out.shape)
+    def embed(self, ids: Tensor, packed: Tensor, own: range | None = None) -> Tensor:
+        out, own = self._empty(len(ids), packed.shape[1]), own or range(len(packed) * _PANEL)
+        self._emit(Op.EMBED, ids, packed, out, _TYPES[packed.dtype], *out.shape, own.start, own.stop)
         return out
 
     def linear(self, x: Tensor, packed: Tensor, outputs: int, bias: Tensor | None = None) -> Tensor:
@@ -157,19 +160,28 @@ class CpuKernels(Kernels):
         self._emit(Op.SAMPLE, logits, controls, seeds, positions, out, *logits.shape, logits.stride(0))
         return out
 
+    def apply(self, change: Callable[[Tensor], None], x: Tensor) -> None:
+        if self._recording is None:
+            change(x)
+        else:
+            self._recording.append(partial(change, self._scratch.alias(x)))
+
     def capture(self, forward: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         self._recording = []
         try:
-            out, program = forward(), b"".join(self._recording)
+            out, parts = forward(), self._recording
         except _UnrecordableError:
             return forward
         finally:
             self._recording = None
+        calls: list[Callable[[], None]] = []
+        for is_code, run in groupby(parts, lambda part: isinstance(part, bytes)):
+            alike: list[Any] = list(run)
+            calls += [partial(self._library.run, b"".join(alike))] if is_code else alike
 
-        def replay(
-            _inputs: object = forward,
-        ) -> list[Tensor]:  # the program holds addresses; `forward` holds the tensors
-            self._library.run(program)
+        def replay(_inputs: object = forward) -> list[Tensor]:  # programs hold addresses; `forward` holds the tensors
+            for call in calls:
+                call()
             return out
 
         return replay

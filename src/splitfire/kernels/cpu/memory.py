@@ -43,11 +43,21 @@ class Scratch:
 
     def __init__(self) -> None:
         self._spare: defaultdict[int, list[NDArray[np.float32]]] = defaultdict(list)
+        self._buffers: dict[int, Tensor] = {}  # by address
 
     def allocate(self, rows: int, columns: int) -> Tensor:
         size = 1 << (rows * columns - 1).bit_length()  # few sizes, so that recordings share their buffers
         spare = self._spare[size]
-        buffer = spare.pop() if spare else torch.empty(size, dtype=torch.float32).numpy()
+        if not spare:
+            new = torch.empty(size, dtype=torch.float32)
+            self._buffers[new.data_ptr()] = new
+            spare.append(new.numpy())
+        buffer = spare.pop()
         loan = buffer[: rows * columns].reshape(rows, columns)  # the tensor and all its views keep this alive
         weakref.finalize(loan, spare.append, buffer)
         return torch.from_numpy(loan)
+
+    def alias(self, lent: Tensor) -> Tensor:
+        """The same memory, without keeping it on loan."""
+        buffer = self._buffers[lent.untyped_storage().data_ptr()]
+        return buffer.as_strided(lent.shape, lent.stride(), lent.storage_offset())

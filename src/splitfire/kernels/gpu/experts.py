@@ -3,7 +3,6 @@
 Each program finds its expert's tokens on the device, so a graph can hold it.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -39,7 +38,7 @@ def _decode(
     return tl.reshape(tl.reshape(values, [COLUMNS, DEPTH // RUN, RUN]) * scale[:, :, None], [COLUMNS, DEPTH])
 
 
-@triton.jit(do_not_specialize=["choices_per_row", "rows"])
+@triton.jit(do_not_specialize=["choices_per_row", "rows"], do_not_specialize_on_alignment=["starts"])
 def _routed_linear(
     x: tl.tensor,
     weights: tl.tensor,
@@ -91,7 +90,7 @@ def linear(x: Tensor, weights: Tensor | Codes, routes: Routes | None) -> Tensor:
     else:
         tensors, coding = (weights, weights), (0, 1, 1)
     outputs, rows = tensors[0].shape[-2], len(routes.order if routes else x)
-    out = torch.empty((rows, outputs), dtype=x.dtype, device=x.device)
+    out = (x.new_zeros if routes and routes.partial else x.new_empty)((rows, outputs))
     _routed_linear[-(-outputs // _COLUMNS), len(tensors[0]) if routes else -(-rows // _ROWS)](
         x, *tensors, *((routes.order, routes.starts) if routes else tensors), out, x.stride(0), rows // len(x), rows,
         outputs, x.shape[1], routes is not None, *coding, _ROWS, _COLUMNS, _DEPTH,

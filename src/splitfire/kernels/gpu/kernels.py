@@ -1,6 +1,7 @@
 """The kernels on an NVIDIA GPU. Matmuls and the embedding stay with torch, which sends them to cuBLAS."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -9,20 +10,17 @@ from torch import Tensor
 
 from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Unrotated
 from splitfire.kernels.gpu import attention, experts, latent, rowwise, sampling
-from splitfire.kernels.reference import Kernels
+from splitfire.kernels.gpu.shapes import GpuShapes
 
 
-class GpuKernels(Kernels):
+class GpuKernels(GpuShapes):
     """Given a CPU device, these run in Triton's interpreter, which is how they are tested without a GPU."""
 
     name = "triton"
-    page_size = 64  # one page is one block of keys in the attention kernel
     latent_tile_tokens = latent.TILE_TOKENS
-    graph_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
 
     def __init__(self, device: torch.device, dtype: torch.dtype, head_size: int, group: int) -> None:
         super().__init__(device, dtype)
-        self.activation_dtype = self.kv_dtype = dtype
         self.tile_rows = attention.tile_rows(head_size, group, dtype)
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         self.processors: int = gpu.multi_processor_count if gpu else 4
@@ -66,28 +64,39 @@ class GpuKernels(Kernels):
     def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         return sampling.sample(logits, controls, seeds, positions)
 
+    def rehearse(self, forward: Callable[[], list[Tensor]]) -> None:
+        """cuBLAS picks and loads its kernels for a new shape, which it cannot do while capturing."""
+        if self.device.type == "cuda":
+            with self._on_capture_stream():
+                forward()
+
     def capture(self, forward: Callable[[], list[Tensor]]) -> Callable[[], list[Tensor]]:
         if self.device.type != "cuda":
             return forward
         # `torch.cuda.graph` would wait for the device and empty the allocator's cache, stalling every stream.
-        graph, main, side = torch.cuda.CUDAGraph(), torch.cuda.current_stream(), self._capture_stream
-        side.wait_stream(main)
-        try:
-            with torch.cuda.stream(side):
-                forward()  # cuBLAS picks and loads its kernels for a new shape, which it cannot do while capturing
-                graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
-                try:
-                    out = forward()
-                finally:
-                    graph.capture_end()
-        finally:
-            main.wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        with self._on_capture_stream():
+            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            try:
+                out = forward()
+            finally:
+                graph.capture_end()
 
         def replay(_inputs: object = forward) -> list[Tensor]:  # the graph holds addresses; `forward` holds the tensors
             graph.replay()
             return out
 
         return replay
+
+    @contextlib.contextmanager
+    def _on_capture_stream(self) -> Iterator[None]:
+        main, side = torch.cuda.current_stream(), self._capture_stream
+        side.wait_stream(main)
+        try:
+            with torch.cuda.stream(side):
+                yield
+        finally:
+            main.wait_stream(side)
 
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:

@@ -8,8 +8,8 @@ from typing import Any
 
 from splitfire.kv.entries import HEADER_BYTES, VERSION, Entries
 from splitfire.kv.lasting import PATIENCE_S, LastingTier
-from splitfire.kv.memory import PageMemory
 from splitfire.kv.mooncake import library
+from splitfire.kv.pages import WorkerPages
 
 _TOO_LARGE, _FULL, _MISSING = -600, -200, -704
 _NO_MASTER = (-900, -901)
@@ -23,9 +23,9 @@ class StoreTier(LastingTier):
     trust_s = 60.0  # asking after a key leases it, and a store whose keys are all leased takes no new ones
 
     def __init__(
-        self, memory: PageMemory, stamps: list[int], master: tuple[str, int], own_bytes: int, ssd: Path | None
+        self, pages: WorkerPages, stamps: list[int], master: tuple[str, int], own_bytes: int, ssd: Path | None
     ) -> None:
-        super().__init__(memory, stamps)
+        super().__init__(pages, stamps)
         self.scope = "{}:{}".format(*master)
         self._module = library.load("store", "--mooncake-store")
         self._master, self._own_bytes, self._ssd = master, own_bytes, ssd

@@ -11,22 +11,20 @@ import torch
 from splitfire.errors import SplitfireError
 from splitfire.kv.memory import PageMemory
 from splitfire.kv.mooncake import library
-from splitfire.kv.peers import PATIENCE_S
+from splitfire.kv.reach import PATIENCE_S, Attachment, Reach
+from splitfire.kv.spans import Run
 from splitfire.kv.tier import StillWritingError
-from splitfire.kv.transports import Attachment, Direct
 
-_BATCH_PAGES = 128
+_BATCH_RUNS = 128
 _BATCH_BYTES = 256 << 20
-_BATCHES = 4  # at once from one peer: a few thousand pages under way would jam the connection
+_BATCHES = 4  # at once from one peer: a few thousand runs under way would jam the connection
 _TRIAL_BYTES = 64
 _GRACE_S = 1.0  # for bytes that were on their way when their sender died
 
 
-class Mooncake(Direct):
-    name = "mooncake"
-
+class Mooncake(Reach):
     def __init__(self, memory: PageMemory, host: str) -> None:
-        super().__init__(memory)
+        self._memory = memory
         module = library.load("engine", "--transport mooncake")
         if memory.pages.is_cuda and not module.SUPPORT_CUDA:
             raise SplitfireError("this build of Mooncake cannot reach a GPU: use the extra mooncake or mooncake-cuda13")
@@ -42,8 +40,9 @@ class Mooncake(Direct):
     def handle(self) -> bytes:
         return msgspec.msgpack.encode((self._segment, self._memory.pages.data_ptr()))
 
-    def _attach(self, handle: bytes) -> Attachment:
-        segment = _Segment(self._engine, self._memory, *msgspec.msgpack.decode(handle, type=tuple[str, int]))
+    def attach(self, handle: bytes, page_bytes: int, runs: list[Run]) -> Attachment:
+        name, base = msgspec.msgpack.decode(handle, type=tuple[str, int])
+        segment = _Segment(self._engine, self._memory, name, base, page_bytes, runs)
         segment.try_reading(self._scratch.data_ptr())
         return segment
 
@@ -54,15 +53,12 @@ class _Segment(Attachment):
     So its pages are safe again only once the read has succeeded after all, or the peer has ended.
     """
 
-    def __init__(self, engine: Any, memory: PageMemory, name: str, base: int) -> None:
+    def __init__(self, engine: Any, memory: PageMemory, name: str, base: int, page_bytes: int, runs: list[Run]) -> None:
         self._engine, self._memory, self._name, self._base = engine, memory, name, base
+        self._page_bytes, self._runs = page_bytes, runs
         self._threads = ThreadPoolExecutor(_BATCHES, "mooncake")
         self._gone = threading.Event()
         self._doubtful: set[Future[None]] = set()
-
-    @property
-    def usable(self) -> bool:
-        return not self._doubtful
 
     def try_reading(self, scratch: int) -> None:
         """A read that fails costs its pages, so a firewall had better show in one that has none."""
@@ -72,7 +68,7 @@ class _Segment(Attachment):
             raise RuntimeError(f"nothing can be read from {self._name}, so TCP is used")
 
     def copy(self, theirs: list[int], ours: list[int]) -> None:
-        count = min(max(1, _BATCH_BYTES // self._memory.page_bytes), _BATCH_PAGES)
+        count = max(1, min(_BATCH_BYTES // self._memory.page_bytes, _BATCH_RUNS // len(self._runs)))
         for first in range(0, len(ours), count):
             pages = ours[first : first + count]
             if self._doubtful or self._gone.is_set():
@@ -93,8 +89,10 @@ class _Segment(Attachment):
     def _read(self, theirs: list[int], ours: list[int]) -> None:
         """Ends only when nothing more can land."""
         size, own = self._memory.page_bytes, self._memory.pages.data_ptr()
-        places = [own + page * size for page in ours], [self._base + page * size for page in theirs]
-        if code := self._engine.batch_transfer_sync_read(self._name, *places, [size] * len(ours)):
+        targets = [own + page * size + run.target for page in ours for run in self._runs]
+        sources = [self._base + page * self._page_bytes + run.source for page in theirs for run in self._runs]
+        sizes = [run.size for run in self._runs] * len(ours)
+        if code := self._engine.batch_transfer_sync_read(self._name, targets, sources, sizes):
             self._gone.wait()
             time.sleep(_GRACE_S)
             raise ConnectionError(f"Mooncake's error {code}")

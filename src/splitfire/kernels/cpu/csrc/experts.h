@@ -92,6 +92,9 @@ static void routed_linear_run(const RoutedLinear *op, i64 task, i64 tasks) {
     const i64 end = op->order ? op->starts[expert + 1] : op->choices;
     _Alignas(64) float x[GATHER_ROWS * BLOCK_DEPTH], sums[TILE_ROWS * PANEL], decoded[CODED_DEPTH * PANEL];
     Tile t = {.panel_stride = PANEL * element_size(type), .out = sums, .out_stride = PANEL, .start_stride = PANEL};
+    for (i64 place = 0; op->order && !task && place < op->choices; place++) /* those of other ranks' experts */
+        if (place < op->starts[0] || place >= op->starts[op->experts])
+            memset(op->out + op->order[place] * panels * PANEL, 0, panels * PANEL * 4);
     for (i64 first = op->order ? op->starts[expert] : 0; first < end; first += GATHER_ROWS) {
         const i64 rows = MIN(GATHER_ROWS, end - first), height = tile_height(rows);
         i64 choices[GATHER_ROWS];

@@ -39,12 +39,17 @@ typedef struct {
     const char *packed;
     float *out;
     i64 type, tokens, inputs;
+    i64 first, end; /* the ids that the table has */
 } Embed;
 
 static i64 embed_tasks(const Embed *op, i64 threads) { return op->tokens; }
 
 static void embed_run(const Embed *op, i64 token, i64 tasks) {
-    const i64 id = op->ids[token], row_bytes = PANEL * element_size(op->type), column = id % PANEL;
+    const i64 id = op->ids[token] - op->first, row_bytes = PANEL * element_size(op->type), column = id % PANEL;
+    if (id < 0 || id >= op->end - op->first) {
+        memset(op->out + token * op->inputs, 0, op->inputs * 4);
+        return;
+    }
     for (i64 k = 0; k < op->inputs; k++) {
         Floats low, high;
         load_pair(op->type, op->packed + (id / PANEL * op->inputs + k) * row_bytes, column % 16 / LANES, &low, &high);

@@ -1,0 +1,86 @@
+"""What a leader tells the other ranks of its worker to do. They obey in order, and decide nothing."""
+
+from typing import Self
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from splitfire.protocol.layout import Layout
+from splitfire.protocol.messages import Start
+from splitfire.protocol.ranks import Place
+from splitfire.protocol.request import Request
+from splitfire.scheduler.scheduler import Capacity
+from splitfire.scheduler.step import Admission, Row, Step
+
+
+class Settle(Struct, tag=True):
+    """Take a device. The answer is `Placed`."""
+
+    start: Start
+    place: Place
+    leaders_machine: str
+
+
+class Build(Struct, tag=True):
+    """Join the groups of that name, and load these layers. The answer is `Built`."""
+
+    name: str
+    layout: Layout
+    cuts: list[int]  # each stage's first layer, and the end
+    capacity: Capacity
+    graph_sizes: tuple[int, ...]  # since all must pad a batch alike
+
+
+class Pass(Struct, tag=True):
+    """A step, for a stage before the last."""
+
+    slots: list[int]
+    widths: list[int]
+    new_pages: list[tuple[int, int, int]]
+    eager: bool
+
+
+class Begin(Struct, tag=True):
+    """A step, for the leader's own stage. The next three orders are the runner's other calls."""
+
+    rows: list[tuple[int, int, int, bool, int, int, list[int]]]
+    admissions: list[Admission]
+    new_pages: list[tuple[int, int, int]]
+    eager: bool
+
+    @classmethod
+    def of(cls, step: Step, eager: bool) -> Self:
+        rows = [(r.slot, r.start, r.count, r.samples, r.scores.start, r.scores.stop, r.drafts) for r in step.rows]
+        admissions = [
+            Admission(one.slot, replace(one.request, grammar=None, generated=[]), one.tokens, one.computed)
+            for one in step.admissions
+        ]
+        return cls(rows, admissions, step.new_pages, eager)
+
+    def step(self, requests: dict[int, Request]) -> Step:
+        """`requests` remembers each slot's from step to step."""
+        requests.update((one.slot, one.request) for one in self.admissions)
+        rows = [
+            Row(requests[slot], slot, start, count, samples, range(first, end), drafts)
+            for slot, start, count, samples, first, end, drafts in self.rows
+        ]
+        return Step(rows, self.admissions, self.new_pages)
+
+
+class RunForward(Struct, tag=True):
+    pass
+
+
+class Sample(Struct, tag=True):
+    masked: list[int]  # the rows of any `Masks`
+    bits: bytes
+
+
+class CatchUp(Struct, tag=True):
+    pass
+
+
+Order = Settle | Build | Pass | Begin | RunForward | Sample | CatchUp
+
+decode_order = msgspec.msgpack.Decoder(Order).decode

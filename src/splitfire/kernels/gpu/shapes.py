@@ -1,0 +1,14 @@
+"""What the GPU kernels decide of a model's memory, which a plan has to know without a GPU or Triton."""
+
+import torch
+
+from splitfire.kernels.reference import Kernels
+
+
+class GpuShapes(Kernels):
+    page_size = 64  # one page is one block of keys in the attention kernel
+    graph_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.activation_dtype = self.kv_dtype = dtype

@@ -1,0 +1,115 @@
+"""A leader's hold on the other ranks of its worker: it starts them, gives them orders, and sees any of them go."""
+
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from splitfire.parallel.calls import Call, Caller, answer
+from splitfire.parallel.groups import Board
+from splitfire.protocol.messages import Failed
+from splitfire.protocol.ranks import Beat, Hello, Holds, Place, Summons, ToLeader, decode_to_leader
+from splitfire.protocol.wire import Channel, accept, frame
+from splitfire.sockets import bind
+
+T = TypeVar("T")
+
+SILENCE_S = 5.0  # after which a rank is taken for dead
+STARTING_SILENCE_S = 120.0  # loading a library from a cold disk holds up even a heartbeat
+_EXIT_S = 0.5  # that a launcher gets to say how a rank ended
+
+_decode_first = msgspec.msgpack.Decoder(Hello | Call).decode
+
+
+class Launcher(Protocol):
+    host: str  # the leader's address, as the others reach it
+    places: Sequence[Place]  # of every rank, the leader first
+
+    def launch(self, summonses: Sequence[Summons], ended: Callable[[str], None]) -> None:
+        """Start those ranks. `ended` is told, from any thread, how one has gone."""
+
+
+class Crew:
+    """`lost` is called once, from any thread, with why the worker cannot go on. It should end the process.
+
+    The others need no ending: each exits as soon as its connection to the leader closes.
+    """
+
+    def __init__(self, launcher: Launcher, lost: Callable[[str], None], digests: Callable[[], tuple[str, str]]) -> None:
+        """`digests` waits for the leader's own, which those of ranks on other machines have to match."""
+        self.host, self.places = launcher.host, launcher.places
+        self.board = Board()
+        self.silence_s = STARTING_SILENCE_S
+        self._digests = digests
+        self._lost, self._losing = lost, threading.Lock()
+        others, secret = range(1, len(self.places)), secrets.token_hex()
+        self._joined: dict[int, Future[tuple[Hello, Channel]]] = {rank: Future() for rank in others}
+        self._replies: dict[int, SimpleQueue[ToLeader]] = {rank: SimpleQueue() for rank in others}
+        self._listener = bind(self.host, 0)
+        accept(self._listener, secret, self._serve)
+        launcher.launch([Summons((self.host, self._listener.getsockname()[1]), secret, n) for n in others], self._lose)
+        late = threading.Timer(STARTING_SILENCE_S, self._lose, [f"not every rank has reached {self.host}"])
+        late.daemon = True
+        late.start()
+        joined = [future.result() for future in self._joined.values()]
+        late.cancel()
+        self.pids = [hello.pid for hello, _ in joined]
+        self.callers = [Caller(hello.address, secret) for hello, _ in joined]
+        self._channels = {hello.rank: channel for hello, channel in joined}
+
+    def order(self, message: msgspec.Struct, ranks: Iterable[int] | None = None) -> None:
+        """From one thread."""
+        data = frame(message)
+        for rank in self._channels if ranks is None else ranks:
+            with contextlib.suppress(OSError):  # its own thread reports that
+                self._channels[rank].socket.sendall(data)
+
+    def replies(self, kind: type[T]) -> list[T]:
+        """The next one of each of the other ranks."""
+        replies = [queue.get() for queue in self._replies.values()]
+        assert all(isinstance(reply, kind) for reply in replies)
+        return [reply for reply in replies if isinstance(reply, kind)]
+
+    def dismiss(self) -> None:
+        self._losing.acquire(blocking=False)
+        self._listener.close()
+        for channel in self._channels.values():
+            channel.interrupt()
+
+    def _serve(self, channel: Channel) -> None:
+        first = channel.receive(_decode_first)
+        if isinstance(first, Call):
+            answer(channel, lambda: self.board, first)
+            return
+        self._joined[first.rank].set_result((first, channel))
+        try:
+            while True:
+                channel.socket.settimeout(self.silence_s)
+                self._take(first.rank, channel.receive(decode_to_leader))
+        except TimeoutError:
+            self._lose(f"rank {first.rank} has not answered for {self.silence_s:g} s")
+        except OSError:
+            time.sleep(_EXIT_S)
+            self._lose(f"rank {first.rank} has gone")
+
+    def _take(self, rank: int, message: ToLeader) -> None:
+        if isinstance(message, Failed):
+            self._lose(f"{message.message} (rank {rank})")
+        elif isinstance(message, Holds):
+            threading.Thread(target=self._compare, args=[rank, message], name="digests", daemon=True).start()
+        elif not isinstance(message, Beat):
+            self._replies[rank].put(message)
+
+    def _compare(self, rank: int, theirs: Holds) -> None:
+        if self._digests() != theirs.digests:
+            self._lose(f"the model's files on the machine of rank {rank} differ from those here: copy them again")
+
+    def _lose(self, cause: str) -> None:
+        if self._losing.acquire(blocking=False):
+            self._lost(cause)

@@ -1,0 +1,56 @@
+"""What a rank is told as it starts, and what it tells its worker's leader."""
+
+import msgspec
+from msgspec import Struct
+
+from splitfire.protocol.messages import Failed
+
+
+class Summons(Struct, frozen=True):
+    """All that a new rank knows. It holds the secret, so it never goes on a command line."""
+
+    leader: tuple[str, int]
+    secret: str
+    rank: int
+
+
+class Place(Struct, frozen=True):
+    """A rank's part of its machine."""
+
+    device: str
+    sharers: int = 1  # the ranks, of any worker, that divide that device's memory
+    cores: tuple[int, int] = (0, 1)  # which share of them it keeps to, of how many ...
+    threads: int | None = None  # ... unless it is just to run this many threads
+    crowded: bool = False  # some ranks of its own worker share a GPU
+
+
+class Hello(Struct, tag=True):
+    rank: int
+    pid: int
+    address: tuple[str, int]  # where it takes calls
+
+
+class Beat(Struct, tag=True):
+    pass
+
+
+class Placed(Struct, tag=True):
+    device: str
+    kernels: str
+    free: int  # bytes that it may take there
+
+
+class Built(Struct, tag=True):
+    pass
+
+
+class Holds(Struct, tag=True):
+    """The digests of the weights and the draft head on a rank's machine."""
+
+    digests: tuple[str, str]
+
+
+ToLeader = Hello | Beat | Placed | Built | Holds | Failed
+
+decode_summons = msgspec.msgpack.Decoder(Summons).decode
+decode_to_leader = msgspec.msgpack.Decoder(ToLeader).decode

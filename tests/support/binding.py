@@ -1,0 +1,234 @@
+"""The binding test's workload and features. A new one adds its name to FEATURES and its effect to `generate`."""
+
+import contextlib
+import itertools
+import os
+import random
+import tempfile
+
+import pytest
+import torch
+from llguidance import LLMatcher
+from msgspec.structs import replace
+
+from splitfire.protocol.request import Request, Sampling, Sources
+from splitfire.text.model import TextModel
+from splitfire.training.fit import Trainer
+from splitfire.training.publish import publish
+from splitfire.training.settings import Settings
+from splitfire.training.student import Student
+from splitfire.training.target import Example, Target
+
+from support.checkpoints import EOS, VOCAB, oracle_logits
+from support.engines import HAS_GPU, make_engine, make_kernels, run
+from support.mooncake import one_client
+from support.peers import evict_all, on_network
+
+FEATURES = [
+    "depth 2",
+    "depth 3",
+    "small chunks",
+    "cache hit",
+    "scarce pages",
+    "pre-emption",
+    "good drafts",
+    "wrong drafts",
+    "forced drafts",
+    "suffix drafts",
+    "eagle3 drafts",
+    "grammar",
+    "padded graphs",
+    "resumption",
+    "handoff",
+    "peer's cache",
+    "mapped memory",
+    "host tier",
+    "disk tier",
+    "one at a time",
+]
+MOONCAKE = ["store tier", "mooncake transport"]
+PAIRS = [
+    pytest.param(frozenset(pair), marks=[pytest.mark.mooncake] * any(name in MOONCAKE for name in pair))
+    for pair in itertools.combinations_with_replacement(FEATURES + MOONCAKE, 2)
+]
+TRANSPORTS = {"handoff": "tcp", "mapped memory": "mapped", "mooncake transport": "mooncake"}
+CACHES = {
+    "host tier": "host",
+    "cache hit": "device",
+    "disk tier": "disk",
+    "peer's cache": "peer",
+    "store tier": "store",
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "string", "maxLength": 5}, "b": {"enum": [1, "x", None]}},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+    "x-guidance": {"whitespace_flexible": False},  # so that any vocabulary reaches the end
+}
+
+
+def pair_name(features):
+    return " + ".join(sorted(features))
+
+
+def workload(grammar):
+    rng = random.Random(0)
+    prefix, *tails = (rng.choices(range(3, VOCAB), k=length) for length in (70, 9, 26, 5, 1))
+    penalties = Sampling(3, 0.7, presence_penalty=0.5, frequency_penalty=0.7, repetition_penalty=1.3)
+    requests = [
+        Request("greedy", prefix + tails[0], 24, Sampling(temperature=0)),
+        Request("sampled", prefix + tails[1], 36, Sampling(1, top_p=0.9, top_k=50, min_p=0.01)),
+        Request("penalised", tails[2], 40, replace(penalties, logit_bias=((7, 5.0), (8, 5.0)))),
+        Request("stops", tails[3], 40, Sampling(6), stop_ids=frozenset(range(100, 125))),
+        Request("scored", prefix, 3, Sampling(5), score_prompt=True),
+    ]
+    if grammar:
+        constrained = {"grammar": LLMatcher.grammar_from_json_schema(SCHEMA), "stop_ids": frozenset([EOS])}
+        requests[1:3] = [replace(request, max_tokens=120, **constrained) for request in requests[1:3]]
+    return [replace(request, logprobs=2) for request in requests]
+
+
+def scripted_guess(features, known):
+    """Good drafts are the known answer. Wrong ones are noise, or with both, the answer spoilt here and there."""
+    rng = random.Random(1)
+    spoilt = ("wrong drafts" in features) * (0.3 if "good drafts" in features else 1)
+
+    def draft(sequence, position):
+        following = known[sequence.request.id].tokens[position - len(sequence.request.prompt) :] + [EOS] * 4
+        return [rng.randrange(VOCAB) if rng.random() < spoilt else token for token in following[: rng.randrange(5)]]
+
+    return draft if features & {"good drafts", "wrong drafts"} else None
+
+
+def has_grammar(features):
+    return bool(features & {"grammar", "forced drafts"})
+
+
+def generate(folder, kernels, features, plain=None, head=None, **ranks):
+    """`ranks` are for the engine that answers. Its peers, and whoever filled its tiers, have one rank."""
+    with contextlib.ExitStack() as network:
+        return generate_within(network, folder, kernels, features, plain, head, ranks)
+
+
+def generate_within(network, folder, kernels, features, plain, head, ranks):
+    requests, rng = workload(has_grammar(features)), random.Random(2)
+    sources = [name for name in ("forced", "suffix", "eagle3") if f"{name} drafts" in features]
+    if kernels.name == "triton" and not HAS_GPU:  # in the interpreter each step takes a second
+        requests = [replace(request, max_tokens=min(request.max_tokens, 14)) for request in requests]
+    if "padded graphs" in features:
+        kernels.graph_sizes = (4, 8, 24)
+
+    def new_engine(**ranks):
+        return make_engine(
+            folder,
+            kernels,
+            depth=3 if "depth 3" in features else 2 if "depth 2" in features else 1,
+            step_tokens=7 if "small chunks" in features else 256,
+            kv_tokens=256 if "scarce pages" in features else 2048,
+            slots=1 if "one at a time" in features else 8,
+            guess=scripted_guess(features, plain and plain[has_grammar(features)]),
+            sources=sources,
+            draft=head if "eagle3" in sources else None,
+            **ranks,
+        )
+
+    def connected(ranks=None, **more):
+        engine, transports = (
+            new_engine(**ranks or {}),
+            [TRANSPORTS[name] for name in sorted(features & TRANSPORTS.keys())],
+        )
+        engine.scheduler.space = space
+        return network.enter_context(on_network(engine, *transports[-1:], **lasting, **more))
+
+    def disturb(turn, answers):
+        if "pre-emption" in features and turn % 9 == 4 and turn < 90:
+            for one in (engine, *peers):
+                one.scheduler.preempt(rng.choice(requests).id)
+        for request in requests if cuts else ():
+            if len(answers[request.id].tokens) >= cuts[request.id]:
+                engine.abort(request.id)
+
+    warming, space = [replace(one, max_tokens=1) for one in requests[:2]], os.urandom(8)
+    peers, hints, cuts, lasting = [], Sources(), None, {}
+    host = {"host_bytes": 1 << 20} if "host tier" in features else {}
+    if "disk tier" in features:
+        lasting |= {"disk_folder": network.enter_context(tempfile.TemporaryDirectory()), "disk_bytes": 1 << 30}
+    if "store tier" in features:
+        lasting |= {"store": network.enter_context(one_client())}
+    if lasting:
+        run(connected(), warming)
+    if features & TRANSPORTS.keys():
+        peers, hints = [prefiller := connected()], Sources(prefiller=prefiller.peer)
+    if "peer's cache" in features:
+        run(holder := connected(), warming)
+        peers, hints = [*peers, holder], replace(hints, holder=holder.peer, held_pages=2)
+    engine = connected(ranks, **host) if peers or lasting or host else new_engine(**ranks)
+    requests = [replace(one, sources=hints) for one in requests]
+    if "cache hit" in features or host:
+        run(engine, warming)
+    if host:
+        evict_all(engine)
+    if "resumption" in features:
+        cuts = {request.id: rng.randint(1, 12) for request in requests}
+    answers = run(engine, requests, disturb, peers)
+    caches = [tier for name, tier in CACHES.items() if name in features]
+    if caches and ("pre-emption" not in features or caches[0] == "device"):
+        assert any(answer.hits.get(caches[0]) == 64 for answer in answers.values())
+    if peers and not caches and "pre-emption" not in features:
+        assert engine.scheduler.load().received_pages
+    if "pre-emption" in features and not features & {"one at a time", "resumption"}:
+        assert engine.scheduler.load().preemptions
+    if len(sources) == 1 and not features & {"resumption", "good drafts", "wrong drafts"}:
+        checked, accepted = engine.scheduler.load().drafts[sources[0]]
+        assert accepted and (sources == ["forced"] or accepted < checked)
+    if cuts:  # another engine carries on from the tokens alone
+        engine, cuts = connected(ranks, **host) if engine.pager else new_engine(**ranks), None
+        cut_short = [r for r in requests if not answers[r.id].finish]
+        assert cut_short
+        resumed = [replace(r, generated=answers[r.id].tokens, score_prompt=False) for r in cut_short]
+        for request_id, rest in run(engine, resumed, disturb, peers).items():
+            answer = answers[request_id]
+            answer.tokens, answer.finish = answer.tokens + rest.tokens, rest.finish
+            answer.logprobs += rest.logprobs
+    return answers
+
+
+def plain_answers(folder):
+    """With no feature on, without and with grammars."""
+    return [generate(folder, make_kernels("torch", torch.float64), features) for features in (set(), {"grammar"})]
+
+
+def train_head(folder, plain, out):
+    """Trained briefly on the very answers, so that some of its guesses hold, greedy and sampled, and some do not."""
+    settings = Settings(str(folder), out, out, None, 0, 0, 1, 3, VOCAB, 0.02, 256, "cpu")
+    target = Target(TextModel(folder), "cpu", 256)
+    examples = [Example(one.id, one.prompt + plain[0][one.id].tokens, len(one.prompt)) for one in workload(False)]
+    torch.manual_seed(0)
+    student = Student(target.model, torch.arange(3, VOCAB), 256)
+    Trainer(student, target, settings).fit([examples] * 25, out / "state", lambda *progress: None)
+    torch.set_num_threads(1)
+    publish(student, target.model, settings, [])
+    return out
+
+
+def values(answer):
+    return [entry.value for entry in answer.prompt_logprobs + answer.logprobs]
+
+
+def assert_same_tokens(answers, plain, features):
+    expected = plain[has_grammar(features)]
+    for name, answer in answers.items():
+        assert (answer.tokens, answer.finish) == (expected[name].tokens, expected[name].finish)
+        assert values(answer) == pytest.approx(values(expected[name]), abs=1e-9)
+    if "good drafts" in features:
+        assert max(answer.longest_event for answer in answers.values()) > 1
+
+
+def assert_logprobs_close(folder, answers, tolerance):
+    for request in workload(grammar=False):
+        answer = answers[request.id]
+        tokens = request.prompt + answer.tokens
+        expected = oracle_logits(folder, tokens[:-1]).log_softmax(dim=1)[range(len(tokens) - 1), tokens[1:]]
+        assert answer.finish in ("stop", "length")
+        assert values(answer) == pytest.approx(expected[-len(values(answer)) :].tolist(), abs=tolerance)

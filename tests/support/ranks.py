@@ -1,0 +1,35 @@
+"""Engines of several ranks. The leader is this process, and the others serve one engine after another."""
+
+import atexit
+import os
+import threading
+from functools import cache
+
+from splitfire.engine.rank import follow
+from splitfire.parallel.crew import Crew
+from splitfire.parallel.local import LocalLauncher
+from splitfire.protocol.layout import Layout
+from splitfire.protocol.ranks import Place
+
+LAYOUTS = {"tp2": Layout(tp=2), "pp2": Layout(pp=2), "ep2": Layout(ep=2), "tp2 x pp2": Layout(tp=2, pp=2)}
+
+
+class ThreadLauncher(LocalLauncher):
+    """They start at once, and see what a test has patched."""
+
+    def launch(self, summonses, ended):
+        for summons in summonses:
+            threading.Thread(target=follow, args=[summons, lambda: None], daemon=True).start()
+
+
+def _lost(cause):
+    os.write(2, f"a test's rank is lost: {cause}\n".encode())
+    os._exit(1)
+
+
+@cache
+def crew_of(ranks, launcher=LocalLauncher, name="", device="cpu"):
+    """Two engines that are in use at the same time need crews of different names."""
+    crew = Crew(launcher([Place(device, ranks, threads=1, crowded=device != "cpu")] * ranks), _lost, None)
+    atexit.register(crew.dismiss)
+    return crew

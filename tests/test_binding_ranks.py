@@ -1,0 +1,66 @@
+"""The binding test on several ranks, which are real processes: no layout, with any feature, changes a single token."""
+
+import pytest
+import torch
+
+from support.binding import (
+    FEATURES,
+    MOONCAKE,
+    assert_logprobs_close,
+    assert_same_tokens,
+    generate,
+    pair_name,
+    plain_answers,
+    train_head,
+)
+from support.checkpoints import write_checkpoint
+from support.engines import make_kernels, needs_gpu
+from support.ranks import LAYOUTS, ThreadLauncher, crew_of
+
+EVERYTHING = frozenset(FEATURES) - {"mapped memory", "one at a time"}
+EACH = [pytest.param({name}, marks=[pytest.mark.mooncake] * (name in MOONCAKE)) for name in FEATURES + MOONCAKE]
+each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+    return write_checkpoint(tmp_path_factory.mktemp("moe"), "qwen3_moe", torch.bfloat16, **experts)
+
+
+@pytest.fixture(scope="module")
+def plain(moe):
+    return plain_answers(moe)
+
+
+@pytest.fixture(scope="module")
+def head(moe, plain, tmp_path_factory):
+    return train_head(moe, plain, tmp_path_factory.mktemp("head"))
+
+
+def ranks_for(layout, features):
+    """The stand-in for CUDA IPC works only within one process."""
+    return {"layout": layout, "crew": crew_of(layout.ranks, ThreadLauncher) if "mapped memory" in features else None}
+
+
+@each_layout
+@pytest.mark.parametrize("features", [*EACH, EVERYTHING], ids=pair_name)
+def test_same_tokens_in_float64(moe, plain, head, layout, features):
+    answers = generate(moe, make_kernels("torch", torch.float64), features, plain, head, **ranks_for(layout, features))
+    assert_same_tokens(answers, plain, features)
+
+
+@each_layout
+@pytest.mark.parametrize("features", [*EACH, EVERYTHING], ids=pair_name)
+def test_close_logprobs_in_bf16_on_the_cpu_kernels(moe, plain, head, layout, features):
+    kernels = make_kernels("native", torch.bfloat16)
+    assert_logprobs_close(moe, generate(moe, kernels, features, plain, head, **ranks_for(layout, features)), 0.02)
+
+
+@needs_gpu
+@each_layout
+@pytest.mark.parametrize("features", [{"depth 2"}, {"depth 2", "eagle3 drafts", "grammar"}, EVERYTHING], ids=pair_name)
+def test_close_logprobs_on_nccl_ranks_that_share_a_gpu(moe, plain, head, layout, features, caplog):
+    answers = generate(moe, make_kernels("triton", torch.float32), features, plain, head, layout=layout)
+    assert_logprobs_close(moe, answers, 1e-3)
+    assert "Capturing a graph failed" not in caplog.text
