@@ -1,7 +1,9 @@
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install torch==2.13.0
+# Modules are compiled when they are first imported, which most of the dependencies' never are.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/python -m pip install --no-compile torch==2.13.0
 CLIENTS := opencode-ai@1.19.5 @openai/codex@0.177.3 @mariozechner/pi-coding-agent@0.73.1
 
 .PHONY: serve test lint clients

@@ -27,7 +27,7 @@ from support.peers import evict_all, on_network
 from support.servers import serve, wait_for
 
 EXACT = "--dtype", "float64", "--device", "cpu", "--context", "4096"
-FILES = "test_mooncake.py", "test_tiers.py", "test_binding.py", "test_binding_ranks.py"
+FILES = "test_mooncake.py", "test_tiers.py", "test_binding.py", "test_binding_ranks.py", "test_parallel.py"
 
 
 def freeze(pid):

@@ -15,7 +15,7 @@ from splitfire.protocol.wire import CHALLENGE_BYTES, PROOF_BYTES, frame
 from support.engines import make_engine, make_kernels, run
 from support.fleets import Tap, pipe, prompt_of
 from support.heads import write_head
-from support.peers import Mapped, on_network
+from support.peers import on_network
 from support.servers import wait_for
 
 REQUEST = Request("a", prompt_of(150), 6, Sampling(1))
@@ -118,7 +118,7 @@ def test_a_peers_memory_is_let_go_when_the_peer_is_gone(connect):
 
     hand_over(decoder, prefiller, back=back)
     transport = decoder.pager._tiers[0]._peers._transports[0]
-    assert isinstance(transport, Mapped) and transport._attached and decoder.scheduler.load().received_pages == 5
+    assert transport.name == "mapped" and transport._attached and decoder.scheduler.load().received_pages == 5
     gone.set()
     wait_for(lambda: not transport._attached)
 

@@ -35,12 +35,22 @@ def continuation(request):
 class Machine:
     """A step runs only when it is committed, which is as late as a real device could run it."""
 
-    def __init__(self, pages=64, slots=8, step_tokens=16, depth=1, drafter=None, looks_ahead=False, clock=lambda: 0.0):
+    def __init__(
+        self, pages=64, slots=8, step_tokens=16, depth=1, drafter=None, looks_ahead=False, clock=lambda: 0.0, stages=1
+    ):
         capacity = Capacity(
-            pages, PAGE, slots, step_tokens, context=pages * PAGE, drafts=3, step_drafts=7, looks_ahead=looks_ahead
+            pages,
+            PAGE,
+            slots,
+            step_tokens,
+            context=pages * PAGE,
+            drafts=3,
+            step_drafts=7,
+            looks_ahead=looks_ahead,
+            stages=stages,
         )
         self.scheduler = Scheduler(capacity, b"space", drafter, clock)
-        self.depth, self.in_flight = depth, deque()
+        self.depth, self.passing, self.in_flight = depth, [], deque()
         self.memory, self.tables, self.tokens, self.lengths = {}, {}, {}, {}
         self.output, self.events, self.steps = {}, [], []
         self.network = None
@@ -52,11 +62,15 @@ class Machine:
         return request
 
     def turn(self):
-        if step := self.scheduler.plan():
+        if step := self.scheduler.plan(self.passing):
             assert sum(row.width for row in step.rows) <= self.scheduler.capacity.step_tokens
-            self.in_flight.append(step)
+            sampling = {row.slot for one in self.passing for row in one.rows if row.samples}
+            assert not sampling & {row.slot for row in step.rows}
+            self.passing.append(step)
             self.steps.append({row.request.id: row.width for row in step.rows})
-        if len(self.in_flight) >= (self.depth if step else 1):
+        if arrived := len(self.passing) >= (self.scheduler.capacity.stages if step else 1):
+            self.in_flight.append(self.passing.pop(0))
+        if len(self.in_flight) >= (self.depth if step or arrived else 1):
             oldest = self.in_flight.popleft()
             for event in self.scheduler.commit(oldest, self.execute(oldest)):
                 self.output[event.id] += event.tokens
@@ -172,7 +186,15 @@ def cells(request, first, pages):
 def test_random_arrivals_aborts_preemptions_and_transfers_conserve_pages(seed):
     rng = random.Random(seed)
     drafter = rng.choice([None, Scripted(lambda *_: rng.choices(range(5), k=rng.randrange(5)))])
-    machine = Machine(rng.randint(12, 40), rng.randint(1, 6), rng.randint(1, 24), rng.randint(1, 4), drafter, seed % 2)
+    machine = Machine(
+        rng.randint(12, 40),
+        rng.randint(1, 6),
+        rng.randint(1, 24),
+        rng.randint(1, 4),
+        drafter,
+        seed % 2,
+        stages=max(1, seed % 5),
+    )
     prefixes = [rng.choices(range(5), k=rng.randrange(20)) for _ in range(3)]
     requests, aborted, peer = [], set(), Peer("", "", 0, "")
     machine.network = network = Network(machine, rng)
@@ -205,6 +227,25 @@ def test_random_arrivals_aborts_preemptions_and_transfers_conserve_pages(seed):
             assert request.id in aborted or network.lent[request.id][1] == -(-(len(request.prompt) - 1) // PAGE)
         else:
             assert output == (expected[: len(output)] if request.id in aborted else expected)
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4])
+def test_a_pipeline_is_kept_full_of_even_steps_as_requests_end(stages):
+    machine = Machine(pages=400, slots=24, step_tokens=64, stages=stages)
+    for n in range(24):
+        machine.add(str(n), [n % 5, n // 5], 4 if n < 12 else 40)
+    for _ in range(10 * stages):
+        machine.turn()
+    for _ in range(10 * stages):
+        machine.turn()
+        assert len(machine.passing) == stages - 1 and len(machine.steps[-1]) == 12 // stages
+
+
+def test_one_prompt_is_cut_so_that_every_stage_has_some_of_it():
+    machine = Machine(step_tokens=64, stages=3)
+    machine.add("a", [1] * 60)
+    machine.drain()
+    assert machine.steps == [{"a": 20}] * 3
 
 
 def test_pages_are_offered_while_later_chunks_are_still_to_be_computed():

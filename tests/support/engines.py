@@ -66,10 +66,11 @@ def make_engine(
     draft=None,
     layout=None,
     crew=None,
+    vocab_size=VOCAB,
 ):
     """`guess` scripts drafts. `sources` names real drafters, which here find that every draft pays."""
     dtype, layout = str(kernels.weight_dtype).removeprefix("torch."), layout or Layout()
-    start = Start(str(folder), VOCAB, [EOS], WorkerOptions(dtype=dtype, draft=draft and str(draft)))
+    start = Start(str(folder), vocab_size, [EOS], WorkerOptions(dtype=dtype, draft=draft and str(draft)))
     stages = (blueprint := Blueprint.read(start, kernels)).stages(layout)
     options = WorkerOptions(kv_bytes=layout.width * sum(stage.kv_spec.bytes_for(kv_tokens) for stage in stages))
     tuning = Tuning(slots, step_tokens, depth, 4 if guess or sources else 0)

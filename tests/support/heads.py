@@ -10,10 +10,10 @@ from support.checkpoints import EMBEDDING_ROWS, oracle
 from support.engines import run
 
 
-def write_head(folder, layout, *, hidden=72, draft_vocab=150, taps=None, legacy=False, layer=(), **flags):
+def write_head(folder, layout, *, hidden=72, draft_vocab=150, taps=None, legacy=False, layer=(), kv_heads=3, **flags):
     """A head for the tiny checkpoints, whose width is 72. Returns its tensors, named as in `speculators`."""
     torch.manual_seed(1)
-    count, heads, kv_heads, size, inner = len(taps or "123"), 6, 3, 8, 40
+    count, heads, size, inner = len(taps or "123"), 6, 8, 40
     attention = {"q": (heads * size, 2 * hidden), "k": (kv_heads * size, 2 * hidden), "o": (hidden, heads * size)}
     shapes = {f"layers.0.self_attn.{name}_proj": shape for name, shape in (attention | {"v": attention["k"]}).items()}
     shapes |= {f"layers.0.mlp.{name}_proj": (inner, hidden) for name in ("gate", "up")}

@@ -43,7 +43,7 @@ class Blueprint:
         """The first rank of each, which holds no less than the others. With more ranks than one, only for shapes."""
         if layout.ranks == 1:
             return [self.whole]
-        if layout.ep > 1 and not self.config.num_local_experts:
+        if layout.ep > 1 and self.config.num_local_experts == 1:
             raise SplitfireError("--ep divides a model's experts, and this one has none: use --tp or --pp")
         mesh = Mesh(0, layout.width, layout.ep)
         return [self.build(mesh, layers) for layers in cut_stages(self.build(mesh).layer_costs(), layout.pp)]

@@ -44,7 +44,7 @@ def compare_layouts(config: ModelConfig, options: WorkerOptions, gpus: int, gpu_
     blueprint = Blueprint(config, GpuShapes(device, choose_dtype(options.dtype, config, device)), options.draft)
     tuning, compared = default_tuning(blueprint.whole, options), []
     for width in (n for n in range(gpus, 0, -1) if not gpus % n):
-        for ep in sorted({1, width if config.num_local_experts else 1}):
+        for ep in sorted({1, width if config.num_local_experts > 1 else 1}):
             layout = Layout(width, gpus // width, ep)
             try:
                 stages = blueprint.stages(layout)

@@ -27,7 +27,7 @@ from splitfire.engine.placing import place_worker
 from splitfire.errors import SplitfireError
 from splitfire.kv.pages import WorkerPages
 from splitfire.models.decoder import Decoder
-from splitfire.parallel.crew import SILENCE_S, Crew
+from splitfire.parallel.crew import Crew
 from splitfire.parallel.groups import connect, prepare_nccl
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import Identity, Ready, Start
@@ -37,7 +37,7 @@ from splitfire.scheduler.scheduler import Capacity
 log = logging.getLogger(__name__)
 
 
-def start_engine(start: Start, digests: Digests, lost: Callable[[str], None]) -> tuple[Engine, Ready]:
+def start_engine(start: Start, digests: Digests, lost: Callable[[str], None]) -> tuple[Engine, Ready, Crew | None]:
     """`lost` is told, from any thread and at any time, that another rank has gone."""
     options, seat, (layout, launcher) = start.options, start.seat, place_worker(start)
     crew = Crew(launcher, lost, digests.of_weights) if layout.ranks > 1 else None
@@ -58,15 +58,13 @@ def start_engine(start: Start, digests: Digests, lost: Callable[[str], None]) ->
             engine = build_engine(blueprint.whole, start, capacity, tuning.depth)
         reserve_step(kernels, plan.stages[-1].step)
         warm_up(engine.runner, capacity, stages[-1].tile_tokens[1])
-    if crew:
-        crew.silence_s = SILENCE_S
     # Until the digests are known, pages get keys that mean nothing outside this machine's workers.
     dtype = str(kernels.weight_dtype).removeprefix("torch.")
     identity = Identity(seat.stand_in or "", "", "", dtype, stages[-1].kv_spec.layout, False)
     identity = digests.complete(identity, wait=seat.stand_in is None)
     engine.scheduler.space = identity.space
     gc.freeze()  # a full collection would walk all that torch imported, in the middle of someone's stream
-    return engine, Ready(
+    ready = Ready(
         id=seat.id,
         role=seat.role,
         pid=os.getpid(),
@@ -80,6 +78,7 @@ def start_engine(start: Start, digests: Digests, lost: Callable[[str], None]) ->
         layout=layout,
         other_pids=crew.pids if crew else [],
     )
+    return engine, ready, crew
 
 
 def order_to_settle(crew: Crew, start: Start) -> None:

@@ -16,6 +16,7 @@ from splitfire.engine.loop import Engine
 from splitfire.engine.pager import Pager
 from splitfire.engine.startup import start_engine
 from splitfire.engine.tiers import add_tiers, check_tiers
+from splitfire.parallel.crew import Crew
 from splitfire.protocol.keys import short_key
 from splitfire.protocol.messages import HEARTBEAT_S, Abort, Await, Changes, Ready, Report, Start, Submit, ToWorker
 from splitfire.protocol.request import Event, Request
@@ -32,6 +33,7 @@ class Worker:
         self.ready = ready
         self.pager = Pager(engine, self._wake)
         self.draining = False
+        self._crew: Crew | None = None
         self._digests = digests
         self._inbox = inbox
         self._compiler = ThreadPoolExecutor(2, "grammar")
@@ -48,7 +50,9 @@ class Worker:
         cls, start: Start, digests: Digests, inbox: SimpleQueue[ToWorker | None], lost: Callable[[str], None]
     ) -> Self:
         check_tiers(start.options, start.seat)
-        worker = cls(*start_engine(start, digests, lost), digests, inbox)
+        engine, ready, crew = start_engine(start, digests, lost)
+        worker = cls(engine, ready, digests, inbox)
+        worker._crew = crew
         worker.ready = replace(worker.ready, tiers=add_tiers(worker.pager, start.options.tiers, start.seat))
         return worker
 
@@ -65,6 +69,8 @@ class Worker:
 
     def serve(self, link: GatewayLink) -> None:
         """Returns once the link has closed and its requests are aborted. The cache stays, for the next one."""
+        if self._crew:
+            self._crew.started()
         self._turned_s = time.monotonic()
         threading.Thread(target=self._keep_beating, args=[link, self._parted], name="heartbeat", daemon=True).start()
         self._report(link, [], self.pager.take_changes(everything=True))

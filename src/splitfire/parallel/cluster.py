@@ -89,6 +89,9 @@ class Reservation:
         ]
         threading.Thread(target=watch, name="ray", daemon=True).start()
 
+    def kill(self) -> None:
+        """Ray ends the keepers, and their children with them, once the leader has exited."""
+
 
 class Keeper:
     """The actor that holds a bundle's resources for as long as its ranks run."""

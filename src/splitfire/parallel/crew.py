@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import select
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -13,15 +14,15 @@ import msgspec
 
 from splitfire.parallel.calls import Call, Caller, answer
 from splitfire.parallel.groups import Board
-from splitfire.protocol.messages import Failed
+from splitfire.protocol.messages import HEARTBEAT_S, Failed
 from splitfire.protocol.ranks import Beat, Hello, Holds, Place, Summons, ToLeader, decode_to_leader
 from splitfire.protocol.wire import Channel, accept, frame
 from splitfire.sockets import bind
 
 T = TypeVar("T")
 
-SILENCE_S = 5.0  # after which a rank is taken for dead
-STARTING_SILENCE_S = 120.0  # loading a library from a cold disk holds up even a heartbeat
+_SILENCE_S = 5.0  # after which a rank is taken for dead
+_STARTING_SILENCE_S = 120.0  # loading a library from a cold disk holds up even a heartbeat
 _EXIT_S = 0.5  # that a launcher gets to say how a rank ended
 
 _decode_first = msgspec.msgpack.Decoder(Hello | Call).decode
@@ -34,27 +35,30 @@ class Launcher(Protocol):
     def launch(self, summonses: Sequence[Summons], ended: Callable[[str], None]) -> None:
         """Start those ranks. `ended` is told, from any thread, how one has gone."""
 
+    def kill(self) -> None:
+        """End even those that are frozen, since the leader is about to exit."""
+
 
 class Crew:
     """`lost` is called once, from any thread, with why the worker cannot go on. It should end the process.
 
-    The others need no ending: each exits as soon as its connection to the leader closes.
+    However the leader goes, each of the others exits as soon as its connection to it closes.
     """
 
     def __init__(self, launcher: Launcher, lost: Callable[[str], None], digests: Callable[[], tuple[str, str]]) -> None:
         """`digests` waits for the leader's own, which those of ranks on other machines have to match."""
         self.host, self.places = launcher.host, launcher.places
         self.board = Board()
-        self.silence_s = STARTING_SILENCE_S
+        self._silence_s = _STARTING_SILENCE_S
         self._digests = digests
-        self._lost, self._losing = lost, threading.Lock()
+        self._kill, self._lost, self._losing = launcher.kill, lost, threading.Lock()
         others, secret = range(1, len(self.places)), secrets.token_hex()
         self._joined: dict[int, Future[tuple[Hello, Channel]]] = {rank: Future() for rank in others}
         self._replies: dict[int, SimpleQueue[ToLeader]] = {rank: SimpleQueue() for rank in others}
         self._listener = bind(self.host, 0)
         accept(self._listener, secret, self._serve)
         launcher.launch([Summons((self.host, self._listener.getsockname()[1]), secret, n) for n in others], self._lose)
-        late = threading.Timer(STARTING_SILENCE_S, self._lose, [f"not every rank has reached {self.host}"])
+        late = threading.Timer(_STARTING_SILENCE_S, self._lose, [f"not every rank has reached {self.host}"])
         late.daemon = True
         late.start()
         joined = [future.result() for future in self._joined.values()]
@@ -76,6 +80,10 @@ class Crew:
         assert all(isinstance(reply, kind) for reply in replies)
         return [reply for reply in replies if isinstance(reply, kind)]
 
+    def started(self) -> None:
+        """Nothing slow is left to do, so from now on a short silence is enough."""
+        self._silence_s = _SILENCE_S
+
     def dismiss(self) -> None:
         self._losing.acquire(blocking=False)
         self._listener.close()
@@ -88,12 +96,15 @@ class Crew:
             answer(channel, lambda: self.board, first)
             return
         self._joined[first.rank].set_result((first, channel))
+        readable, heard_s = select.poll(), time.monotonic()
+        readable.register(channel.socket, select.POLLIN)
+        channel.socket.settimeout(_STARTING_SILENCE_S)
         try:
-            while True:
-                channel.socket.settimeout(self.silence_s)
-                self._take(first.rank, channel.receive(decode_to_leader))
-        except TimeoutError:
-            self._lose(f"rank {first.rank} has not answered for {self.silence_s:g} s")
+            while (spoke := readable.poll(1000 * HEARTBEAT_S)) or time.monotonic() - heard_s < self._silence_s:
+                if spoke:
+                    self._take(first.rank, channel.receive(decode_to_leader))
+                    heard_s = time.monotonic()
+            self._lose(f"rank {first.rank} has not answered for {self._silence_s:g} s")
         except OSError:
             time.sleep(_EXIT_S)
             self._lose(f"rank {first.rank} has gone")
@@ -112,4 +123,5 @@ class Crew:
 
     def _lose(self, cause: str) -> None:
         if self._losing.acquire(blocking=False):
+            self._kill()
             self._lost(cause)

@@ -19,20 +19,28 @@ class LocalLauncher:
 
     def __init__(self, places: Sequence[Place]) -> None:
         self.places = places
+        self._processes: list[subprocess.Popen[bytes]] = []
 
     def launch(self, summonses: Sequence[Summons], ended: Callable[[str], None]) -> None:
-        start_ranks(summonses, ended)
+        self._processes = start_ranks(summonses, ended)
+
+    def kill(self) -> None:
+        for process in self._processes:
+            process.kill()
 
 
-def start_ranks(summonses: Sequence[Summons], ended: Callable[[str], None]) -> None:
+def start_ranks(summonses: Sequence[Summons], ended: Callable[[str], None]) -> list[subprocess.Popen[bytes]]:
     def watch(process: subprocess.Popen[bytes], rank: int) -> None:
         status = process.wait()
         time.sleep(_OWN_WORDS_S)  # if it said why, that is the better cause
         ended(f"rank {rank} {describe_exit(status)}")
 
+    processes = []
     for summons in summonses:
         process = spawn("splitfire.engine.rank", stdin=subprocess.PIPE)
         assert process.stdin
         with contextlib.suppress(OSError), process.stdin:
             process.stdin.write(msgspec.msgpack.encode(summons))
         threading.Thread(target=watch, args=[process, summons.rank], name="rank", daemon=True).start()
+        processes.append(process)
+    return processes

@@ -27,9 +27,13 @@ class Mesh:
         return range(first, first + max(1, count // self.size))
 
     def share_experts(self, count: int, inner: int) -> tuple[range, range]:
-        """This rank's experts, and its part of each one's units."""
+        """This rank's experts, and its part of each one's units. The first groups have any that are left over."""
+        if count < self.expert_groups:
+            raise SplitfireError(f"the model's {count} experts cannot be divided among {self.expert_groups} ranks")
         group, place = divmod(self.rank, slices := self.size // self.expert_groups)
-        return Mesh(group, self.expert_groups).share(count, "experts"), Mesh(place, slices).share(inner, "expert units")
+        each, left = divmod(count, self.expert_groups)
+        first, end = (n * each + min(n, left) for n in (group, group + 1))
+        return range(first, end), Mesh(place, slices).share(inner, "expert units")
 
     def wait_for_all(self, device: torch.device) -> None:
         """What the device does next follows all that the other ranks' were asked to do before this call."""

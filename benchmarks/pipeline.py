@@ -1,0 +1,61 @@
+"""How busy each stage of a pipeline is under load, with one core for each: its step thread's CPU time over wall time.
+
+Usage: python benchmarks/pipeline.py [MODEL] [--stages N] [--seconds S]
+"""
+
+import argparse
+import asyncio
+import os
+import random
+import time
+from pathlib import Path
+
+from traffic import MODEL, Reply, Server, fresh, serve
+
+LOADS = {"Decoding": (48, 16, 256), "Chat": (32, 256, 128), "Prompts": (8, 1024, 4)}  # clients, prompt, answer
+WARM_UP_S = 8
+
+
+def busy_s(pid: int) -> float:
+    """Waiting for another rank, or for the core, does not count."""
+    return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+async def measure(server: Server, load: tuple[int, int, int], seconds: float) -> str:
+    clients, prompt, answer = load
+
+    async def keep_asking(rng: random.Random) -> None:
+        while True:
+            await server.complete(fresh(rng, prompt), rng.randint(answer // 2, answer), reply=Reply())
+
+    async def sample() -> list[float]:
+        (worker,) = await server.workers()
+        tokens = worker["prefilled_tokens"] + worker["generated_tokens"]
+        return [time.perf_counter(), tokens, *map(busy_s, reversed(worker["rank_pids"]))]
+
+    tasks = [asyncio.create_task(keep_asking(random.Random(f"{load} {n}"))) for n in range(clients)]
+    await asyncio.sleep(WARM_UP_S)
+    before = await sample()
+    await asyncio.sleep(seconds)
+    wall_s, tokens, *stages_s = (now - then for now, then in zip(await sample(), before, strict=True))
+    for task in tasks:
+        task.cancel()
+    return ", ".join(f"{stage_s / wall_s:.0%}" for stage_s in stages_s) + f" | {tokens / wall_s:.0f}"
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=MODEL)
+    parser.add_argument("--stages", type=int, nargs="+", default=[2, 1])
+    parser.add_argument("--seconds", type=float, default=20)
+    options = parser.parse_args()
+    print("| Stages | Load | Busy, first stage first | Tokens/s, prompts included |\n|---|---|---|---|")
+    for stages in options.stages:
+        env = os.environ | {"OMP_NUM_THREADS": str(stages)}
+        async with serve(options.model, f"--device cpu --pp {stages}", env) as server:
+            for name, load in LOADS.items():
+                print(f"| {stages} | {name} | {await measure(server, load, options.seconds)} |", flush=True)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,84 @@
+"""Servers whose workers have several ranks: real processes that die, a real model, and a real Ray cluster."""
+
+import os
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from splitfire.protocol.request import Request, Sampling
+from splitfire.text.model import TextModel
+
+from support.checkpoints import TOOL_MODEL, download
+from support.engines import make_engine, make_kernels, run
+from support.fleets import prompt_of
+from support.hosts import run_isolated
+from support.ranks import LAYOUTS
+from support.servers import ENV, SPLITFIRE, is_running, serve, wait_for
+
+EXACT = "--dtype", "float64", "--device", "cpu", "--context", "4096"
+
+
+def children(pid):
+    return list(map(int, subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()))
+
+
+def wait_until_gone(pids, seconds=10):
+    wait_for(lambda: not any(map(is_running, pids)), seconds)
+
+
+def test_a_dead_or_frozen_rank_ends_its_worker_and_its_requests_move(roomy, expected):
+    with serve(roomy, *EXACT, "--prefill", "1", "--decode", "1", "--pp", "2") as server, ThreadPoolExecutor() as pool:
+        assert "with --pp 2" in server.log and server.worker()["layout"] == {"tp": 1, "pp": 2, "ep": 1}
+        assert server.stream(prompt_of(300), 10) == expected(prompt_of(300), 10)
+        assert server.total("received_pages", "decode") == 10
+        for number, cause in (
+            (signal.SIGKILL, "rank 1 was ended by SIGKILL"),
+            (signal.SIGSTOP, "rank 1 has not answered"),
+        ):
+            tokens = []
+            answer = pool.submit(server.stream, prompt_of(300), 300, tokens)
+            wait_for(lambda tokens=tokens: len(tokens) > 5)
+            worker = next(one for one in server.workers() if one["running"])
+            os.kill(worker["rank_pids"][1], number)
+            wait_until_gone(worker["rank_pids"])
+            assert answer.result() == expected(prompt_of(300), 300) and cause in server.log
+            wait_for(lambda: sum(one["healthy"] for one in server.workers()) == 2)
+        server.wait_until_idle()
+        pids = [pid for one in server.workers() for pid in one["rank_pids"]]
+        assert len(set(pids)) == 4 and "Traceback" not in server.log
+    wait_until_gone(pids)  # the server was killed outright
+
+
+def test_a_rank_that_dies_while_starting_ends_the_server_with_the_cause(tiny):
+    command = [*SPLITFIRE, "serve", str(tiny), "--port", "0", "--device", "cpu", "--tp", "2"]
+    with subprocess.Popen(command, env=ENV, stderr=subprocess.PIPE, text=True) as process:
+        (leader,) = wait_for(lambda: children(process.pid))
+        os.kill(wait_for(lambda: children(leader))[0], signal.SIGKILL)
+        assert process.communicate(timeout=30)[1].startswith("error: rank 1 was ended by SIGKILL")
+    assert process.returncode == 1
+
+
+def test_granite_gives_the_same_text_under_each_layout():
+    text = TextModel(download(TOOL_MODEL))
+    questions = ["The capital of France is", "def fibonacci(n):", "Three facts about the Moon:\n1."]
+    requests = [
+        Request(one, text.tokenizer.encode(one, add_bos=True), 16, Sampling(temperature=0)) for one in questions
+    ]
+
+    def answers(layout):
+        kernels = make_kernels("native", torch.bfloat16)
+        engine = make_engine(text.folder, kernels, layout=layout, vocab_size=text.vocab_size)
+        return [b"".join(map(text.tokenizer.piece, answer.tokens)) for answer in run(engine, requests).values()]
+
+    alone = answers(None)
+    assert b"Paris" in alone[0]
+    assert {name: answers(layout) for name, layout in LAYOUTS.items()} == dict.fromkeys(LAYOUTS, alone)
+
+
+def test_two_ray_nodes_serve_one_model(roomy, expected, tmp_path):
+    pytest.importorskip("ray")
+    report = run_isolated("support.ray_cluster", roomy, tmp_path, *EXACT)
+    assert f"tokens: {expected(prompt_of(100), 200)}" in report
