@@ -1,6 +1,6 @@
 """How busy each stage of a pipeline is under load, with one core for each: its step thread's CPU time over wall time.
 
-Usage: python benchmarks/pipeline.py [MODEL] [--stages N] [--seconds S]
+Usage: python benchmarks/pipeline.py [MODEL] [--stages N ...] [--loads NAME ...] [--seconds S]
 """
 
 import argparse
@@ -10,10 +10,9 @@ import random
 import time
 from pathlib import Path
 
-from traffic import MODEL, Reply, Server, fresh, serve
+from traffic import MODEL, Server, fresh, serve
 
-LOADS = {"Decoding": (48, 16, 256), "Chat": (32, 256, 128), "Prompts": (8, 1024, 4)}  # clients, prompt, answer
-WARM_UP_S = 8
+LOADS = {"Decoding": (48, 16, 96), "Chat": (32, 256, 96), "Prompts": (8, 1024, 2)}  # clients, prompt, mean answer
 
 
 def busy_s(pid: int) -> float:
@@ -22,11 +21,12 @@ def busy_s(pid: int) -> float:
 
 
 async def measure(server: Server, load: tuple[int, int, int], seconds: float) -> str:
-    clients, prompt, answer = load
+    (clients, prompt, answer), answered = load, []
 
     async def keep_asking(rng: random.Random) -> None:
         while True:
-            await server.complete(fresh(rng, prompt), rng.randint(answer // 2, answer), reply=Reply())
+            await server.complete(fresh(rng, prompt), rng.randint(1, 2 * answer))
+            answered.append(True)
 
     async def sample() -> list[float]:
         (worker,) = await server.workers()
@@ -34,7 +34,8 @@ async def measure(server: Server, load: tuple[int, int, int], seconds: float) ->
         return [time.perf_counter(), tokens, *map(busy_s, reversed(worker["rank_pids"]))]
 
     tasks = [asyncio.create_task(keep_asking(random.Random(f"{load} {n}"))) for n in range(clients)]
-    await asyncio.sleep(WARM_UP_S)
+    while len(answered) < clients // 3:  # the first prompts all came at once  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
     before = await sample()
     await asyncio.sleep(seconds)
     wall_s, tokens, *stages_s = (now - then for now, then in zip(await sample(), before, strict=True))
@@ -47,14 +48,15 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--stages", type=int, nargs="+", default=[2, 1])
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     options = parser.parse_args()
     print("| Stages | Load | Busy, first stage first | Tokens/s, prompts included |\n|---|---|---|---|")
     for stages in options.stages:
         env = os.environ | {"OMP_NUM_THREADS": str(stages)}
         async with serve(options.model, f"--device cpu --pp {stages}", env) as server:
-            for name, load in LOADS.items():
-                print(f"| {stages} | {name} | {await measure(server, load, options.seconds)} |", flush=True)
+            for name in options.loads:
+                print(f"| {stages} | {name} | {await measure(server, LOADS[name], options.seconds)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ class Kernels:
     tile_rows = (16, 256)  # (token, head) pairs in a short tile and in a long one
     latent_tile_tokens = (16, 16)  # the same for latent attention, in tokens
     scales_each_output = False  # whether quantized weights need a scale for each output, not for a band of them
+    free_rows = 8  # that a matmul multiplies in the time that it takes to read its weights
     graph_sizes: tuple[int, ...] = ()  # token counts worth capturing; a step is padded up to the next one
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -1,5 +1,6 @@
 """A mixture of gated feed-forward experts, of which a router chooses a few for each token."""
 
+import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -67,9 +68,9 @@ class Experts:
         out = self._routed(x)
         return self._all_reduce(self._kernels.add(out, self._shared.own_part(x)) if self._shared else out)
 
-    def unread_bytes(self, tokens: int) -> float:
+    def unread_bytes(self, tokens: float) -> float:
         """Of the experts that a step of that many tokens is expected not to choose."""
-        return (self._gate_up.nbytes + self._down.nbytes) * (1 - self._routing.top_k / self._count) ** tokens
+        return (self._gate_up.nbytes + self._down.nbytes) * math.pow(1 - self._routing.top_k / self._count, tokens)
 
     def _routed(self, x: Tensor) -> Tensor:
         kernels, bias = self._kernels, self._bias.tensor if self._bias else None

@@ -22,8 +22,10 @@ from splitfire.models.eagle import EagleHead
 
 Family = Callable[[Builder, str, ModelConfig, int], tuple[Attention | LatentAttention, GatedMlp | Experts]]
 
-# Stages are balanced for a step of this many decoding streams, of that many tokens each.
+# Stages are balanced for a step of this many decoding streams, of that many tokens each, and as many tokens of
+# prompts as there are streams.
 _TYPICAL_STREAMS, _TYPICAL_TOKENS = 32, 512
+_LOGIT_READS = 4
 
 
 @dataclass(frozen=True)
@@ -113,14 +115,16 @@ class Decoder:
         return logits if self.config.logits_scaling == 1 else logits.div_(self.config.logits_scaling)
 
     def layer_costs(self) -> list[float]:
-        """The bytes that a typical step reads in each layer. The last one's include the output head and any draft."""
-        kv = _TYPICAL_STREAMS * _TYPICAL_TOKENS * self.kv_spec.parts[0].token_elements * self.kv_spec.dtype.itemsize
-        costs = [
-            kv + block.nbytes - (block.mlp.unread_bytes(_TYPICAL_STREAMS) if isinstance(block.mlp, Experts) else 0)
-            for block in self._blocks.values()
-        ]
+        """A typical step's time in each layer, in bytes read. The last one's includes logits, sampling and a draft."""
+        streams, spec, costs = _TYPICAL_STREAMS, self.kv_spec, []
+        kv = streams * _TYPICAL_TOKENS * spec.parts[0].token_elements * spec.dtype.itemsize
+        passes, output_passes = (max(1, rows / self.kernels.free_rows) for rows in (2 * streams, streams))
+        for block in self._blocks.values():
+            unread = block.mlp.unread_bytes(2 * streams / passes) if isinstance(block.mlp, Experts) else 0
+            costs.append(kv + passes * (block.nbytes - unread))
         if self.is_last:
-            costs[-1] += self.output.matrix.nbytes + (self.head.pass_bytes if self.head else 0)
+            costs[-1] += output_passes * (self.output.matrix.nbytes + (self.head.pass_bytes if self.head else 0))
+            costs[-1] += _LOGIT_READS * streams * self.config.vocab_size * self.kernels.exact_dtype.itemsize
         return costs
 
     def _block(self, family: Family, index: int) -> _Block:

@@ -8,6 +8,7 @@ from splitfire.scheduler.step import Step
 
 _SMALLEST_CHUNK = 16  # as a fraction of a full step: smaller ones would spend their time on reading weights
 _MOST_COUNTED = 64
+_ROUNDS = 4
 
 
 def decode_share(ready: int, passing: list[Step], stages: int) -> int:
@@ -16,8 +17,13 @@ def decode_share(ready: int, passing: list[Step], stages: int) -> int:
     return min(-(-everyone // stages), -(-ready // max(1, stages - len(passing))))
 
 
-def prefill_share(prompts: Iterable[Sequence], passing: list[Step], stages: int, step_tokens: int) -> int:
-    """Of the prompts' tokens. Even a single prompt is cut so that its chunks follow each other through the stages."""
+def prefill_share(
+    prompts: Iterable[Sequence], passing: list[Step], stages: int, step_tokens: int, streaming: bool
+) -> int:
+    """Of the prompts' tokens. Even a single prompt is cut so that its chunks follow each other through the stages.
+
+    While others are `streaming` it is spread more thinly: a stage waits out any step that is longer than its own.
+    """
     tokens = sum(len(sequence.tokens) - sequence.planned for sequence in islice(prompts, _MOST_COUNTED))
     tokens += sum(row.count for step in passing for row in step.rows if row.count > 1)
-    return max(-(-tokens // stages), step_tokens // _SMALLEST_CHUNK, 1)
+    return max(-(-tokens // (stages * (_ROUNDS if streaming else 1))), step_tokens // _SMALLEST_CHUNK, 1)

@@ -184,8 +184,8 @@ class Scheduler:
         if self.capacity.drafts and step.rows and not starved:  # a prompt under way keeps half of the budget
             budget -= self._add_drafts(step, budget // 2 if prefilling or self._waiting else budget)
         if stages > 1:
-            prompts = chain(prefilling, self._waiting)
-            budget = min(budget, prefill_share(prompts, passing, stages, self.capacity.step_tokens))
+            prompts, streaming = chain(prefilling, self._waiting), bool(decoding)
+            budget = min(budget, prefill_share(prompts, passing, stages, self.capacity.step_tokens, streaming))
         for sequence in prefilling:
             if budget and sequence in self._running:
                 budget -= self._add_row(step, sequence, budget)

@@ -7,6 +7,7 @@ from splitfire.kernels.reference import Kernels
 
 class GpuShapes(Kernels):
     page_size = 64  # one page is one block of keys in the attention kernel
+    free_rows = 128
     graph_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
