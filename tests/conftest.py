@@ -14,7 +14,10 @@ from support.servers import ENV, ROOT
 from support.templates import template_source, write_text_model
 
 # These start first, so that no process is left to finish one alone.
-SLOWEST = {f"test_{name}" for name in ("binding", "failover", "gpu_path", "models", "mooncake", "real_agent")}
+SLOWEST = {
+    f"test_{name}"
+    for name in ("binding", "failover", "gpu_path", "models", "mooncake", "real_agent", "binding_ranks", "ranks")
+}
 
 
 def pytest_addoption(parser):

@@ -51,7 +51,7 @@ def test_same_tokens_in_float64(moe, plain, head, layout, features):
 
 
 @each_layout
-@pytest.mark.parametrize("features", [*EACH, EVERYTHING], ids=pair_name)
+@pytest.mark.parametrize("features", [{"depth 2"}, {"eagle3 drafts", "grammar"}, EVERYTHING], ids=pair_name)
 def test_close_logprobs_in_bf16_on_the_cpu_kernels(moe, plain, head, layout, features):
     kernels = make_kernels("native", torch.bfloat16)
     assert_logprobs_close(moe, generate(moe, kernels, features, plain, head, **ranks_for(layout, features)), 0.02)

@@ -62,7 +62,9 @@ def plan_memory(stages: Sequence[Decoder], tuning: Tuning, options: WorkerOption
     most = min((own - _weight_bytes(s)) // s.kv_spec.page_bytes for s, own in zip(stages, free, strict=True))
     context = options.context or min(config.max_context, max(1, most if asked is None else asked) * size)
     drafting = tuning.drafts, tuning.step_drafts, bool(last.head)
-    capacity = Capacity(0, size, tuning.slots, tuning.step_tokens, context, *drafting, len(stages))
+    # Where steps do not overlap with the host's work, one more of them keeps the stages busy meanwhile.
+    queued = len(stages) + (len(stages) > 1 and tuning.depth == 1)
+    capacity = Capacity(0, size, tuning.slots, tuning.step_tokens, context, *drafting, queued)
     room = min(_room(stage, capacity, own) for stage, own in zip(stages, free, strict=True))
     if asked is not None and asked > room:
         left = format_size(room * page_bytes)

@@ -32,7 +32,7 @@ class Capacity:
     drafts: int = 0  # per request and step
     step_drafts: int = 0
     looks_ahead: bool = False  # a page's last row of KV depends on the token after the page
-    stages: int = 1  # of the pipeline
+    stages: int = 1  # steps that a pipeline holds at once, and that the requests are dealt among
 
 
 class Scheduler:
