@@ -31,17 +31,19 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # Installing also compiles the CPU kernels, so a change to their sources installs again.
-.venv/.serve: pyproject.toml setup.py $(wildcard src/splitfire/kernels/cpu/csrc/*) | $(BIN)/python
+INSTALLED_FROM := pyproject.toml setup.py $(wildcard src/splitfire/kernels/cpu/csrc/*)
+
+.venv/.serve: $(INSTALLED_FROM) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
 # trl is here only for the published chat templates that it carries.
 # torch's CUDA builds bring their own Triton. Beside a CPU build, the tests use the oldest one that we support.
-.venv/.dev: .venv/.serve
+.venv/.dev: $(INSTALLED_FROM) | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	$(BIN)/python -m pip install --no-deps trl==1.20.0
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
-	touch $@
+	touch $@ .venv/.serve
 
 # Install scripts could start a client outside the namespace.
 .clients/.installed: Makefile

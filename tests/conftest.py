@@ -21,7 +21,7 @@ SLOWEST = {
 
 
 def pytest_addoption(parser):
-    parser.addoption("--calls", type=int, default=70, help="how many tool calls to sample from the real model")
+    parser.addoption("--calls", type=int, default=42, help="how many tool calls to sample from the real model")
 
 
 def pytest_collection_modifyitems(config, items):

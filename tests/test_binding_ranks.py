@@ -1,7 +1,11 @@
 """The binding test on several ranks, which are real processes: no layout, with any feature, changes a single token."""
 
+from unittest import mock
+
 import pytest
 import torch
+
+from splitfire.parallel.mesh import Mesh
 
 from support.binding import (
     FEATURES,
@@ -18,7 +22,17 @@ from support.engines import make_kernels, needs_gpu
 from support.ranks import LAYOUTS, ThreadLauncher, crew_of
 
 EVERYTHING = frozenset(FEATURES) - {"mapped memory", "one at a time"}
-EACH = [pytest.param({name}, marks=[pytest.mark.mooncake] * (name in MOONCAKE)) for name in FEATURES + MOONCAKE]
+# Every feature meets every layout. Those that share a run neither override each other nor hide each other's effect.
+GROUPS = [
+    {"depth 2", "cache hit", "forced drafts"},
+    {"depth 3", "eagle3 drafts", "host tier", "padded graphs"},
+    {"small chunks", "good drafts", "disk tier"},
+    {"scarce pages", "pre-emption", "wrong drafts", "grammar"},
+    {"handoff", "suffix drafts", "lossless weights"},
+    {"mapped memory", "one at a time"},
+    {"peer's cache", "resumption"},
+]
+EACH = [*GROUPS, *(pytest.param({name}, marks=pytest.mark.mooncake) for name in MOONCAKE)]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
@@ -43,6 +57,10 @@ def ranks_for(layout, features):
     return {"layout": layout, "crew": crew_of(layout.ranks, ThreadLauncher) if "mapped memory" in features else None}
 
 
+def test_every_feature_is_in_a_group():
+    assert set().union(*GROUPS) == set(FEATURES)
+
+
 @each_layout
 @pytest.mark.parametrize("features", [*EACH, EVERYTHING], ids=pair_name)
 def test_same_tokens_in_float64(moe, plain, head, layout, features):
@@ -51,7 +69,7 @@ def test_same_tokens_in_float64(moe, plain, head, layout, features):
 
 
 @each_layout
-@pytest.mark.parametrize("features", [{"depth 2"}, {"eagle3 drafts", "grammar"}, EVERYTHING], ids=pair_name)
+@pytest.mark.parametrize("features", [GROUPS[1], EVERYTHING], ids=pair_name)
 def test_close_logprobs_in_bf16_on_the_cpu_kernels(moe, plain, head, layout, features):
     kernels = make_kernels("native", torch.bfloat16)
     assert_logprobs_close(moe, generate(moe, kernels, features, plain, head, **ranks_for(layout, features)), 0.02)
@@ -60,7 +78,8 @@ def test_close_logprobs_in_bf16_on_the_cpu_kernels(moe, plain, head, layout, fea
 @needs_gpu
 @each_layout
 @pytest.mark.parametrize("features", [{"depth 2"}, {"depth 2", "eagle3 drafts", "grammar"}, EVERYTHING], ids=pair_name)
-def test_close_logprobs_on_nccl_ranks_that_share_a_gpu(moe, plain, head, layout, features, caplog):
-    answers = generate(moe, make_kernels("triton", torch.float32), features, plain, head, layout=layout)
-    assert_logprobs_close(moe, answers, 1e-3)
-    assert "Capturing a graph failed" not in caplog.text
+def test_close_logprobs_on_nccl_ranks_that_share_a_gpu(moe, plain, head, layout, features):
+    kernels, agree, votes = make_kernels("triton", torch.float32), Mesh.all_agree, []
+    with mock.patch.object(Mesh, "all_agree", lambda *given: votes.append(agree(*given)) or votes[-1]):
+        assert_logprobs_close(moe, generate(moe, kernels, features, plain, head, layout=layout), 1e-3)
+    assert votes and all(votes)  # graphs were captured, by every rank of the stage

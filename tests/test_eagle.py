@@ -51,13 +51,16 @@ def assert_matches_dense(target, tensors, steps, taps, tolerance=2e-3, **options
 @pytest.mark.parametrize(
     ("name", "kernels"), [*((name, one) for name in HEADS for one in ("torch", "native")), ("speculators", "triton")]
 )
-def test_draft_logits_match_a_dense_implementation(deep, tmp_path, name, kernels):
+def test_draft_logits_match_a_dense_implementation(deep, tiny, tmp_path, name, kernels):
     layout, options = HEADS[name]
-    tensors = write_head(tmp_path, layout, **options)
-    engine = make_engine(deep, make_kernels(kernels, torch.float32), step_tokens=40, draft=tmp_path, sources=["eagle3"])
-    steps, _ = guessing(engine, Request("a", PROMPT[: 20 if kernels == "triton" else None], 5, GREEDY))
-    theta, taps = options.get("layer", {}).get("rope_theta", 10000), options.get("taps", (2, 3, 4))
-    assert_matches_dense(deep, tensors, steps, taps, theta=theta, **{k: v for k, v in options.items() if "norm" in k})
+    tensors, slow = write_head(tmp_path, layout, **options), kernels == "triton"
+    target, taps = (tiny, (1, 1, 0)) if slow else (deep, options.get("taps", (2, 3, 4)))
+    engine = make_engine(
+        target, make_kernels(kernels, torch.float32), step_tokens=40, draft=tmp_path, sources=["eagle3"]
+    )
+    steps, _ = guessing(engine, Request("a", PROMPT[: 20 if slow else None], 5, GREEDY))
+    theta = options.get("layer", {}).get("rope_theta", 10000)
+    assert_matches_dense(target, tensors, steps, taps, theta=theta, **{k: v for k, v in options.items() if "norm" in k})
 
 
 @pytest.mark.parametrize("kernels", ["torch", "native"])

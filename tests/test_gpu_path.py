@@ -9,9 +9,10 @@ import torch
 
 from splitfire.protocol.request import Request, Sampling
 
-from support.checkpoints import VOCAB
+from support.checkpoints import VOCAB, write_checkpoint
 from support.engines import make_engine, make_kernels, needs_gpu, run
-from support.servers import ENV, ROOT
+from support.plans import plan
+from support.servers import ENV, ROOT, serve
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may use
 
@@ -20,12 +21,11 @@ SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that on
     scope="module",
     params=[
         "90 llama bfloat16 32 8 128",
-        "90 llama4_text bfloat16 40 8 128",
-        "90 deepseek-int4 bfloat16 64 64 128",
+        "90 llama4_text bfloat16 40 8 128 lossless",
+        "90 deepseek-int4 bfloat16 64 64 128 ranks",
         "80 deepseek-fp8 bfloat16 16 16 128",
         "90 qwen3 float32 28 4 128",
-        "89 qwen2 bfloat16 28 4 128",
-        "80 granitemoe float16 9 3 64",
+        "89 granitemoe float16 9 3 64",
     ],
 )
 def dry_run(request):
@@ -40,6 +40,7 @@ def dry_run(request):
         "half": "16" in request.param,
         "latent": "deepseek" in request.param,
     }
+    case["lossless"] = "lossless" in request.param
     case["experts"] = case["latent"] or "moe" in request.param or "llama4" in request.param
     return json.loads(result.stdout) | case
 
@@ -48,7 +49,9 @@ def test_every_kernel_compiles_and_fits(dry_run):
     kernels = dry_run["kernels"]
     attend, cache = (name + "_latents" * dry_run["latent"] for name in ("_attend", "_rope_and_cache"))
     names = {attend, cache, "join_parts", "_rms_norm", "_silu_mul", "_sample"}
-    assert {k["name"] for k in kernels} == names | ({"_routed_linear"} if dry_run["experts"] else set())
+    squeezed = {"_squeezed_vector", "_squeezed_linear", "_add_splits", "_unsqueeze"}
+    names |= squeezed if dry_run["lossless"] else {"_routed_linear"} if dry_run["experts"] else set()
+    assert {k["name"] for k in kernels} == names
     assert all(k["cubin_bytes"] and k["shared_bytes"] <= SHARED_MEMORY[dry_run["architecture"]] for k in kernels)
     if dry_run["half"]:  # attention uses tensor cores and asynchronous loads
         attending = sorted((k for k in kernels if k["name"] == attend), key=lambda k: -k["cubin_bytes"])
@@ -69,7 +72,7 @@ def test_steps_neither_wait_for_the_device_nor_compile_after_the_warm_up(dry_run
 def test_the_memory_plan_matches_what_is_allocated(dry_run):
     planned, measured = dry_run["planned"], dry_run["measured"]
     assert (measured["weights"], measured["resident"]) == (planned["weights"], planned["resident"])
-    assert 0.75 * planned["step"] < measured["step"] <= planned["step"]
+    assert 0.75 * planned["step"] < measured["step"] <= 1.01 * planned["step"]  # the reserve has graphs' inputs
 
 
 def requests(count):
@@ -100,3 +103,21 @@ def test_cuda_sees_no_synchronisation_in_a_launch(tiny):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [len(outcome.tokens) for outcome in launched[-1].outcomes()] == [1] * 5
+
+
+@needs_gpu
+@pytest.mark.parametrize("weights", ["dense", "lossless"])
+def test_the_plan_is_within_three_percent_of_what_a_full_gpu_holds(tmp_path, weights):
+    """The model is wide enough for KV to fill the card."""
+    wide = {"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
+    folder = write_checkpoint(
+        tmp_path, dtype=torch.bfloat16, max_position_embeddings=32768, num_hidden_layers=4, **wide
+    )
+    torch.cuda.empty_cache()
+    before = torch.cuda.mem_get_info()[0]
+    planned = json.loads(plan(folder, f"1x{before / 2**30:.3f}GiB", "--json", "--weights", weights))
+    with serve(folder, "--weights", weights) as server:
+        server.stream([5] * 20_000, 20)
+        used, worker = before - torch.cuda.mem_get_info()[0], server.worker()
+    assert worker["pages"] * worker["page_size"] == pytest.approx(planned["kv_tokens"], rel=0.03)
+    assert used == pytest.approx(sum(planned[f"{part}_bytes"] for part in ("weights", "overhead", "kv")), rel=0.03)

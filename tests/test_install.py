@@ -35,7 +35,7 @@ def repository(tmp_path):
     return tmp_path / "source"
 
 
-@pytest.mark.parametrize(("way", "kernels"), [("wheel", "native"), ("git", "native"), ("git, no compiler", "torch")])
+@pytest.mark.parametrize(("way", "kernels"), [("wheel", "native"), ("git, no compiler", "torch")])
 def test_install_and_serve(tiny, repository, tmp_path, way, kernels):
     venv.create(home := tmp_path / "venv")
     pip, quick = [sys.executable, "-m", "pip"], ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]

@@ -10,7 +10,7 @@ from splitfire.layers.rope import rope_table
 from splitfire.models import build_model
 
 from support.checkpoints import edit_json, oracle_logits, write_checkpoint
-from support.engines import TRITON_HALF, make_engine, make_kernels
+from support.engines import HAS_GPU, TRITON_HALF, make_engine, make_kernels
 from support.logits import PROMPT, assert_matches_transformers, every_logprob, on_ranks
 from support.ranks import LAYOUTS
 
@@ -46,15 +46,20 @@ def checkpoint(request, tmp_path_factory):
         ("torch", torch.bfloat16, 3e-2),  # float32 arithmetic, float16 KV
         ("native", torch.float32, 2e-4),
         ("native", torch.bfloat16, 3e-2),
-        ("triton", torch.float32, 2e-4),
     ],
 )
 def test_logits_match_transformers(checkpoint, name, dtype, tolerance):
+    engine = make_engine(checkpoint, make_kernels(name, dtype), step_tokens=70)
+    assert_matches_transformers(checkpoint, *every_logprob(engine), tolerance)
+
+
+# The interpreter is slow, so there it takes only the variants that ask something new of a kernel.
+@pytest.mark.parametrize("checkpoint", VARIANTS if HAS_GPU else ["qwen2", "qwen3", "granitemoe"], indirect=True)
+def test_logits_match_transformers_on_triton(checkpoint):
     config = read_model_config(checkpoint)
-    kernels = make_kernels(name, dtype, config.head_size, config.num_attention_heads // config.kv_heads)
-    work = (PROMPT[:72], 2) if name == "triton" else ()  # its interpreter is slow
+    kernels = make_kernels("triton", torch.float32, config.head_size, config.num_attention_heads // config.kv_heads)
     engine = make_engine(checkpoint, kernels, step_tokens=70)
-    assert_matches_transformers(checkpoint, *every_logprob(engine, *work), tolerance)
+    assert_matches_transformers(checkpoint, *every_logprob(engine, PROMPT[:72], 2), 2e-4)
 
 
 def test_logits_match_transformers_in_half_precision_on_triton(tiny):

@@ -18,12 +18,10 @@ from splitfire.gateway.options import with_ranks
 from splitfire.kv.spans import match, size_of
 from splitfire.parallel import groups
 from splitfire.parallel.calls import dial
-from splitfire.parallel.crew import Crew
 from splitfire.parallel.mesh import Mesh
 from splitfire.parallel.stages import cut_stages
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import WorkerOptions
-from splitfire.protocol.ranks import Holds, Place
 from splitfire.protocol.request import Request, Sampling, Sources
 from splitfire.protocol.wire import StrangerError
 
@@ -35,7 +33,6 @@ from support.large import write_large
 from support.logits import assert_matches_transformers, on_ranks
 from support.peers import on_network
 from support.ranks import LAYOUTS, ThreadLauncher, crew_of
-from support.servers import wait_for
 
 REQUEST = Request("a", prompt_of(150), 6, Sampling(1))
 
@@ -81,7 +78,9 @@ def test_a_layer_takes_two_all_reduces_even_with_a_shared_expert(layout, tmp_pat
     reduce, calls = groups._gloo_reduce, Counter()
     monkeypatch.setattr(groups, "_gloo_reduce", lambda group, x: calls.update([group.rank()]) or reduce(group, x))
     folder, _ = write_large(tmp_path, "kimi-k2.5-int4")
-    run(engine_on(folder, layout), [replace(REQUEST, max_tokens=1)])
+    engine = engine_on(folder, layout)
+    calls.clear()
+    run(engine, [replace(REQUEST, max_tokens=1)])
     assert calls[0] == 1 + 2 * read_model_config(folder).num_hidden_layers  # the first is the embedding's
 
 
@@ -199,19 +198,34 @@ def test_ranks_take_the_gpus_in_turn():
     assert places("cuda:1", 2, 1, 2, 1) == [("cuda:1", 2, False)]
     assert places("auto", 1, 0, 1, 2) == [("cuda:0", 2, True)] * 2
     assert places("auto", 0, 1, 2, 2) == [("cpu", 4, False)] * 2
+    with pytest.raises(SplitfireError, match="the last is cuda:7"):
+        places("cuda:7", 8, 0, 1, 2)
 
 
-def test_ranks_let_no_stranger_in_and_other_weights_end_the_worker():
-    causes = []
-    crew = Crew(ThreadLauncher([Place("cpu")] * 2), causes.append, lambda: ("ours", ""))
+def test_ranks_let_no_stranger_in():
+    crew = crew_of(2, ThreadLauncher)
     for address in (crew._listener.getsockname(), crew.callers[0]._address):
         with pytest.raises(StrangerError):
             dial(address, "a guess")
-    crew._compare(1, Holds(("ours", "")))
-    assert not causes
-    crew._take(1, Holds(("theirs", "")))
-    assert "rank 1 differ" in wait_for(lambda: causes)[0]
-    crew.dismiss()
+
+
+def test_other_weights_on_another_machine_are_refused(deep, monkeypatch):
+    monkeypatch.setattr("splitfire.engine.follower.machine_id", lambda: "another")
+    with pytest.raises(SplitfireError, match="rank 1 differ"):
+        engine_on(deep, Layout(pp=2))
+
+
+def test_no_rank_uses_a_graph_that_another_failed_to_capture(deep, monkeypatch):
+    kernels, failures = make_kernels("native", torch.float32), Counter()
+
+    def fail(forward):
+        failures["leader"] += 1
+        raise RuntimeError("no memory")
+
+    monkeypatch.setattr(kernels, "capture", fail)
+    monkeypatch.setattr(type(kernels), "capture", lambda *_: lambda: pytest.fail("a graph was replayed"))
+    assert_matches_transformers(deep, *on_ranks(deep, Layout(tp=2), kernels, count=8), 2e-4)
+    assert failures["leader"] == 3
 
 
 def test_another_machine_finds_a_hub_model_by_its_revision(real, tmp_path):

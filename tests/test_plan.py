@@ -5,19 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from splitfire import SplitfireError
-from splitfire.cli.main import app
 from splitfire.engine import placing
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import Seat, Start, WorkerOptions
 
+from support.plans import plan
+
 GIB = 1 << 30
-
-
-def plan(model, gpus, *flags):
-    return CliRunner().invoke(app, ["plan", str(model), "--gpus", gpus, *flags], catch_exceptions=False).stdout
 
 
 def test_kimi_fits_eight_h100s_only_with_stages(shared):

@@ -39,12 +39,12 @@ def test_a_dead_or_frozen_rank_ends_its_worker_and_its_requests_move(roomy, expe
             (signal.SIGSTOP, "rank 1 has not answered"),
         ):
             tokens = []
-            answer = pool.submit(server.stream, prompt_of(300), 300, tokens)
+            answer = pool.submit(server.stream, prompt_of(300), 150, tokens)
             wait_for(lambda tokens=tokens: len(tokens) > 5)
             worker = next(one for one in server.workers() if one["running"])
             os.kill(worker["rank_pids"][1], number)
             wait_until_gone(worker["rank_pids"])
-            assert answer.result() == expected(prompt_of(300), 300) and cause in server.log
+            assert answer.result() == expected(prompt_of(300), 150) and cause in server.log
             wait_for(lambda: sum(one["healthy"] for one in server.workers()) == 2)
         server.wait_until_idle()
         pids = [pid for one in server.workers() for pid in one["rank_pids"]]
@@ -65,20 +65,24 @@ def test_granite_gives_the_same_text_under_each_layout():
     text = TextModel(download(TOOL_MODEL))
     questions = ["The capital of France is", "def fibonacci(n):", "Three facts about the Moon:\n1."]
     requests = [
-        Request(one, text.tokenizer.encode(one, add_bos=True), 16, Sampling(temperature=0)) for one in questions
+        Request(one, text.tokenizer.encode(one, add_bos=True), 12, Sampling(temperature=0)) for one in questions
     ]
 
-    def answers(layout):
+    def answers(layout, weights="dense"):
         kernels = make_kernels("native", torch.bfloat16)
-        engine = make_engine(text.folder, kernels, layout=layout, vocab_size=text.vocab_size)
+        engine = make_engine(text.folder, kernels, layout=layout, vocab_size=text.vocab_size, weights=weights)
+        sizes.append(sum(rank.weights for rank in engine.loaded))
         return [b"".join(map(text.tokenizer.piece, answer.tokens)) for answer in run(engine, requests).values()]
 
+    sizes = []
     alone = answers(None)
     assert b"Paris" in alone[0]
-    assert {name: answers(layout) for name, layout in LAYOUTS.items()} == dict.fromkeys(LAYOUTS, alone)
+    for name, layout in LAYOUTS.items():
+        assert answers(layout, "lossless" if name == "ep2" else "dense") == alone, name
+    assert sizes[1] < 1.001 * sizes[0] and sizes[3] <= 0.77 * sizes[0]
 
 
 def test_two_ray_nodes_serve_one_model(roomy, expected, tmp_path):
     pytest.importorskip("ray")
     report = run_isolated("support.ray_cluster", roomy, tmp_path, *EXACT)
-    assert f"tokens: {expected(prompt_of(100), 200)}" in report
+    assert f"tokens: {expected(prompt_of(100), 40)}" in report

@@ -86,8 +86,11 @@ class Device:
         self._answers, self._step_s, self._host_s, self._accuracy = answers, step_s, host_s, accuracy
         self._done, self._rng = dict.fromkeys(answers, 0), random.Random(1)
 
-    def forward(self, step):
+    def begin(self, step):
         self.now_s += self._host_s
+        return step
+
+    def forward(self, step):
         return step
 
     def sample(self, step, masks):
@@ -129,7 +132,10 @@ def speedup(machine, rows, answer, accuracy=None):
         capacity = Capacity(20_000, 32, rows, 1 << 20, 2000, drafts, 256 if machine == "gpu" else 64)
         scheduler = Scheduler(capacity, b"", Speculator([suffix.Suffix()], head, {}, StepCost(prior)))
         grammars = SimpleNamespace(matchers={}, constrain=lambda rows: False)
-        engine, seen = Engine(scheduler, device, grammars, depth, lambda: device.now_s), {name: [] for name in answers}
+        engine, seen = (
+            Engine(scheduler, device, None, grammars, depth, lambda: device.now_s),
+            {name: [] for name in answers},
+        )
         for name, tokens in answers.items():
             engine.add(Request(name, TEXT, len(tokens), salt=name))
         while not scheduler.idle:

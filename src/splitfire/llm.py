@@ -81,6 +81,7 @@ class LLM:
         host_cache: str | int | None = None,
         disk_cache: str | os.PathLike[str] | None = None,
         disk_cache_size: str | int | None = None,
+        weights: str = "auto",
         tp: int | None = None,
         pp: int | None = None,
         ep: int | None = None,
@@ -88,7 +89,7 @@ class LLM:
         name, head = os.fspath(model), None if draft is None else os.fspath(draft)
         tiers = tier_options(host_cache, None if disk_cache is None else os.fspath(disk_cache), disk_cache_size)
         options = with_ranks(
-            worker_options(device, dtype, context, kv_memory, speculate, head, tiers=tiers), tp, pp, ep
+            worker_options(device, dtype, context, kv_memory, speculate, head, tiers=tiers, weights=weights), tp, pp, ep
         )
         supervisor, self._loop = Supervisor(["both"]), asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="splitfire", daemon=True).start()

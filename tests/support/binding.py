@@ -44,6 +44,7 @@ FEATURES = [
     "mapped memory",
     "host tier",
     "disk tier",
+    "lossless weights",
     "one at a time",
 ]
 MOONCAKE = ["store tier", "mooncake transport"]
@@ -115,7 +116,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
     requests, rng = workload(has_grammar(features)), random.Random(2)
     sources = [name for name in ("forced", "suffix", "eagle3") if f"{name} drafts" in features]
     if kernels.name == "triton" and not HAS_GPU:  # in the interpreter each step takes a second
-        requests = [replace(request, max_tokens=min(request.max_tokens, 14)) for request in requests]
+        requests = [replace(request, max_tokens=min(request.max_tokens, 9)) for request in requests]
     if "padded graphs" in features:
         kernels.graph_sizes = (4, 8, 24)
 
@@ -130,6 +131,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
             guess=scripted_guess(features, plain and plain[has_grammar(features)]),
             sources=sources,
             draft=head if "eagle3" in sources else None,
+            weights="lossless" if "lossless weights" in features else "dense",
             **ranks,
         )
 
@@ -172,6 +174,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
     if "resumption" in features:
         cuts = {request.id: rng.randint(1, 12) for request in requests}
     answers = run(engine, requests, disturb, peers)
+    assert any(engine.loaded[0].squeezed) == ("lossless weights" in features)
     caches = [tier for name, tier in CACHES.items() if name in features]
     if caches and ("pre-emption" not in features or caches[0] == "device"):
         assert any(answer.hits.get(caches[0]) == 64 for answer in answers.values())

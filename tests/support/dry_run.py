@@ -31,6 +31,7 @@ from splitfire.engine.sampler import Masks
 from splitfire.kernels.gpu.kernels import GpuKernels
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model, eagle
+from splitfire.parallel.mesh import Mesh
 from splitfire.protocol.messages import WorkerOptions
 from splitfire.protocol.request import Request, Sampling
 from splitfire.scheduler.scheduler import Scheduler
@@ -106,6 +107,10 @@ def run_traffic(runner, capacity, vocab):
     return steps
 
 
+def pretend_squeeze(weights, words, bases):
+    return [torch.empty(len(words), dtype=dtype, device="meta") for dtype in (torch.int64, torch.int32, weights.dtype)]
+
+
 def add_head(model):
     stored = {"midlayer.hidden_norm.weight": None, "d2t": Stored((32000,), "I64", torch.zeros(32000))}
     eagle.draft_files, eagle.open_tensors = lambda folder: [], lambda files: contextlib.nullcontext(stored)
@@ -113,7 +118,7 @@ def add_head(model):
     model.head.target_ids = model.head.target_ids.to("meta")
 
 
-def main(architecture, family, dtype, heads, kv_heads, head_size):
+def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
     compile_instead_of_launching(int(architecture))
     runner_module.Download = lambda device, tensors: None
     runner_module.Launched.outcomes = pretend_outcomes
@@ -149,16 +154,23 @@ def main(architecture, family, dtype, heads, kv_heads, head_size):
         )
     kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), head_size, heads // kv_heads)
     kernels.processors = 132
-    model = build_model(Builder(kernels), config)
+    mesh, ring, layers = Mesh(), None, None
+    if option == "ranks":  # the second group of experts, in the last of two stages
+        mesh, layers = Mesh(1, 2, 2, all_gather=lambda own: torch.stack([own, own])), range(1, 2)
+        ring = SimpleNamespace(send=lambda *_: None, receive=lambda *kinds: [kernels.allocate(*one) for one in kinds])
+        config = replace(config, num_local_experts=34, n_group=2, topk_group=1)
+        Mesh.all_agree = lambda *_: True
+    kernels.squeeze = pretend_squeeze
+    model = build_model(Builder(kernels, mesh, lossless=option == "lossless"), config, layers)
     if family == "llama":
         add_head(model)
-    plan = plan_memory([model], Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), [80 << 30])
-    (budget,) = plan.stages
     with Memory() as memory:
         for weight in model.weights + (model.head.weights if model.head else []):
             weight.load(lambda piece: torch.empty(piece.own_shape, dtype=piece.dtype, device="meta"))
         weights = memory.total
-        runner = runner_module.Runner(model, plan.capacity, vocab)
+        plan = plan_memory([model], Tuning(256, 8192, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), [80 << 30])
+        (budget,) = plan.stages
+        runner = runner_module.Runner(model, plan.capacity, vocab, ring)
         resident = memory.peak = memory.total
         warm_up(runner, plan.capacity, model.tile_tokens[1])
         when_ready = len(compiled)

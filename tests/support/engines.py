@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
+from msgspec.structs import replace
 
+from splitfire.checkpoint.config import read_model_config
+from splitfire.engine.assemble import assemble, order_to_settle
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.build import build_engine
-from splitfire.engine.memory import Tuning, plan_memory
-from splitfire.engine.startup import lead_engine, order_to_settle
+from splitfire.engine.memory import Tuning
 from splitfire.kernels.cpu.kernels import CpuKernels
 from splitfire.kernels.cpu.library import usable_builds
 from splitfire.kernels.reference import Kernels
@@ -67,20 +68,24 @@ def make_engine(
     layout=None,
     crew=None,
     vocab_size=VOCAB,
+    weights="dense",
+    free=1 << 40,
 ):
     """`guess` scripts drafts. `sources` names real drafters, which here find that every draft pays."""
     dtype, layout = str(kernels.weight_dtype).removeprefix("torch."), layout or Layout()
-    start = Start(str(folder), vocab_size, [EOS], WorkerOptions(dtype=dtype, draft=draft and str(draft)))
-    stages = (blueprint := Blueprint.read(start, kernels)).stages(layout)
-    options = WorkerOptions(kv_bytes=layout.width * sum(stage.kv_spec.bytes_for(kv_tokens) for stage in stages))
-    tuning = Tuning(slots, step_tokens, depth, 4 if guess or sources else 0)
-    capacity = plan_memory(stages, tuning, options, [1 << 40] * layout.pp).capacity
-    if layout.ranks == 1:
-        engine = build_engine(blueprint.whole, start, capacity, depth)
-    else:
+    options = WorkerOptions(dtype=dtype, draft=draft and str(draft), weights=weights)
+    blueprint = Blueprint(read_model_config(folder), kernels, options.draft)
+    kv_bytes = layout.width * sum(stage.kv_spec.bytes_for(kv_tokens) for stage in blueprint.stages(layout))
+    start = Start(str(folder), vocab_size, [EOS], replace(options, kv_bytes=kv_bytes))
+    if layout.ranks > 1:
         order_to_settle(crew := crew or crew_of(layout.ranks, device=kernels.device.type), start)
         assert {placed.kernels.split(",")[0] for placed in crew.replies(Placed)} == {kernels.name.split(",")[0]}
-        engine = lead_engine(crew, layout, blueprint, stages, start, capacity, depth)
+    tuning, ranks = (
+        Tuning(slots, step_tokens, depth, 4 if guess or sources else 0),
+        [Placed("", "", free)] * layout.ranks,
+    )
+    engine, loaded = assemble(start, blueprint, layout, tuning, ranks, crew, lambda: ("the leader's", ""))
+    engine.loaded = loaded
     engine.scheduler.space = b"test"
     engine.pager, matchers = None, engine.grammars.matchers
     host = [source for source in (Forced(matchers), Suffix()) if source.name in sources]

@@ -27,8 +27,8 @@ def assert_matches_transformers(folder, tokens, logprobs, tolerance):
     torch.testing.assert_close(logprobs, expected[:, :VOCAB], atol=tolerance, rtol=0)
 
 
-def on_ranks(checkpoint, layout, kernels=None):
+def on_ranks(checkpoint, layout, kernels=None, count=4):
     crew = crew_of(layout.ranks, ThreadLauncher)
     return every_logprob(
-        make_engine(checkpoint, kernels or make_kernels("torch", torch.float64), layout=layout, crew=crew)
+        make_engine(checkpoint, kernels or make_kernels("torch", torch.float64), layout=layout, crew=crew), count=count
     )

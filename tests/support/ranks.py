@@ -30,6 +30,6 @@ def _lost(cause):
 @cache
 def crew_of(ranks, launcher=LocalLauncher, name="", device="cpu"):
     """Two engines that are in use at the same time need crews of different names."""
-    crew = Crew(launcher([Place(device, ranks, threads=1, crowded=device != "cpu")] * ranks), _lost, None)
+    crew = Crew(launcher([Place(device, ranks, threads=1, crowded=device != "cpu")] * ranks), _lost)
     atexit.register(crew.dismiss)
     return crew

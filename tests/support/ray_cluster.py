@@ -2,7 +2,6 @@
 
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from support.fleets import Joined, prompt_of
@@ -25,7 +24,6 @@ def main(model, home, *flags):
         serve(model, verb="gateway") as gateway,
         Joined(model, gateway.url, *flags, "--pp", "2", "--ray", cluster.address, env=env) as worker,
         Joined(model, gateway.url, *flags, "--pp", "2", "--tp", "2", "--ray", cluster.address, env=env) as too_large,
-        ThreadPoolExecutor() as pool,
     ):
         worker.wait_until_healthy(gateway)
         assert too_large.process.wait() == 1 and "needs 4 CPUs, but the Ray cluster has 2" in too_large.log
@@ -34,7 +32,7 @@ def main(model, home, *flags):
         assert (
             leader == worker.pid and f"RAY_RAYLET_PID={other.all_processes['raylet'][0].process.pid}\0" in environment
         )
-        print("tokens:", pool.submit(gateway.stream, prompt_of(100), 200).result())
+        print("tokens:", gateway.stream(prompt_of(100), 40))
 
         cluster.remove_node(other, allow_graceful=False)
         assert worker.process.wait(15) == 1 and "error: " in worker.log

@@ -33,7 +33,7 @@ def default_taps(target: ModelConfig) -> tuple[int, ...]:
 
 def draft_files(folder: Path) -> list[Path]:
     legacy = folder / "pytorch_model.bin"
-    return [legacy] if legacy.is_file() and not any(folder.glob("*.safetensors")) else weight_files(folder)
+    return [legacy] if legacy.is_file() and not any(folder.glob("*.safetensors*")) else weight_files(folder)
 
 
 def read_draft_config(folder: Path, target: ModelConfig) -> DraftConfig:

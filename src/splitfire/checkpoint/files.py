@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from splitfire.checkpoint.manifest import SUFFIX, is_bundle, read_manifest
 from splitfire.errors import SplitfireError
 
 T = TypeVar("T")
@@ -59,11 +60,16 @@ def indexed_shards(folder: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").is_file():
+    """In a bundle they are the coded ones."""
+    suffix = SUFFIX if is_bundle(folder) else ""
+    if (single := folder / f"model.safetensors{suffix}").is_file():
         return [single]
-    paths = [folder / name for name in indexed_shards(folder)] or sorted(folder.glob("*.safetensors"))
+    paths = [folder / (name + suffix) for name in indexed_shards(folder)]
+    paths = paths or sorted(folder.glob(f"*.safetensors{suffix}"))
+    if not suffix and not any(path.exists() for path in paths) and any(folder.glob(f"*{SUFFIX}")):
+        read_manifest(folder)  # which says that it is missing
     if not paths:
-        raise SplitfireError(f"{folder} has no .safetensors weights, and other formats are not read")
+        raise SplitfireError(f"{folder} has no .safetensors{suffix} weights, and other formats are not read")
     for path in paths:
         if not path.is_file():
             raise SplitfireError(f"the weight shard {path.name} is missing from {folder}")

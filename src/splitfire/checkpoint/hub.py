@@ -9,6 +9,7 @@ from pathlib import Path
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import draft_files
 from splitfire.checkpoint.files import INDEX, indexed_shards, weight_files
+from splitfire.checkpoint.manifest import MANIFEST, SUFFIX, check_copies, is_bundle
 from splitfire.checkpoint.vocabulary import tokenizer_file
 from splitfire.errors import SplitfireError, first_line
 
@@ -27,26 +28,30 @@ _SMALL_FILES = [
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     INDEX,
+    MANIFEST,
 ]
 
 
 def locate(model: str) -> Path:
-    return _folder(model) or _cached(model, _model_files) or _download(model)
+    return _checked(_folder(model) or _cached(model, _model_files) or _download(model))
 
 
 def locate_text(model: str) -> Path:
     """For a gateway, whose machine may have no room for the weights."""
-    return _folder(model) or _cached(model, _text_files) or _fetch(model, _SMALL_FILES)
+    return _checked(_folder(model) or _cached(model, _text_files) or _fetch(model, _SMALL_FILES))
 
 
 def locate_draft(draft: str) -> Path:
-    if folder := _folder(draft) or _cached(draft, draft_files):
-        return folder
-    log.info("Downloading %s", draft)
-    folder = _fetch(draft, ["config.json", "model.safetensors", INDEX])
-    if (folder / "model.safetensors").exists():
-        return folder
-    return _fetch(draft, indexed_shards(folder) or ["pytorch_model.bin"])
+    if not (folder := _folder(draft) or _cached(draft, draft_files)):
+        log.info("Downloading %s", draft)
+        folder = _fetch_weights(draft, _fetch(draft, ["config.json", INDEX, MANIFEST]))
+    check_copies(folder, ["config.json", INDEX])
+    return folder
+
+
+def locate_everything(name: str) -> Path:
+    """With the files that serving has no use for."""
+    return _folder(name) or _fetch(name, ["*"])
 
 
 def locate_config(model: str) -> Path:
@@ -63,9 +68,12 @@ def locate_copy(folder: Path) -> Path:
     if not (cached := _SNAPSHOT.search(folder.as_posix())):
         raise SplitfireError(f"there is no folder {folder}: every machine needs the model at the same path")
     name, revision = cached[1].replace("--", "/"), cached[2]
-    if ((found := _fetch(name, [*_SMALL_FILES, "model.safetensors"], revision)) / "model.safetensors").exists():
-        return found
-    return _fetch(name, indexed_shards(found) or ["pytorch_model.bin"], revision)
+    return _fetch_weights(name, _fetch(name, _SMALL_FILES, revision), revision)
+
+
+def _checked(folder: Path) -> Path:
+    check_copies(folder, _SMALL_FILES)
+    return folder
 
 
 def _folder(name: str) -> Path | None:
@@ -103,7 +111,14 @@ def _download(name: str) -> Path:
     log.info("Downloading %s", name)
     folder = _fetch(name, _SMALL_FILES)
     read_model_config(folder)  # refuse an unsupported model before fetching its weights
-    return _fetch(name, indexed_shards(folder) or ["model.safetensors"])
+    return _fetch_weights(name, folder, legacy=False)
+
+
+def _fetch_weights(name: str, folder: Path, revision: str | None = None, *, legacy: bool = True) -> Path:
+    """`folder` has the small files. With `legacy`, the weights may be in the form that some draft heads have."""
+    shards = [shard + SUFFIX * is_bundle(folder) for shard in indexed_shards(folder) or ["model.safetensors"]]
+    folder = _fetch(name, shards, revision)
+    return _fetch(name, ["pytorch_model.bin"], revision) if legacy and not (folder / shards[0]).exists() else folder
 
 
 def _fetch(name: str, files: list[str], revision: str | None = None) -> Path:

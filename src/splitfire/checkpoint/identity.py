@@ -12,6 +12,7 @@ import msgspec
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import draft_files
 from splitfire.checkpoint.files import read_text, weight_files
+from splitfire.checkpoint.manifest import SUFFIX, entry_of
 from splitfire.checkpoint.vocabulary import tokenizer_file
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -19,17 +20,22 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 def fingerprint(folder: Path) -> str:
     """A digest of the config and the weights. It reads every byte the first time that it meets a local folder."""
-    digests = sorted(_file_digest(path.resolve()) for path in weight_files(folder))
+    digests = sorted(map(_content_digest, weight_files(folder)))
     return hashlib.sha256(msgspec.json.encode([read_model_config(folder), digests], order="sorted")).hexdigest()
 
 
 def draft_fingerprint(folder: Path) -> str:
     files = [folder / "config.json", *draft_files(folder)]
-    return hashlib.sha256("".join(_file_digest(path.resolve()) for path in files).encode()).hexdigest()
+    return hashlib.sha256("".join(map(_content_digest, files)).encode()).hexdigest()
 
 
 def tokenizer_fingerprint(folder: Path) -> str:
     return hashlib.sha256(read_text(tokenizer_file(folder)).encode()).hexdigest()
+
+
+def _content_digest(path: Path) -> str:
+    """A bundle has the identity of the model that it was made from."""
+    return entry_of(path).sha256 if path.suffix == SUFFIX else _file_digest(path.resolve())
 
 
 def _file_digest(path: Path) -> str:

@@ -30,6 +30,7 @@ def chat(
     kv_memory: flags.KvMemory = None,
     speculate: flags.Speculate = "auto",
     draft: flags.Draft = None,
+    weights: flags.Weights = "auto",
 ) -> None:
     """Talk to a model in the terminal. /clear starts again, Ctrl-C stops an answer and Ctrl-D leaves."""
     options: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens}
@@ -40,7 +41,14 @@ def chat(
     from splitfire.llm import LLM
 
     with LLM(
-        model, context=context, device=device, dtype=dtype, kv_memory=kv_memory, speculate=speculate, draft=draft
+        model,
+        context=context,
+        device=device,
+        dtype=dtype,
+        kv_memory=kv_memory,
+        speculate=speculate,
+        draft=draft,
+        weights=weights,
     ) as llm:
         _converse(partial(llm.stream, **options), opening)
 

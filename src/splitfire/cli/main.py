@@ -6,6 +6,7 @@ import sys
 import typer
 
 from splitfire.cli.chat import chat
+from splitfire.cli.compress import compress, decompress
 from splitfire.cli.gateway import gateway
 from splitfire.cli.plan import plan
 from splitfire.cli.serve import serve
@@ -24,6 +25,8 @@ app.command()(gateway)
 app.command()(worker)
 app.command()(chat)
 app.command()(plan)
+app.command()(compress)
+app.command()(decompress)
 app.command()(train_draft)
 
 

@@ -30,9 +30,13 @@ def plan(
     dtype: flags.Dtype = "auto",
     draft: flags.Draft = None,
     step_tokens: flags.StepTokens = None,
+    weights: flags.Weights = "auto",
 ) -> None:
     """Compare the ways to divide a model among GPUs. It needs only the config: no weights, and no GPU."""
-    (count, size), options = _read_gpus(gpus), worker_options("cuda", dtype, context, None, "auto", draft, step_tokens)
+    (count, size), options = (
+        _read_gpus(gpus),
+        worker_options("cuda", dtype, context, None, "auto", draft, step_tokens, weights=weights),
+    )
 
     from splitfire.checkpoint.config import model_config
     from splitfire.checkpoint.files import read_json
@@ -70,10 +74,11 @@ def _read_gpus(text: str) -> tuple[int, int]:
 
 def _describe(option: "Option") -> dict[str, Any]:
     weights, overhead, kv = option.totals()
-    about = asdict(option.layout) | {"flags": str(option.layout), "fits": bool(option.plan)}
+    about = asdict(option.layout) | {"flags": option.flags, "fits": bool(option.plan)}
     about |= {"kv_bytes": kv, "kv_tokens": option.tokens}
     if not option.plan:
         return about | {"problem": option.problem}
+    about |= {"weights": "lossless" if option.lossless else "dense"}
     about |= {"weights_bytes": weights, "overhead_bytes": overhead, "context": option.plan.capacity.context}
     return about | {"stage_layers": option.layers, "stage_imbalance": round(option.imbalance, 4)}
 
@@ -82,7 +87,7 @@ def _print_table(compared: list["Option"], best: "Option | None", title: str) ->
     rows = [["", "Layout", "Weights", "Overhead", "KV", "KV tokens", "Imbalance", "Layers in each stage"]]
     for option in filter(lambda one: one.plan, compared):
         sizes = *map(format_size, option.totals()), f"{option.tokens:,}", f"{option.imbalance:.0%}"
-        rows.append(["*" * (option is best), str(option.layout), *sizes, " ".join(map(str, option.layers))])
+        rows.append(["*" * (option is best), option.flags, *sizes, " ".join(map(str, option.layers))])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     print(title, end="\n\n")
     for row in rows if best else ():
@@ -92,4 +97,4 @@ def _print_table(compared: list["Option"], best: "Option | None", title: str) ->
         if not option.plan:
             print(f"   {option.layout}: {option.problem}")
     if best:
-        print(f"\nRecommended: {best.layout}")
+        print(f"\nRecommended: {best.flags}")

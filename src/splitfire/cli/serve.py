@@ -39,6 +39,7 @@ def serve(
     mooncake_ssd: flags.MooncakeSsd = None,
     speculate: flags.Speculate = "auto",
     draft: flags.Draft = None,
+    weights: flags.Weights = "auto",
     step_tokens: flags.StepTokens = None,
     tp: flags.Tp = None,
     pp: flags.Pp = None,
@@ -50,7 +51,9 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs, with workers on this machine."""
     tiers = tier_options(host_cache, disk_cache, disk_cache_size, mooncake_store, mooncake_memory, mooncake_ssd)
-    options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport, tiers)
+    options = worker_options(
+        device, dtype, context, kv_memory, speculate, draft, step_tokens, transport, tiers, weights
+    )
     options = with_ranks(options, tp, pp, ep, ray)
     roles = _roles(workers, prefill, decode)
     flags.check_not_blank("--api-key", api_key)

@@ -38,6 +38,7 @@ def worker(
     mooncake_ssd: flags.MooncakeSsd = None,
     speculate: flags.Speculate = "auto",
     draft: flags.Draft = None,
+    weights: flags.Weights = "auto",
     step_tokens: flags.StepTokens = None,
     tp: flags.Tp = None,
     pp: flags.Pp = None,
@@ -46,7 +47,9 @@ def worker(
 ) -> None:
     """Run a model for a gateway. SIGTERM moves its requests to other workers, and then it leaves."""
     tiers = tier_options(host_cache, disk_cache, disk_cache_size, mooncake_store, mooncake_memory, mooncake_ssd)
-    options = worker_options(device, dtype, context, kv_memory, speculate, draft, step_tokens, transport, tiers)
+    options = worker_options(
+        device, dtype, context, kv_memory, speculate, draft, step_tokens, transport, tiers, weights
+    )
     options = with_ranks(options, tp, pp, ep, ray)
     if role not in get_args(Role):
         raise SplitfireError(f"--role {role!r} is unknown: use prefill, decode or both")

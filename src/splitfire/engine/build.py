@@ -1,23 +1,29 @@
 """Puts an engine together: load its weights, give it a scheduler, and warm it up."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch._C._distributed_c10d import Store
 
 from splitfire.checkpoint.files import weight_files
+from splitfire.engine.blueprint import Blueprint
 from splitfire.engine.grammar import Grammars
-from splitfire.engine.host import machine_id
+from splitfire.engine.host import free_bytes, machine_id
 from splitfire.engine.loop import Engine
-from splitfire.engine.memory import Tuning
+from splitfire.engine.memory import NCCL_RESERVE, Tuning
+from splitfire.engine.orders import Load
 from splitfire.engine.runner import Runner
-from splitfire.errors import SplitfireError
+from splitfire.errors import SplitfireError, first_line
 from splitfire.kernels.reference import Kernels
 from splitfire.kv.pages import WorkerPages
 from splitfire.models.decoder import Decoder
+from splitfire.parallel.groups import Ring, connect, try_links
 from splitfire.protocol.messages import Start, WorkerOptions
+from splitfire.protocol.ranks import Loaded
 from splitfire.protocol.request import Request
 from splitfire.scheduler.drafter import Draft, Drafter
 from splitfire.scheduler.scheduler import Capacity, Scheduler
@@ -29,6 +35,8 @@ from splitfire.speculate.forced import Forced
 from splitfire.speculate.speculator import Speculator
 from splitfire.speculate.suffix import Suffix
 from splitfire.weights.loader import load_weights
+from splitfire.weights.lossless import Lossless
+from splitfire.weights.quantized import Quantized
 
 _MOST_DRAFTS = 15
 _CPU_STEP_WORK = 2e11  # weight bytes times tokens: a few seconds, however large the model
@@ -44,15 +52,40 @@ def default_tuning(whole: Decoder, options: WorkerOptions) -> Tuning:
     return Tuning(slots=64, step_tokens=options.step_tokens or min(max(tokens, 96), 576), depth=1, drafts=drafts)
 
 
-def load_model(model: Decoder, folder: Path, *, quiet: bool) -> None:
+def load_model(model: Decoder, folder: Path, *, quiet: bool) -> Loaded:
+    planned = model.weight_bytes
     if model.head:  # first, since it is the quicker to show that it does not fit
         model.head.load(quiet=quiet)
     load_weights(model.weights, weight_files(folder), quiet=quiet)
+    weights = [*model.weights, *(model.head.weights if model.head else ())]
+    lossless = [one for one in weights if isinstance(one, Lossless)]
+    squeezed = sum(one.nbytes for one in lossless), sum(one.dense_bytes for one in lossless)
+    quantized = sum(one.nbytes for one in weights if isinstance(one, Quantized))
+    return Loaded(model.weight_bytes, squeezed, quantized, model.weight_bytes - planned)
+
+
+def load_rank(
+    blueprint: Blueprint, order: Load, rank: int, store: Store, host: str, folder: Path, *, quiet: bool
+) -> tuple[Decoder, Ring | None, Loaded]:
+    """One of several. `host` is its address."""
+    device, layout, stage = blueprint.kernels.device, order.layout, order.layout.stage_of(rank)
+    alone = device.type == "cuda" and "NCCL_HOSTID" not in os.environ  # or other ranks' memory would count too
+    before = free_bytes(device)
+    try:
+        mesh, ring = connect(store, order.name, layout, rank, device, host)
+        try_links(mesh, ring, stage == layout.pp - 1, device)
+    except RuntimeError as error:
+        raise SplitfireError(f"the ranks cannot reach each other: {first_line(error)}") from None
+    for_links = max(0, before - free_bytes(device) - NCCL_RESERVE) if alone else 0
+    model = blueprint.build(mesh, range(*order.cuts[stage : stage + 2]))
+    loaded = load_model(model, folder, quiet=quiet)
+    loaded.unplanned += for_links
+    return model, ring, loaded
 
 
 def build_engine(model: Decoder, start: Start, capacity: Capacity, depth: int) -> Engine:
-    """On a single rank."""
-    load_model(model, Path(start.folder), quiet=start.seat.share[0] > 0)  # one bar for a machine
+    """For a caller that has made a whole model, and planned its memory."""
+    load_model(model, Path(start.folder), quiet=False)
     runner = Runner(model, capacity, start.vocab_size)
     return engine_around(runner, WorkerPages(runner.memory, machine_id()), start, capacity, depth)
 

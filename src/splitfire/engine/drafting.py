@@ -26,8 +26,8 @@ class Drafting:
     ) -> None:
         layer, (rows, context), device = head.config.layer, slots.tokens.shape, kernels.device
         cos_sin = rope_table(layer.rope, layer.rope_size, context, device)
-        self._absorb = Graphs(kernels, partial(head.absorb, cache=cache, cos_sin=cos_sin))
-        self._forward = Graphs(kernels, partial(head.forward, cache=cache, cos_sin=cos_sin))
+        self._absorb = Graphs(kernels, head.mesh, partial(head.absorb, cache=cache, cos_sin=cos_sin))
+        self._forward = Graphs(kernels, head.mesh, partial(head.forward, cache=cache, cos_sin=cos_sin))
         self._head = head
         self._kernels = kernels
         self._slots = slots

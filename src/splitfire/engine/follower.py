@@ -1,7 +1,6 @@
 """A rank other than the leader: it carries out orders."""
 
 import gc
-import threading
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -10,19 +9,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from splitfire.checkpoint.hub import locate_copy
-from splitfire.checkpoint.identity import draft_fingerprint, fingerprint
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.build import load_model, reserve_step, within_memory
+from splitfire.engine.build import load_rank, reserve_step, within_memory
 from splitfire.engine.host import machine_id, settle
+from splitfire.engine.identify import Digests
 from splitfire.engine.memory import step_bytes
-from splitfire.engine.orders import Begin, Build, CatchUp, Order, Pass, RunForward, Sample, Settle
+from splitfire.engine.orders import Allocate, Begin, CatchUp, Load, Order, Pass, RunForward, Sample, Settle
 from splitfire.engine.runner import Begun, Runner
 from splitfire.engine.sampler import Masks
 from splitfire.engine.stage import Stage
 from splitfire.kv.shard import Shard
-from splitfire.parallel.groups import Rendezvous, connect, prepare_nccl
-from splitfire.protocol.ranks import Built, Holds, Placed, ToLeader
+from splitfire.parallel.groups import Rendezvous, prepare_nccl
+from splitfire.protocol.ranks import Allocated, Loaded, Placed, ToLeader
 from splitfire.protocol.request import Request
+from splitfire.scheduler.scheduler import Capacity
 from splitfire.sockets import is_loopback
 
 
@@ -52,38 +52,39 @@ class Follower:
                 self._runner.catch_up()
             case Settle():
                 self._tell(self._settle(order))
-            case Build():
-                with within_memory():
-                    self._build(order)
-                self._tell(Built())
+            case Load():
+                self._tell(self._load(order))
+            case Allocate(capacity):
+                self._allocate(capacity)
+                self._tell(Allocated())
 
     def _settle(self, order: Settle) -> Placed:
         start, draft = order.start, order.start.options.draft
         options = replace(start.options, draft=draft and str(locate_copy(Path(draft))))
         self._start = start = replace(start, folder=str(locate_copy(Path(start.folder))), options=options)
-        if machine_id() != order.leaders_machine:
-            threading.Thread(target=self._identify, name="identify", daemon=True).start()
+        self._digests = Digests.of(start) if machine_id() != order.leaders_machine else None
         prepare_nccl(self._host, self._rank, order.place.crowded)
         self._kernels, placed = settle(start, order.place)
         return placed
 
-    def _identify(self) -> None:
-        draft = self._start.options.draft
-        self._tell(Holds((fingerprint(Path(self._start.folder)), draft_fingerprint(Path(draft)) if draft else "")))
+    @within_memory()
+    def _load(self, order: Load) -> Loaded:
+        self._kernels.graph_sizes, folder = order.graph_sizes, Path(self._start.folder)
+        blueprint = Blueprint.read(self._start, self._kernels, lossless=order.lossless)
+        self._model, self._ring, loaded = load_rank(
+            blueprint, order, self._rank, self._rendezvous, self._host, folder, quiet=True
+        )
+        return replace(loaded, digests=self._digests and self._digests.of_weights())
 
-    def _build(self, order: Build) -> None:
-        kernels, stage = self._kernels, order.layout.stage_of(self._rank)
-        kernels.graph_sizes = order.graph_sizes
-        mesh, ring = connect(self._rendezvous, order.name, order.layout, self._rank, kernels.device, self._host)
-        model = Blueprint.read(self._start, kernels).build(mesh, range(*order.cuts[stage : stage + 2]))
-        load_model(model, Path(self._start.folder), quiet=True)
+    @within_memory()
+    def _allocate(self, capacity: Capacity) -> None:
         self._begun.clear()
-        if ring and not model.is_last:
-            self._stage = Stage(model, order.capacity, ring)
+        if self._ring and not self._model.is_last:
+            self._stage = Stage(self._model, capacity, self._ring)
             memory = self._stage.memory
         else:
-            self._runner = Runner(model, order.capacity, self._start.vocab_size, ring)
+            self._runner = Runner(self._model, capacity, self._start.vocab_size, self._ring)
             memory = self._runner.memory
-        reserve_step(kernels, step_bytes(model, order.capacity))
+        reserve_step(self._kernels, step_bytes(self._model, capacity))
         self.shard = Shard(memory, machine_id(), None if is_loopback(self._host) else self._host)
         gc.freeze()

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -15,6 +16,12 @@ class Digests:
     def __init__(self, start: Future[Start]) -> None:
         self._digests: Future[dict[str, str]] = Future()
         threading.Thread(target=self._hash, args=[start], name="identify", daemon=True).start()
+
+    @classmethod
+    def of(cls, start: Start) -> Self:
+        started: Future[Start] = Future()
+        started.set_result(start)
+        return cls(started)
 
     def complete(self, identity: Identity, *, wait: bool = False) -> Identity:
         """The identity with its digests filled in, or as it is if they are not known."""

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass
 from ipaddress import ip_address
 from queue import SimpleQueue
@@ -37,9 +36,7 @@ class Addresses:
 def run_worker(start: Start, addresses: Addresses) -> None:
     """Returns once it has drained."""
     name, secret = "{}:{}".format(*addresses.gateway), start.seat.secret or ""
-    started: Future[Start] = Future()
-    started.set_result(start)
-    digests = Digests(started)
+    digests = Digests.of(start)
     try:
         with contextlib.suppress(OSError):  # a wrong secret shows before the model loads
             _connect(addresses.gateway, secret).socket.close()

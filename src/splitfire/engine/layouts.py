@@ -8,7 +8,7 @@ from splitfire.checkpoint.config import ModelConfig
 from splitfire.engine.blueprint import Blueprint
 from splitfire.engine.build import default_tuning
 from splitfire.engine.host import CUDA_CONTEXT_BYTES
-from splitfire.engine.memory import MemoryPlan, plan_memory
+from splitfire.engine.memory import MemoryPlan
 from splitfire.errors import SplitfireError
 from splitfire.kernels.choose import choose_dtype
 from splitfire.kernels.gpu.shapes import GpuShapes
@@ -25,11 +25,16 @@ class Option:
     plan: MemoryPlan | None = None
     layers: tuple[int, ...] = ()  # in each stage
     imbalance: float = 0.0  # how much dearer the dearest stage is than the cheapest
+    lossless: bool = False
     problem: str = ""  # why there is no plan
 
     @property
     def tokens(self) -> int:
         return self.plan.capacity.pages * self.plan.capacity.page_size if self.plan else 0
+
+    @property
+    def flags(self) -> str:
+        return f"{self.layout}{' --weights lossless' * self.lossless}"
 
     def totals(self) -> tuple[int, int, int]:
         """The bytes of weights, overhead and KV on all GPUs together."""
@@ -47,13 +52,16 @@ def compare_layouts(config: ModelConfig, options: WorkerOptions, gpus: int, gpu_
         for ep in sorted({1, width if config.num_local_experts > 1 else 1}):
             layout = Layout(width, gpus // width, ep)
             try:
-                stages = blueprint.stages(layout)
-                plan = plan_memory(stages, tuning, options, [gpu_bytes - CUDA_CONTEXT_BYTES] * len(stages))
+                fitted, stages, plan = blueprint.fit(
+                    layout, tuning, options, [gpu_bytes - CUDA_CONTEXT_BYTES] * layout.pp
+                )
             except SplitfireError as error:
                 compared.append(Option(layout, problem=str(error)))
                 continue
             costs = [sum(stage.layer_costs()) for stage in stages]
-            compared.append(Option(layout, plan, tuple(len(s.layers) for s in stages), max(costs) / min(costs) - 1))
+            compared.append(
+                Option(layout, plan, tuple(len(s.layers) for s in stages), max(costs) / min(costs) - 1, fitted.lossless)
+            )
     return compared
 
 

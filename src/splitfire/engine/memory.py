@@ -12,8 +12,12 @@ from splitfire.scheduler.scheduler import Capacity
 from splitfire.sizes import format_size
 
 _GPU_RESERVE = 1 << 30  # for cuBLAS, graphs, loaded kernels and the allocator's fragments
-_NCCL_RESERVE = 1 << 29  # its kernels and buffers
+NCCL_RESERVE = 1 << 29  # its kernels and buffers
 _HOST_KV_BYTES = 4 << 30
+
+
+class NoRoomError(SplitfireError):
+    """Smaller weights might help."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,13 @@ class MemoryPlan:
     stages: list[Budget]  # of each one's every rank
 
 
-def plan_memory(stages: Sequence[Decoder], tuning: Tuning, options: WorkerOptions, free: Sequence[int]) -> MemoryPlan:
-    """`free` is the least that any rank of each stage may take. Every rank has its part of every page."""
+def plan_memory(
+    stages: Sequence[Decoder], tuning: Tuning, options: WorkerOptions, free: Sequence[int], names: Sequence[str] = ()
+) -> MemoryPlan:
+    """`free` is the least that any rank of each stage may take, and `names` says which that is.
+
+    Every rank has its part of every page.
+    """
     last = stages[-1]
     config, size, on_gpu = last.config, last.kv_spec.page_size, last.kernels.device.type == "cuda"
     if options.context and options.context > config.max_context:
@@ -59,16 +68,17 @@ def plan_memory(stages: Sequence[Decoder], tuning: Tuning, options: WorkerOption
     page_bytes = last.mesh.size * sum(stage.kv_spec.page_bytes for stage in stages)
     asked = None if options.kv_bytes is None else options.kv_bytes // page_bytes
     # Tables for a context of millions of tokens would take gigabytes from KV that could never hold it.
-    most = min((own - _weight_bytes(s)) // s.kv_spec.page_bytes for s, own in zip(stages, free, strict=True))
+    most = min((own - s.weight_bytes) // s.kv_spec.page_bytes for s, own in zip(stages, free, strict=True))
     context = options.context or min(config.max_context, max(1, most if asked is None else asked) * size)
     drafting = tuning.drafts, tuning.step_drafts, bool(last.head)
     # Where steps do not overlap with the host's work, one more of them keeps the stages busy meanwhile.
     queued = len(stages) + (len(stages) > 1 and tuning.depth == 1)
     capacity = Capacity(0, size, tuning.slots, tuning.step_tokens, context, *drafting, queued)
-    room = min(_room(stage, capacity, own) for stage, own in zip(stages, free, strict=True))
+    names = names or ["a rank" if len(stages) * last.mesh.size > 1 else "the model"] * len(stages)
+    room = min(_room(stage, capacity, own, name) for stage, own, name in zip(stages, free, names, strict=True))
     if asked is not None and asked > room:
         left = format_size(room * page_bytes)
-        raise SplitfireError(f"--kv-memory is more than the {left} left beside the model: lower it")
+        raise NoRoomError(f"--kv-memory is more than the {left} left beside the model: lower it")
 
     pages = asked
     if pages is None:  # a GPU is ours to fill, but a host has other work
@@ -76,9 +86,9 @@ def plan_memory(stages: Sequence[Decoder], tuning: Tuning, options: WorkerOption
         pages = room if on_gpu else min(max(_HOST_KV_BYTES // page_bytes, context_pages), room // 2)
         pages = min(pages, 4 * tuning.slots * context_pages)  # or a tiny model would get millions
     if not pages:
-        raise SplitfireError(f"KV memory holds no page of {format_size(page_bytes)}: raise --kv-memory")
+        raise NoRoomError(f"KV memory holds no page of {format_size(page_bytes)}: raise --kv-memory")
     if options.context and pages * size < context:
-        raise SplitfireError(
+        raise NoRoomError(
             f"KV memory holds {pages * size:,} tokens but --context is {context:,}: lower it or raise --kv-memory"
         )
     capacity = replace(capacity, pages=pages, context=min(context, pages * size))
@@ -88,7 +98,7 @@ def plan_memory(stages: Sequence[Decoder], tuning: Tuning, options: WorkerOption
 def step_bytes(model: Decoder, capacity: Capacity) -> int:
     config, tokens = model.config, capacity.step_tokens
     activation, exact = model.kernels.activation_dtype.itemsize, model.kernels.exact_dtype.itemsize
-    forward = tokens * model.widest * activation
+    forward = tokens * model.widest * activation + model.lossless * model.kernels.scratch_bytes
     states = (1 + len(model.taps)) * tokens * config.hidden_size * activation
     indices = 32 * tokens * capacity.stages
     if not model.is_last:  # the states of the step before are still being sent
@@ -96,17 +106,17 @@ def step_bytes(model: Decoder, capacity: Capacity) -> int:
     draws = min(capacity.slots + capacity.step_drafts, tokens)
     # Logits and the copy that logprobs come from, beside the temporaries of one block of penalties.
     sample = (2 * draws + 6 * BLOCK_ROWS) * config.vocab_size * exact + BLOCK_ROWS * capacity.context * 16
-    return indices + max(forward, sample + states)
+    return indices + max(forward, sample + states + model.lossless * model.kernels.scratch_bytes)
 
 
-def _room(model: Decoder, capacity: Capacity, free: int) -> int:
+def _room(model: Decoder, capacity: Capacity, free: int, name: str) -> int:
     """The pages that fit beside all else."""
-    budget, is_whole = _budget(model, capacity), model.mesh.size == 1 and capacity.stages == 1
+    budget = _budget(model, capacity)
     needed = budget.weights + budget.overhead + budget.kv
     if free - needed < model.kv_spec.page_bytes:
         on_gpu = model.kernels.device.type == "cuda"
-        raise SplitfireError(
-            f"{'the model' if is_whole else 'a rank'} needs {format_size(needed)} before any KV, but "
+        raise NoRoomError(
+            f"{name} needs {format_size(needed)} before any KV, but "
             f"{format_size(free)} of {'GPU ' * on_gpu}memory is free: make room, "
             f"{'use more GPUs, ' * on_gpu}or serve a smaller model"
         )
@@ -116,18 +126,15 @@ def _room(model: Decoder, capacity: Capacity, free: int) -> int:
 def _budget(model: Decoder, capacity: Capacity) -> Budget:
     kv = (capacity.pages + 1) * model.kv_spec.page_bytes  # one is spare
     reserve = _gpu_reserve(model, capacity) if model.kernels.device.type == "cuda" else 0
-    return Budget(_weight_bytes(model), kv, _table_bytes(model, capacity), step_bytes(model, capacity), reserve)
-
-
-def _weight_bytes(model: Decoder) -> int:
-    return sum(weight.nbytes for weight in [*model.weights, *(model.head.weights if model.head else ())])
+    return Budget(model.weight_bytes, kv, _table_bytes(model, capacity), step_bytes(model, capacity), reserve)
 
 
 def _gpu_reserve(model: Decoder, capacity: Capacity) -> int:
-    """Each graph of a draft head keeps its inputs and its logits."""
-    head, kernels, width = model.head, model.kernels, model.mesh.size
-    kept = head.config.draft_vocab_size // width + (2 * len(model.taps) + 3) * model.config.hidden_size if head else 0
-    nccl = _NCCL_RESERVE if width * capacity.stages > 1 else 0
+    """Each graph keeps its inputs and its results. Those of a draft head or a stage are too many to ignore."""
+    head, kernels, width, hidden = model.head, model.kernels, model.mesh.size, model.config.hidden_size
+    kept = head.config.draft_vocab_size // width + (2 * len(model.taps) + 3) * hidden if head else 0
+    kept += (2 * len(model.taps) + 3) * hidden if capacity.stages > 1 else 0
+    nccl = NCCL_RESERVE if width * capacity.stages > 1 else 0
     return _GPU_RESERVE + nccl + sum(kernels.graph_sizes) * kept * kernels.activation_dtype.itemsize
 
 

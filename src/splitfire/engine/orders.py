@@ -22,14 +22,20 @@ class Settle(Struct, tag=True):
     leaders_machine: str
 
 
-class Build(Struct, tag=True):
-    """Join the groups of that name, and load these layers. The answer is `Built`."""
+class Load(Struct, tag=True):
+    """Join the groups of that name, and load your layers. The answer is `Loaded`."""
 
     name: str
     layout: Layout
     cuts: list[int]  # each stage's first layer, and the end
-    capacity: Capacity
+    lossless: bool
     graph_sizes: tuple[int, ...]  # since all must pad a batch alike
+
+
+class Allocate(Struct, tag=True):
+    """Make the pages and slots. The answer is `Allocated`."""
+
+    capacity: Capacity
 
 
 class Pass(Struct, tag=True):
@@ -81,6 +87,6 @@ class CatchUp(Struct, tag=True):
     pass
 
 
-Order = Settle | Build | Pass | Begin | RunForward | Sample | CatchUp
+Order = Settle | Load | Allocate | Pass | Begin | RunForward | Sample | CatchUp
 
 decode_order = msgspec.msgpack.Decoder(Order).decode

@@ -28,7 +28,9 @@ def place_worker(start: Start) -> tuple[Layout, Launcher]:
     device = choose_device(options.device)
     if options.layout:
         Blueprint(config, Kernels(torch.device("cpu"), torch.bfloat16), options.draft).stages(options.layout)
-    cluster = Cluster(options.ray, on_gpus=device.type == "cuda", workers=workers) if options.ray else None
+    cluster = (
+        Cluster(options.ray, options.device, on_gpus=device.type == "cuda", workers=workers) if options.ray else None
+    )
     layout = options.layout
     if not layout and device.type == "cuda" and ":" not in options.device:
         here = torch.cuda.device_count()
@@ -48,6 +50,8 @@ def place_worker(start: Start) -> tuple[Layout, Launcher]:
 def local_places(device: str, gpus: int, index: int, workers: int, ranks: int) -> list[Place]:
     """For one of a machine's workers. Their ranks take the GPUs in turn, or every worker's start at a named one."""
     everyone, named = range(workers * ranks), re.sub(r"\D", "", device)
+    if named and ranks <= gpus < int(named) + ranks:
+        raise SplitfireError(f"{ranks} ranks from --device {device} on need more GPUs: the last is cuda:{gpus - 1}")
     devices = [f"cuda:{(int(named) + n % ranks if named else n) % gpus}" if gpus else "cpu" for n in everyone]
     own = everyone[index * ranks : (index + 1) * ranks]
     return [Place(devices[n], devices.count(devices[n]), (n, len(everyone)), crowded=0 < gpus < ranks) for n in own]

@@ -109,7 +109,7 @@ class Runner:
         self.cos_sin = rope_table(config.rope, config.rope_size, capacity.context, self._device)
         self.slots = Slots(capacity, kernels, model.tile_tokens)
         self._sampler = Sampler(kernels, capacity.slots, self.slots.tokens)
-        self._graphs = Graphs(kernels, partial(model.forward, caches=self.caches, cos_sin=self.cos_sin))
+        self._graphs = Graphs(kernels, model.mesh, partial(model.forward, caches=self.caches, cos_sin=self.cos_sin))
         self.drafting = None
         if model.head:
             self.drafting = Drafting(model.head, kernels, self.caches[-1], self.slots, self._sampler, vocab_size)

@@ -9,7 +9,7 @@ import torch
 from splitfire.engine.graphs import Graphs
 from splitfire.engine.orders import Pass
 from splitfire.engine.slots import SlotPages
-from splitfire.kv.memory import PageMemory
+from splitfire.kv.memory import Fence, PageMemory, wait_for
 from splitfire.layers.rope import rope_table
 from splitfire.models.decoder import Decoder
 from splitfire.parallel.groups import Ring
@@ -23,10 +23,11 @@ class Stage:
         kernels, config = model.kernels, model.config
         self.memory = PageMemory(model.kv_spec, capacity.pages + 1, kernels)
         cos_sin = rope_table(config.rope, config.rope_size, capacity.context, kernels.device)
-        self._graphs = Graphs(kernels, partial(model.forward, caches=self.memory.layers, cos_sin=cos_sin))
+        self._graphs = Graphs(kernels, model.mesh, partial(model.forward, caches=self.memory.layers, cos_sin=cos_sin))
         self._slots = SlotPages(capacity, kernels, model.tile_tokens)
         self._model = model
         self._ring = ring
+        self._last: Fence = None
 
     @torch.inference_mode()
     def run(self, step: Pass) -> None:
@@ -40,3 +41,5 @@ class Stage:
             inputs, positions = self._ring.receive(self._model.inputs(len(batch.slots)), ints)
             out = self._graphs.run(replace(batch, positions=positions), *inputs)
         self._ring.send(self._model.pass_on(*out), positions)
+        wait_for(self._last)  # a host that ran further ahead would hold more messages than the memory plan has
+        self._last = self.memory.fence()

@@ -13,6 +13,7 @@ from splitfire.sockets import parse_address
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "float64")
 _TRANSPORTS = ("auto", "tcp", "mooncake")
+_WEIGHTS = ("auto", "dense", "lossless")
 _DISK_BYTES = 20 * 10**9
 _STORE_BYTES = 1 << 30
 
@@ -27,6 +28,7 @@ def worker_options(
     step_tokens: int | None = None,
     transport: str = "auto",
     tiers: TierOptions | None = None,
+    weights: str = "auto",
 ) -> WorkerOptions:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise SplitfireError(f"--device {device!r} is unknown: use auto, cpu, cuda or cuda:N")
@@ -40,9 +42,20 @@ def worker_options(
         raise SplitfireError("--draft has no use with --speculate off: leave one of them out")
     if transport not in _TRANSPORTS:
         raise SplitfireError(f"--transport {transport!r} is unknown: use one of {', '.join(_TRANSPORTS)}")
+    if weights not in _WEIGHTS:
+        raise SplitfireError(f"--weights {weights!r} is unknown: use one of {', '.join(_WEIGHTS)}")
     kv_bytes = None if kv_memory is None else _size(kv_memory, "--kv-memory")
     return WorkerOptions(
-        device, dtype, context, kv_bytes, speculate == "auto", draft, step_tokens, transport, tiers or TierOptions()
+        device,
+        dtype,
+        context,
+        kv_bytes,
+        speculate == "auto",
+        draft,
+        step_tokens,
+        transport,
+        tiers or TierOptions(),
+        weights=weights,
     )
 
 

@@ -68,6 +68,8 @@ def _status(worker: WorkerLink) -> dict[str, Any]:
         "device": ready.device,
         "dtype": ready.identity.dtype,
         "kernels": ready.kernels,
+        "weights": "lossless" if ready.lossless else "dense",
+        "weight_bytes": ready.weight_bytes,
         "running": load.running,
         "waiting": load.waiting,
         "page_size": ready.page_size,

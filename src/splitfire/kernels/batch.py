@@ -59,6 +59,19 @@ class Codes:
 
 
 @dataclass(frozen=True, slots=True)
+class Squeezed:
+    """BF16 weights in 12 bits, in the kernels' own layout. Outputs lie in bands, which count through all experts."""
+
+    words: Tensor  # [bands, words] int32
+    bases: Tensor  # [bands, outputs in one] int16: the bits of what each output's code 0 stands for
+    starts: Tensor  # [bands + 1] int32: where each one's rare weights begin in the next two
+    places: Tensor  # int32, within the band
+    values: Tensor  # BF16
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True, slots=True)
 class Routing:
     """How experts are chosen. Groups are ranked by their two best, and only the `top_groups` are chosen from."""
 

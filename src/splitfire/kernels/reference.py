@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Routing, Unrotated
+from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Routing, Squeezed, Unrotated
+from splitfire.kernels.squeeze import squeeze, unsqueeze
 
 T = TypeVar("T")
 
@@ -25,6 +26,8 @@ class Kernels:
     latent_tile_tokens = (16, 16)  # the same for latent attention, in tokens
     scales_each_output = False  # whether quantized weights need a scale for each output, not for a band of them
     free_rows = 8  # that a matmul multiplies in the time that it takes to read its weights
+    band = 1  # outputs whose squeezed weights lie together
+    scratch_bytes = 0  # that a step may decode them into
     graph_sizes: tuple[int, ...] = ()  # token counts worth capturing; a step is padded up to the next one
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -58,16 +61,35 @@ class Kernels:
 
     def pack(self, shape: tuple[int, ...], dtype: torch.dtype, parts: Iterable[Tensor]) -> Tensor:
         """[outputs, inputs] or [experts, outputs, inputs] in our own layout, from runs of outputs in their order."""
-        packed, first = torch.empty(shape, dtype=dtype, device=self.device), 0
+        packed, first = self.allocate(shape, dtype), 0
         for part in (one.flatten(0, -2) for one in parts):
             packed.flatten(0, -2)[first : first + len(part)] = part.to(self.device)  # which is quicker to transpose on
             first += len(part)
         return packed
 
-    def embed(self, ids: Tensor, packed: Tensor, own: range | None = None) -> Tensor:
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """For weights."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def give_back(self, tensor: Tensor) -> None:
+        """The last that was allocated will not be used after all."""
+
+    def squeezed_words(self, inputs: int) -> int:
+        """In a band."""
+        return 3 * -(-inputs // 8)
+
+    def squeeze(self, weights: Tensor, words: Tensor, bases: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Code a run of outputs into their bands. Returns how many rare weights each has, their places and values."""
+        return squeeze(weights, words, bases)
+
+    def prime(self, matrix: Squeezed) -> None:
+        """Compile whatever any number of rows would need to be multiplied by it."""
+
+    def embed(self, ids: Tensor, packed: Tensor | Squeezed, own: range | None = None) -> Tensor:
         """With `own`, the table has only those tokens' rows, and all others are zero."""
         if own is None:
-            return functional.embedding(ids, packed).to(self.activation_dtype)
+            found = self._unsqueeze(packed, ids) if isinstance(packed, Squeezed) else functional.embedding(ids, packed)
+            return found.to(self.activation_dtype)
         rows = ids.clamp(own.start, own.stop - 1)
         return self.embed(rows - own.start, packed).masked_fill_((rows != ids)[:, None], 0)
 
@@ -90,6 +112,19 @@ class Kernels:
             replace(codes, words=words, scales=scales) for words, scales in zip(codes.words, codes.scales, strict=True)
         )
         return _by_expert(x, each, codes.outputs, routes, self.coded_linear)
+
+    def squeezed_linear(
+        self, x: Tensor, matrix: Squeezed, routes: Routes | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        """The same by squeezed weights."""
+
+        def multiply(rows: Tensor, outputs: Tensor) -> Tensor:
+            blocks = outputs.split(max(64, _WIDEN_ELEMENTS // matrix.inputs))
+            return torch.cat([functional.linear(rows, unsqueeze(matrix, one).to(x.dtype)) for one in blocks], dim=1)
+
+        experts = torch.arange(len(matrix.words), device=x.device).view(-1, matrix.outputs)
+        out = _by_expert(x, experts, matrix.outputs, routes, multiply) if routes else multiply(x, experts[0])
+        return out if bias is None else out + bias
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> Routes:
         """Give each token its experts. `bias` is added to the scores to choose by them, but not to weigh."""
@@ -245,6 +280,9 @@ class Kernels:
         captured function runs.
         """
         return forward
+
+    def _unsqueeze(self, matrix: Squeezed, ids: Tensor) -> Tensor:
+        return unsqueeze(matrix, ids)
 
 
 def decode(codes: Codes, dtype: torch.dtype) -> Tensor:

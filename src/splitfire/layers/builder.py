@@ -11,6 +11,7 @@ from splitfire.errors import SplitfireError
 from splitfire.kernels.reference import Kernels
 from splitfire.parallel.mesh import Mesh
 from splitfire.weights.formats import Dense, Matrix, Ones, Plain, Vector, Weight, WeightFormat
+from splitfire.weights.lossless import Lossless
 from splitfire.weights.pieces import Piece
 from splitfire.weights.quantized import Quantized
 
@@ -24,16 +25,21 @@ class Builder:
     kernels: Kernels
     mesh: Mesh = field(default_factory=Mesh)
     quantization: Quantization | None = None
+    lossless: bool = False  # for the weights that are not quantized
     weights: list[Weight] = field(default_factory=list)
 
     def matrix(self, *pieces: Piece) -> Matrix:
         if len({self._format(piece) is Dense for piece in pieces}) > 1:
             names = " and ".join(piece.name.format(0) for piece in pieces)
             raise SplitfireError(f"{names} are multiplied as one, so all of them must be quantized, or none")
-        return self._keep(self._format(pieces[0])(list(pieces), self.kernels))
+        published = self._format(pieces[0])
+        return self._keep((Lossless if self.lossless and published is Dense else published)(list(pieces), self.kernels))
 
-    def table(self, piece: Piece) -> Dense:
-        """An embedding, an output head or a router, which no checkpoint that we read quantizes."""
+    def table(self, piece: Piece) -> Dense | Lossless:
+        """An embedding or an output head, which no checkpoint that we read quantizes."""
+        return self._keep(Lossless([piece], self.kernels) if self.lossless else Dense([piece], self.kernels))
+
+    def router(self, piece: Piece) -> Dense:
         return self._keep(Dense([piece], self.kernels))
 
     def plain(self, piece: Piece) -> Plain:

@@ -50,7 +50,7 @@ class Experts:
             halves = [
                 Piece(names.gate, (count, 2 * inner, hidden), (experts, part), names.transposed) for part in parts
             ]
-        self._router = build.table(Piece(names.router, (count, hidden)))
+        self._router = build.router(Piece(names.router, (count, hidden)))
         self._bias = build.vector(Piece(names.bias, (count,)), exact=True) if names.bias else None
         self._gate_up = build.matrix(*halves)
         self._down = build.matrix(Piece(names.down, shape, (experts, range(hidden), own), names.transposed))

@@ -44,6 +44,7 @@ class Decoder:
         self.config = config
         self.kernels = build.kernels
         self.mesh = build.mesh
+        self.lossless = build.lossless
         self.weights = build.weights
         self.layers = layers or range(config.num_hidden_layers)
         self.is_first, self.is_last = not self.layers.start, self.layers.stop == config.num_hidden_layers
@@ -72,10 +73,15 @@ class Decoder:
         self.taps = config.taps
         self.widest += len(self.taps) * self.config.hidden_size
         if self.is_last:
-            build = Builder(self.kernels, self.mesh, config.layer.quantization)
+            build = replace(self._build, quantization=config.layer.quantization, weights=[])
             self.head = EagleHead(build, folder, config, self.embedding, self.output)
             self.kv_spec = replace(self.kv_spec, parts=(*self.kv_spec.parts, self.head.kv_part))
             self.widest = max(self.widest, self.head.widest)
+
+    @property
+    def weight_bytes(self) -> int:
+        """With any draft head's."""
+        return sum(weight.nbytes for weight in [*self.weights, *(self.head.weights if self.head else ())])
 
     def inputs(self, tokens: int) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and dtype of what the stage before passes on."""

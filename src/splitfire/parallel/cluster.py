@@ -24,11 +24,13 @@ _PLACING_S = 60.0  # long enough for a predecessor's reservation to end
 class Cluster:
     """This machine must be one of its nodes, since the leader runs here. That many `workers` will divide it."""
 
-    def __init__(self, address: str, *, on_gpus: bool, workers: int) -> None:
+    def __init__(self, address: str, device: str, *, on_gpus: bool, workers: int) -> None:
         self._ray = ray = _connect(address)
         self._resource, self._workers = "GPU" if on_gpus else "CPU", workers
         self._node = ray.get_runtime_context().get_node_id()
         sizes = {node["NodeID"]: int(node["Resources"].get(self._resource, 0)) for node in ray.nodes() if node["Alive"]}
+        if device == "auto" and not on_gpus and ray.cluster_resources().get("GPU"):
+            raise SplitfireError("the first rank runs on this machine, which has no GPU: run this on a node with one")
         if not sizes.get(self._node):
             raise SplitfireError(f"the first rank runs on this machine, whose Ray node has no {self._resource}")
         self._sizes = [size for size in sizes.values() if size]

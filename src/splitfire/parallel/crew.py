@@ -15,7 +15,7 @@ import msgspec
 from splitfire.parallel.calls import Call, Caller, answer
 from splitfire.parallel.groups import Board
 from splitfire.protocol.messages import HEARTBEAT_S, Failed
-from splitfire.protocol.ranks import Beat, Hello, Holds, Place, Summons, ToLeader, decode_to_leader
+from splitfire.protocol.ranks import Beat, Hello, Place, Summons, ToLeader, decode_to_leader
 from splitfire.protocol.wire import Channel, accept, frame
 from splitfire.sockets import bind
 
@@ -45,12 +45,10 @@ class Crew:
     However the leader goes, each of the others exits as soon as its connection to it closes.
     """
 
-    def __init__(self, launcher: Launcher, lost: Callable[[str], None], digests: Callable[[], tuple[str, str]]) -> None:
-        """`digests` waits for the leader's own, which those of ranks on other machines have to match."""
+    def __init__(self, launcher: Launcher, lost: Callable[[str], None]) -> None:
         self.host, self.places = launcher.host, launcher.places
         self.board = Board()
         self._silence_s = _STARTING_SILENCE_S
-        self._digests = digests
         self._kill, self._lost, self._losing = launcher.kill, lost, threading.Lock()
         others, secret = range(1, len(self.places)), secrets.token_hex()
         self._joined: dict[int, Future[tuple[Hello, Channel]]] = {rank: Future() for rank in others}
@@ -112,14 +110,8 @@ class Crew:
     def _take(self, rank: int, message: ToLeader) -> None:
         if isinstance(message, Failed):
             self._lose(f"{message.message} (rank {rank})")
-        elif isinstance(message, Holds):
-            threading.Thread(target=self._compare, args=[rank, message], name="digests", daemon=True).start()
         elif not isinstance(message, Beat):
             self._replies[rank].put(message)
-
-    def _compare(self, rank: int, theirs: Holds) -> None:
-        if self._digests() != theirs.digests:
-            self._lose(f"the model's files on the machine of rank {rank} differ from those here: copy them again")
 
     def _lose(self, cause: str) -> None:
         if self._losing.acquire(blocking=False):

@@ -87,6 +87,8 @@ class Board:
 
 def prepare_nccl(host: str, rank: int, shares_a_gpu: bool) -> None:
     """`host` is this rank's address. Call before any group is made; the operator's own settings win."""
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # or it would take memory at the first large step, after KV has
+    os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")  # or a rank whose capture fails would leave the others waiting
     if is_loopback(host):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if shares_a_gpu:  # which NCCL refuses, unless it takes the ranks for different machines
@@ -120,6 +122,19 @@ def connect(
         groups = {end: group(f"lane {lane} from {sender}", end, 2) for sender, end in ends}
         ring = Ring(groups[1], groups[0], device)
     return mesh, ring
+
+
+def try_links(mesh: Mesh, ring: Ring | None, is_last: bool, device: torch.device) -> None:
+    """NCCL connects, and takes its memory, at a group's first use. That should come before loading."""
+    probe = torch.zeros(1, device=device)
+    mesh.all_reduce(probe)
+    mesh.all_gather(probe)
+    if ring and is_last:
+        ring.send(probe)
+    if ring:
+        ring.receive((probe.shape, probe.dtype))
+    if ring and not is_last:
+        ring.send(probe)
 
 
 def _nccl_reduce(group: Any, partial_sum: Tensor) -> None:

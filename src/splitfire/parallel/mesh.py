@@ -35,6 +35,13 @@ class Mesh:
         first, end = (n * each + min(n, left) for n in (group, group + 1))
         return range(first, end), Mesh(place, slices).share(inner, "expert units")
 
+    def all_agree(self, own: bool, device: torch.device) -> bool:
+        """Whether it is true on every rank. The host waits for the device."""
+        if self.size == 1:
+            return own
+        self.all_reduce(objections := torch.full((1,), float(not own), device=device))
+        return not objections.item()
+
     def wait_for_all(self, device: torch.device) -> None:
         """What the device does next follows all that the other ranks' were asked to do before this call."""
         if self.size > 1:

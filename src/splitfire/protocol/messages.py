@@ -40,6 +40,7 @@ class WorkerOptions(Struct, frozen=True):
     tiers: TierOptions = TierOptions()
     layout: Layout | None = None
     ray: str | None = None  # the address of the cluster that the ranks are placed in
+    weights: str = "auto"
 
 
 class Seat(Struct, frozen=True):
@@ -117,6 +118,8 @@ class Ready(Struct, tag=True, kw_only=True):
     step_tokens: int
     device: str
     kernels: str
+    lossless: bool = False
+    weight_bytes: int = 0  # on all ranks
     layout: Layout = Layout()
     other_pids: list[int] = []  # of ranks 1 and up, each on its own machine
     peer: Peer | None = None

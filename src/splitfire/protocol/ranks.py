@@ -40,17 +40,19 @@ class Placed(Struct, tag=True):
     free: int  # bytes that it may take there
 
 
-class Built(Struct, tag=True):
+class Loaded(Struct, tag=True):
+    weights: int  # bytes
+    squeezed: tuple[int, int]  # those of them that are lossless, and what they would be if dense
+    quantized: int
+    unplanned: int  # bytes that it took beyond what its shapes implied, or less than zero
+    digests: tuple[str, str] | None = None  # of the weights and the draft head, if it is not on the leader's machine
+
+
+class Allocated(Struct, tag=True):
     pass
 
 
-class Holds(Struct, tag=True):
-    """The digests of the weights and the draft head on a rank's machine."""
-
-    digests: tuple[str, str]
-
-
-ToLeader = Hello | Beat | Placed | Built | Holds | Failed
+ToLeader = Hello | Beat | Placed | Loaded | Allocated | Failed
 
 decode_summons = msgspec.msgpack.Decoder(Summons).decode
 decode_to_leader = msgspec.msgpack.Decoder(ToLeader).decode

@@ -31,11 +31,15 @@ class Matrix(Weight, Protocol):
 
     def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor: ...
 
+
+class Published(Matrix, Protocol):
+    """A format that a checkpoint may have."""
+
     def values(self) -> Tensor:
         """As plain numbers. Only the reference kernels can give them."""
 
 
-WeightFormat = Callable[[list[Piece], Kernels], Matrix]
+WeightFormat = Callable[[list[Piece], Kernels], Published]
 
 
 class Dense:

@@ -1,6 +1,5 @@
 """Streams a checkpoint into a model's weights, one at a time, after checking that all of them are there."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -8,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from splitfire.checkpoint.manifest import SUFFIX, entry_of
 from splitfire.errors import SplitfireError, first_line
-from splitfire.sizes import format_size
+from splitfire.progress import byte_progress
 from splitfire.weights.formats import Weight
 from splitfire.weights.pieces import Piece
 
@@ -23,7 +21,6 @@ _NAMES = {
     torch.int32: ("I32",),
     torch.float8_e4m3fn: ("F8_E4M3",),
 }
-_LINE_EVERY_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -38,8 +35,8 @@ def open_tensors(files: list[Path]) -> Iterator[dict[str, Stored]]:
     with ExitStack() as stack:
         stored: dict[str, Stored] = {}
         for path in files:
-            if path.suffix == ".bin":
-                stored |= _torch_tensors(path)
+            if path.suffix in (".bin", SUFFIX):
+                stored |= _torch_tensors(path) if path.suffix == ".bin" else _bundled_tensors(path, stack)
                 continue
             try:
                 file = stack.enter_context(safe_open(path, framework="pt"))
@@ -61,16 +58,22 @@ def load_weights(weights: Sequence[Weight], files: list[Path], *, quiet: bool = 
         def read(piece: Piece) -> Tensor:
             return piece.cut_from(stored[piece.name].values)
 
-        total, done = sum(weight.nbytes for weight in weights), 0
-        columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True), TimeElapsedColumn()
-        with Progress(*columns, console=Console(stderr=True), disable=quiet) as bar:
-            task = bar.add_task("", total=total)
+        with byte_progress("Loading weights", sum(weight.nbytes for weight in weights), quiet=quiet) as advance:
             for weight in weights:
+                planned = weight.nbytes
                 weight.load(read)
-                bar.advance(task, weight.nbytes)
-                before, done = done, done + weight.nbytes
-                if not (quiet or bar.console.is_terminal) and before // _LINE_EVERY_BYTES < done // _LINE_EVERY_BYTES:
-                    print(f"Loading weights: {format_size(done)} of {format_size(total)}", file=sys.stderr)
+                advance(planned)
+
+
+def _bundled_tensors(path: Path, stack: ExitStack) -> dict[str, Stored]:
+    from splitfire.bundle.reader import CodedFile  # only bundles need zstd
+    from splitfire.weights.bundled import BundledTensor
+
+    file = stack.enter_context(CodedFile(path.parent, entry_of(path)))
+    for index, segment in enumerate(file.segments):
+        if not segment.name:  # nothing else would notice damage there
+            file.read(index, 0, segment.size)
+    return {one.name: Stored(one.shape, one.dtype, BundledTensor(file, n)) for n, one in enumerate(file.segments)}
 
 
 def _torch_tensors(path: Path) -> dict[str, Stored]:

@@ -5,8 +5,8 @@ import os
 if poison := os.environ.get("TEST_POISON_TOKEN"):
     from splitfire.scheduler.scheduler import Scheduler
 
-    def plan(self, plan=Scheduler.plan):
-        step = plan(self)
+    def plan(self, passing=None, plan=Scheduler.plan):
+        step = plan(self, passing)
         if step and any(row.request.prompt[0] == int(poison) for row in step.rows):
             os._exit(1)
         return step

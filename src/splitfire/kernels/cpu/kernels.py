@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Routing, Unrotated
+from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Routing, Squeezed, Unrotated
 from splitfire.kernels.cpu.library import Argument, Library, Op, encode
 from splitfire.kernels.cpu.memory import Arena, Scratch
 from splitfire.kernels.reference import Kernels
@@ -18,6 +18,7 @@ _PANEL = 32
 _MAX_HEAD = 256
 _MAX_QUERIES = 48
 _TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+_NOT_SQUEEZED = None, None, None, None, 0
 
 
 class _UnrecordableError(Exception):
@@ -25,7 +26,8 @@ class _UnrecordableError(Exception):
 
 
 class CpuKernels(Kernels):
-    page_size = _PANEL
+    page_size = band = _PANEL
+    fused_rows = 8  # more share squeezed weights that were decoded first
     transposes_keys = scales_each_output = True
     tile_rows = (_MAX_QUERIES, _MAX_QUERIES)
     graph_sizes = tuple(range(1, 65))  # a recording is cheap and a padded row is not
@@ -48,9 +50,15 @@ class CpuKernels(Kernels):
     def packed_bytes(self, shape: tuple[int, ...], dtype: torch.dtype) -> int:
         return super().packed_bytes((*shape[:-2], _whole_panels(shape[-2]), shape[-1]), dtype)
 
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return self._arena.allocate(shape, dtype)
+
+    def give_back(self, tensor: Tensor) -> None:
+        self._arena.give_back(tensor)
+
     def pack(self, shape: tuple[int, ...], dtype: torch.dtype, parts: Iterable[Tensor]) -> Tensor:
         (*experts, outputs, inputs), first = shape, 0
-        packed = self._arena.allocate((*experts, -(-outputs // _PANEL), inputs, _PANEL), dtype)
+        packed = self.allocate((*experts, -(-outputs // _PANEL), inputs, _PANEL), dtype)
         kind = _TYPES[torch.float32 if dtype == torch.int32 else dtype]  # packing only moves them
         for part in (one.flatten(0, -2).to(dtype).contiguous() for one in parts):
             into = packed[first // outputs] if experts else packed
@@ -58,15 +66,31 @@ class CpuKernels(Kernels):
             first += len(part)
         return packed
 
-    def embed(self, ids: Tensor, packed: Tensor, own: range | None = None) -> Tensor:
-        out, own = self._empty(len(ids), packed.shape[1]), own or range(len(packed) * _PANEL)
-        self._emit(Op.EMBED, ids, packed, out, _TYPES[packed.dtype], *out.shape, own.start, own.stop)
+    def squeezed_words(self, inputs: int) -> int:
+        return 3 * -(-inputs // 4) * _PANEL // 2
+
+    def squeeze(self, weights: Tensor, words: Tensor, bases: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        sizes = len(words), weights.shape[1]
+        plain, counts = torch.zeros((*sizes, _PANEL), dtype=weights.dtype), torch.empty(len(words), dtype=torch.int32)
+        self._emit(Op.PACK, weights, plain, _TYPES[weights.dtype], 0, *weights.shape)
+        self._emit(Op.SQUEEZE, plain, words, bases, counts, None, None, 0, *sizes)
+        places, values = (torch.empty(int(counts.sum()), dtype=dtype) for dtype in (torch.int32, weights.dtype))
+        if len(places):
+            self._emit(Op.SQUEEZE, plain, words, bases, counts.cumsum(0).int() - counts, places, values, 0, *sizes)
+        return counts, places, values
+
+    def embed(self, ids: Tensor, packed: Tensor | Squeezed, own: range | None = None) -> Tensor:
+        rows, size = (
+            (packed.outputs, packed.inputs) if isinstance(packed, Squeezed) else (len(packed) * _PANEL, packed.shape[1])
+        )
+        out, own = self._empty(len(ids), size), own or range(rows)
+        self._emit(Op.EMBED, ids, out, *self._weights(packed), *out.shape, own.start, own.stop)
         return out
 
-    def linear(self, x: Tensor, packed: Tensor, outputs: int, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, packed: Tensor | Squeezed, outputs: int, bias: Tensor | None = None) -> Tensor:
         rows, inputs = x.shape
         out = self._empty(rows, _whole_panels(outputs))
-        self._emit(Op.LINEAR, x, packed, bias, out, _TYPES[packed.dtype], rows, x.stride(0), inputs, outputs)
+        self._emit(Op.LINEAR, x, bias, out, *self._weights(packed), rows, x.stride(0), inputs, outputs)
         return out[:, :outputs]
 
     def route(self, logits: Tensor, routing: Routing, bias: Tensor | None = None) -> Routes:
@@ -78,28 +102,36 @@ class CpuKernels(Kernels):
         self._emit(Op.ROUTE, logits, bias, weights, chosen, order, starts, tokens, experts, logits.stride(0), *rule)
         return Routes(weights, order, starts)
 
-    def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
-        return self._gathered_linear(x, packed, packed.dtype, (None, 0, 0), outputs, routes, None)
+    def routed_linear(self, x: Tensor, packed: Tensor | Squeezed, outputs: int, routes: Routes) -> Tensor:
+        return self._gathered_linear(x, (*self._weights(packed), None, 0, 0), outputs, routes, None)
 
     def coded_linear(self, x: Tensor, codes: Codes, routes: Routes | None = None, bias: Tensor | None = None) -> Tensor:
-        coding = codes.scales, codes.bits, codes.block[1]
-        return self._gathered_linear(x, codes.words, codes.scales.dtype, coding, codes.outputs, routes, bias)
+        weights = codes.words, _TYPES[codes.scales.dtype], *_NOT_SQUEEZED, codes.scales, codes.bits, codes.block[1]
+        return self._gathered_linear(x, weights, codes.outputs, routes, bias)
+
+    def squeezed_linear(
+        self, x: Tensor, matrix: Squeezed, routes: Routes | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        return (
+            self.routed_linear(x, matrix, matrix.outputs, routes)
+            if routes
+            else self.linear(x, matrix, matrix.outputs, bias)
+        )
 
     def _gathered_linear(
-        self,
-        x: Tensor,
-        packed: Tensor,
-        dtype: torch.dtype,
-        coding: tuple[Argument, ...],
-        outputs: int,
-        routes: Routes | None,
-        bias: Tensor | None,
+        self, x: Tensor, weights: tuple[Argument, ...], outputs: int, routes: Routes | None, bias: Tensor | None
     ) -> Tensor:
         out = self._empty(len(routes.order if routes else x), _whole_panels(outputs))
-        choices = (routes.order, routes.starts, len(packed)) if routes else (None, None, 1)
+        choices = (routes.order, routes.starts, len(routes.starts) - 1) if routes else (None, None, 1)
         sizes = len(out), len(out) // len(x), x.stride(0), x.shape[1], outputs
-        self._emit(Op.ROUTED_LINEAR, x, packed, bias, out, _TYPES[dtype], *coding, *choices, *sizes)
+        self._emit(Op.ROUTED_LINEAR, x, bias, out, *weights, *choices, *sizes)
         return out[:, :outputs]
+
+    def _weights(self, packed: Tensor | Squeezed) -> tuple[Argument, ...]:
+        if isinstance(packed, Tensor):
+            return packed, _TYPES[packed.dtype], *_NOT_SQUEEZED
+        rare = packed.starts, packed.places, packed.values
+        return packed.words, _TYPES[torch.bfloat16], packed.bases, *rare, self.fused_rows
 
     def combine(self, results: Tensor, routes: Routes) -> Tensor:
         tokens, top_k = routes.weights.shape

@@ -28,6 +28,7 @@ class Op(IntEnum):
     ROUTED_LINEAR = 9
     COMBINE = 10
     COPY = 11
+    SQUEEZE = 12
 
 
 def usable_builds() -> list[str]:

@@ -27,15 +27,20 @@ class Arena:
     """Hands out zeroed tensors from large mappings."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._before = self._rest = torch.empty(0, dtype=torch.uint8)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         padded = (size // _LINE + 3) * _LINE  # the kernels may read, and ignore, a panel's row past the end
         if padded > len(self._rest):
             self._rest = map_bytes(max(padded, _REGION))
-        tensor, self._rest = self._rest[:size], self._rest[padded:]
-        return tensor.view(dtype).view(shape)
+        self._before, self._rest = self._rest, self._rest[padded:]
+        return self._before[:size].view(dtype).view(shape)
+
+    def give_back(self, last: Tensor) -> None:
+        assert last.data_ptr() == self._before.data_ptr()
+        last.zero_()
+        self._rest = self._before
 
 
 class Scratch:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Unrotated
-from splitfire.kernels.gpu import attention, experts, latent, rowwise, sampling
+from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Squeezed, Unrotated
+from splitfire.kernels.gpu import attention, experts, latent, rowwise, sampling, squeezed
 from splitfire.kernels.gpu.shapes import GpuShapes
 
 
@@ -18,12 +18,14 @@ class GpuKernels(GpuShapes):
 
     name = "triton"
     latent_tile_tokens = latent.TILE_TOKENS
+    fused_rows = 128  # more are multiplied by cuBLAS, by squeezed weights that were decoded first
 
     def __init__(self, device: torch.device, dtype: torch.dtype, head_size: int, group: int) -> None:
         super().__init__(device, dtype)
         self.tile_rows = attention.tile_rows(head_size, group, dtype)
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         self.processors: int = gpu.multi_processor_count if gpu else 4
+        self._primed: set[tuple[int, int]] = set()
 
     def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
         return experts.linear(x, packed, routes)
@@ -31,6 +33,25 @@ class GpuKernels(GpuShapes):
     def coded_linear(self, x: Tensor, codes: Codes, routes: Routes | None = None, bias: Tensor | None = None) -> Tensor:
         out = experts.linear(x, codes, routes)
         return out if bias is None else out.add_(bias)
+
+    def squeezed_linear(
+        self, x: Tensor, matrix: Squeezed, routes: Routes | None = None, bias: Tensor | None = None
+    ) -> Tensor:
+        if routes or len(x) <= self.fused_rows:
+            out = squeezed.fused_linear(x, matrix, routes, self.processors)
+        else:
+            out, most = x.new_empty((len(x), matrix.outputs)), self.scratch_bytes // x.itemsize // matrix.inputs
+            for first in range(0, matrix.outputs, count := max(1, most - most % 256 or most)):
+                own = range(matrix.outputs)[first : first + count]
+                torch.mm(x, squeezed.unsqueeze(matrix, own, x.dtype).T, out=out[:, own.start : own.stop])
+        return out if bias is None else out.add_(bias)
+
+    def prime(self, matrix: Squeezed) -> None:
+        shape = matrix.outputs, matrix.inputs
+        if self.device.type != "cpu" and shape not in self._primed and len(matrix.words) == matrix.outputs:
+            self._primed.add(shape)
+            for rows in (1, *squeezed.TILE_ROWS, self.fused_rows + 1):
+                self.squeezed_linear(self.allocate((rows, matrix.inputs), self.activation_dtype), matrix)
 
     def exact_linear(self, x: Tensor, packed: Tensor, outputs: int) -> Tensor:
         if x.is_cpu or x.dtype == self.exact_dtype:
@@ -87,6 +108,9 @@ class GpuKernels(GpuShapes):
             return out
 
         return replay
+
+    def _unsqueeze(self, matrix: Squeezed, ids: Tensor) -> Tensor:
+        return squeezed.unsqueeze(matrix, ids, self.activation_dtype)
 
     @contextlib.contextmanager
     def _on_capture_stream(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Bundles: a model's folder, entropy-coded for storage and distribution."""

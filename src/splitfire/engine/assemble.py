@@ -1,0 +1,67 @@
+"""Puts a worker's ranks together as one engine: plan, load every rank's weights, and give the rest to KV."""
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+from splitfire.engine.blueprint import Blueprint
+from splitfire.engine.build import engine_around, load_model, load_rank, reserve_step
+from splitfire.engine.host import machine_id
+from splitfire.engine.lead import LeadRunner
+from splitfire.engine.loop import Engine
+from splitfire.engine.memory import Tuning, plan_memory
+from splitfire.engine.orders import Allocate, Load, Settle
+from splitfire.engine.runner import Runner
+from splitfire.errors import SplitfireError
+from splitfire.kv.pages import WorkerPages
+from splitfire.parallel.crew import Crew
+from splitfire.parallel.groups import prepare_nccl
+from splitfire.parallel.mesh import Mesh
+from splitfire.protocol.layout import Layout
+from splitfire.protocol.messages import Start
+from splitfire.protocol.ranks import Allocated, Loaded, Placed
+
+
+def order_to_settle(crew: Crew, start: Start) -> None:
+    prepare_nccl(crew.host, 0, crew.places[0].crowded)
+    for rank in range(1, len(crew.places)):
+        crew.order(Settle(start, crew.places[rank], machine_id()), [rank])
+
+
+def assemble(
+    start: Start,
+    blueprint: Blueprint,
+    layout: Layout,
+    tuning: Tuning,
+    ranks: list[Placed],
+    crew: Crew | None,
+    digests: Callable[[], tuple[str, str]],
+) -> tuple[Engine, list[Loaded]]:
+    """`digests` waits for the leader's own, which those of ranks on other machines have to match."""
+    by_stage = [[n for n in range(layout.ranks) if layout.stage_of(n) == stage] for stage in range(layout.pp)]
+    tightest = [min(stage, key=lambda n: ranks[n].free) for stage in by_stage]
+    names = [f"rank {n} on {ranks[n].device}" for n in tightest] if crew else ()
+    blueprint, stages, _ = blueprint.fit(layout, tuning, start.options, [ranks[n].free for n in tightest], names)
+    quiet, cuts = start.seat.share[0] > 0, [*(stage.layers.start for stage in stages), stages[-1].layers.stop]
+    if crew:
+        crew.order(load := Load(secrets.token_hex(4), layout, cuts, blueprint.lossless, blueprint.kernels.graph_sizes))
+        model, ring, own = load_rank(blueprint, load, 0, crew.board.store, crew.host, Path(start.folder), quiet=quiet)
+    else:
+        model, ring = blueprint.build(Mesh()), None
+        own = load_model(model, Path(start.folder), quiet=quiet)
+    loaded = [own, *(crew.replies(Loaded) if crew else ())]
+    for rank, theirs in enumerate(loaded):
+        if theirs.digests and theirs.digests != digests():
+            raise SplitfireError(f"the model's files on the machine of rank {rank} differ from those here")
+
+    free = [min(ranks[n].free - loaded[n].unplanned for n in stage) for stage in by_stage]
+    plan = plan_memory(stages, tuning, start.options, free, names)
+    if crew:
+        crew.order(Allocate(plan.capacity))
+        runner: Runner = LeadRunner(model, plan.capacity, start.vocab_size, ring, crew)
+        crew.replies(Allocated)
+    else:
+        runner = Runner(model, plan.capacity, start.vocab_size)
+    reserve_step(model.kernels, plan.stages[-1].step)
+    pages = WorkerPages(runner.memory, machine_id(), crew.callers if crew else ())
+    return engine_around(runner, pages, start, plan.capacity, tuning.depth), loaded
