@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from splitfire.cli.bench import BenchCommand, bench
 from splitfire.cli.chat import chat
 from splitfire.cli.compress import compress, decompress
 from splitfire.cli.gateway import gateway
@@ -24,6 +25,7 @@ app.command()(serve)
 app.command()(gateway)
 app.command()(worker)
 app.command()(chat)
+app.command(cls=BenchCommand)(bench)
 app.command()(plan)
 app.command()(compress)
 app.command()(decompress)

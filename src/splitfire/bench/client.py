@@ -1,0 +1,80 @@
+"""Speaks HTTP to an OpenAI-compatible server."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from splitfire.bench.stats import Reply
+from splitfire.bench.stream import Stream, complaint
+from splitfire.errors import RequestError, SplitfireError, first_line
+
+_CONNECT_S = 30
+_SILENCE_S = 600  # an overloaded server may queue a request for minutes, and that is a result
+
+
+def base_url(url: str) -> str:
+    """Without /v1."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
+    except ValueError:
+        valid = False
+    if not valid:
+        raise SplitfireError(f"--url {url!r} should look like http://127.0.0.1:8000")
+    if "@" in parts.netloc:
+        raise SplitfireError("--url holds a user name, which would be saved with the results: use --api-key")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+class Client:
+    """Whatever goes wrong with a request is a `RequestError`."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url = url
+        self.http = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            # A server may close an idle connection just as it is reused, which would count as its failure.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=_SILENCE_S),
+        )
+
+    async def first_model(self) -> str:
+        async with self._call("GET", "models", timeout=aiohttp.ClientTimeout(_CONNECT_S)) as response:
+            body = await response.read()
+        try:
+            return str(msgspec.json.decode(body)["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise SplitfireError(f"{self.url}/v1/models lists no model: check --url, or give --model") from None
+
+    async def complete(self, model: str, prompt: list[int], output_tokens: int, session: str | None = None) -> Reply:
+        # Greedy answers to noise soon repeat themselves, and a drafter would guess every token.
+        asked = {"model": model, "prompt": prompt, "max_tokens": output_tokens, "temperature": 1, "ignore_eos": True}
+        body = msgspec.json.encode(asked | {"stream": True, "stream_options": {"include_usage": True}})
+        headers = {"Content-Type": "application/json"} | ({"x-session-affinity": session} if session else {})
+        stream, sent = Stream(len(prompt), output_tokens), time.perf_counter()
+        async with self._call("POST", "completions", data=body, headers=headers) as response:
+            async for data in response.content.iter_any():
+                stream.feed(data, time.perf_counter() - sent)
+        return stream.reply()
+
+    @contextlib.asynccontextmanager
+    async def _call(self, method: str, route: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self.http.request(method, f"{self.url}/v1/{route}", allow_redirects=False, **options) as reply:
+                if reply.status != 200:
+                    said = complaint(await reply.read()) or reply.reason
+                    raise RequestError(f"HTTP {reply.status} from /v1/{route}: {said}", status=reply.status)
+                yield reply
+        except TimeoutError:
+            raise RequestError("timed out waiting for the server", status=0) from None
+        except aiohttp.ClientConnectorError as error:
+            raise RequestError(f"cannot connect: {first_line(error.os_error)}", code="unreachable", status=0) from None
+        except aiohttp.ClientPayloadError:
+            raise RequestError("the connection broke in the middle of an answer", status=0) from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise RequestError(f"the connection failed: {first_line(error)}", status=0) from None

@@ -1,0 +1,59 @@
+"""Says what to send and when. The seed picks only the tokens, so sizes and times are the same in every run."""
+
+import hashlib
+import random
+from dataclasses import dataclass
+
+import numpy as np
+
+from splitfire.bench.trace import BLOCK_TOKENS, Record
+
+Block = tuple[str, int]  # a name and a length; blocks of one name begin with the same tokens
+
+
+@dataclass(frozen=True)
+class Turn:
+    blocks: tuple[Block, ...]
+    output_tokens: int
+    pause_s: float = 0.0  # between the previous turn's answer and this request
+
+
+@dataclass(frozen=True)
+class Session:
+    turns: list[Turn]
+    start_s: float | None = None  # None: as soon as there is room
+
+
+def conversations(
+    requests: int, input_tokens: int, output_tokens: int, turns: int = 1, prefix_tokens: int = 0, pause: float = 0.0
+) -> list[Session]:
+    """Each turn's prompt is the last one's and `input_tokens` more. `pause` is a mean, in seconds."""
+    sessions, pauses = [], random.Random(0)
+    for first in range(0, requests, turns):
+        blocks: tuple[Block, ...] = (("prefix", prefix_tokens),)
+        session = Session([])
+        for number in range(first, min(first + turns, requests)):
+            blocks += ((f"turn {number}", input_tokens),)
+            # Equal pauses would keep the sessions in step, and their prefills would all collide.
+            session.turns.append(Turn(blocks, output_tokens, pause * (0.5 + pauses.random()) * (number > first)))
+        sessions.append(session)
+    return sessions
+
+
+def replay(records: list[Record], speed_up: float) -> list[Session]:
+    sessions = []
+    for record in records:
+        blocks = tuple(
+            (f"hash {hash_id}", min(BLOCK_TOKENS, record.input_length - place * BLOCK_TOKENS))
+            for place, hash_id in enumerate(record.hash_ids)
+        )
+        start_s = (record.timestamp_ms - records[0].timestamp_ms) / 1000 / speed_up
+        sessions.append(Session([Turn(blocks, record.output_length)], start_s))
+    return sessions
+
+
+def prompt_ids(turn: Turn, seed: int, vocabulary: range) -> list[int]:
+    """Made only when they are sent, since a trace has hundreds of millions. A hash is the same in every release."""
+    noise = b"".join(hashlib.shake_128(f"{seed} {name}".encode()).digest(4 * length) for name, length in turn.blocks)
+    ids: list[int] = (np.frombuffer(noise, "<u4") % len(vocabulary) + vocabulary.start).tolist()
+    return ids

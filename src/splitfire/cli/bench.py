@@ -1,0 +1,163 @@
+"""`splitfire bench`."""
+
+import math
+import os
+import secrets
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+from typer.core import TyperCommand
+
+from splitfire.cli import flags
+from splitfire.errors import SplitfireError
+
+if TYPE_CHECKING:
+    from splitfire.bench.runs import Run
+    from splitfire.bench.traffic import Session
+
+Shape = dict[str, Any]
+
+_URL = "http://127.0.0.1:8000"
+_DEFAULTS: dict[str, Shape] = {
+    "chat": {"requests": 32, "concurrency": 8, "input_tokens": 512, "output_tokens": 128},
+    "agent": {"requests": 32, "concurrency": 8, "input_tokens": 256, "output_tokens": 64}
+    | {"prefix_tokens": 2048, "turns": 4, "pause": 0.5},
+    "a trace": {"requests": None, "speed_up": 1.0},
+}
+
+
+def _count(name: str, about: str, least: int = 1) -> Any:
+    defaults = ", ".join(f"{shape[name]} for {kind}" for kind, shape in _DEFAULTS.items() if shape.get(name))
+    return Option(min=least, max=1 << 22, metavar="N", help=f"{about} Default: {defaults}.")
+
+
+class BenchCommand(TyperCommand):
+    """Lets one --compare take several files, as a shell's pattern gives them."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spelled: list[str] = []
+        for word in args:
+            more = spelled[-2:-1] == ["--compare"] and word.lower().endswith(".json") and not word.startswith("-")
+            spelled += ["--compare", word] if more else [word]
+        return super().parse_args(ctx, spelled)
+
+
+def bench(
+    traffic: Annotated[
+        str | None, Argument(metavar="TRAFFIC", help="chat (the default), agent, or a Mooncake trace's file.")
+    ] = None,
+    url: Annotated[
+        str | None, Option(metavar="ADDRESS", help=f"The server, with or without /v1. Default: {_URL}.")
+    ] = None,
+    api_key: flags.ApiKey = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="Default: the first that the server lists.")] = None,
+    requests: Annotated[int | None, _count("requests", "Requests in all, or a trace's first N.")] = None,
+    concurrency: Annotated[int | None, _count("concurrency", "Chats or agents at once.")] = None,
+    input_tokens: Annotated[int | None, _count("input_tokens", "New prompt tokens in a request.")] = None,
+    output_tokens: Annotated[int | None, _count("output_tokens", "Tokens in an answer.")] = None,
+    prefix_tokens: Annotated[int | None, _count("prefix_tokens", "Tokens that all agents start with.", 0)] = None,
+    turns: Annotated[int | None, _count("turns", "Requests in a session.")] = None,
+    pause: Annotated[
+        float | None, Option(min=0, metavar="SECONDS", help="An agent's mean wait between turns. Default: 0.5.")
+    ] = None,
+    speed_up: Annotated[float | None, Option(metavar="X", help="Replay a trace X times as fast. Default: 1.")] = None,
+    seed: Annotated[
+        int | None, Option(min=0, max=(1 << 32) - 1, metavar="N", help="Repeats a run's prompts. Default: a new one.")
+    ] = None,
+    save: Annotated[Path | None, Option("--json", metavar="FILE", help="Save the run there.")] = None,
+    compare: Annotated[
+        list[Path] | None, Option(metavar="FILE.json...", help="Show saved runs too; without TRAFFIC, only those.")
+    ] = None,
+    chart: Annotated[Path | None, Option(metavar="FILE", help="Draw the runs in a .png or .svg file.")] = None,
+) -> None:
+    """Load any OpenAI-compatible server, and report its latency, throughput and cache hits."""
+    from splitfire.bench.chart import SUFFIXES, draw
+    from splitfire.bench.runs import read_run, save_run
+    from splitfire.bench.table import differences, format_table
+
+    shape: Shape = {"requests": requests, "concurrency": concurrency, "input_tokens": input_tokens, "turns": turns}
+    shape |= {"output_tokens": output_tokens, "prefix_tokens": prefix_tokens, "pause": pause, "speed_up": speed_up}
+    paths = list(dict.fromkeys(path.expanduser() for path in compare or ()))
+    save, chart = save and save.expanduser(), chart and chart.expanduser()
+    if chart and chart.suffix.lower() not in SUFFIXES:
+        raise SplitfireError(f"--chart {chart} should end in {' or '.join(SUFFIXES)}")
+    inputs = [*paths, Path(traffic).expanduser()] if traffic else paths
+    _check_writable("--json", save, inputs)
+    _check_writable("--chart", chart, [*inputs, save] if save else inputs)
+    runs, run = list(map(read_run, paths)), None
+    if paths and traffic is None:
+        unused = shape | {"url": url, "model": model, "seed": seed, "json": save}
+        _refuse(unused, "needs traffic: --compare alone only shows saved runs, so add chat, agent or a trace")
+    else:
+        run = _measure("chat" if traffic is None else traffic, shape, url, api_key, model, seed)
+        runs, paths = [*runs, run], [*paths, save or Path("this run")]
+    stems = [path.stem for path in paths]
+    named = dict(zip(stems if len(set(stems)) == len(stems) else map(str, paths), runs, strict=True))
+    print(format_table(named), flush=True)
+    if run and save:
+        save_run(run, save)
+    if chart:
+        draw({name: one.figures for name, one in named.items()}, chart, differences(named))
+    if run and run.figures.unfinished:
+        raise Exit(130)
+    if run and run.figures.failed:
+        raise SplitfireError(f"{run.figures.failed:,} of {run.settings.shape['requests']:,} requests failed")
+
+
+def _measure(
+    traffic: str, given: Shape, url: str | None, api_key: str | None, model: str | None, seed: int | None
+) -> "Run":
+    from splitfire.bench.client import base_url
+    from splitfire.bench.load import Load
+    from splitfire.bench.runs import FORMAT_VERSION, Run, Settings
+    from splitfire.bench.stats import summarize
+
+    flags.check_not_blank("--model", model)
+    if (api_key := api_key and api_key.strip()) and not api_key.isprintable():
+        raise SplitfireError("--api-key holds a line break or another control character")
+    url = base_url(_URL if url is None else url.strip())
+    sessions, shape = _plan(traffic, given)
+    seed = secrets.randbits(32) if seed is None else seed  # a fixed one would find the last run's prompts cached
+    load, started = Load(url, api_key, model, seed), datetime.now(UTC).isoformat(timespec="seconds")
+    figures = summarize(load.run(sessions, shape.get("concurrency", 0)))
+    settings = Settings(url, load.model, seed, (load.vocabulary[0], load.vocabulary[-1]), Path(traffic).name, shape)
+    return Run(FORMAT_VERSION, started, settings, figures)
+
+
+def _plan(traffic: str, given: Shape) -> tuple[list["Session"], Shape]:
+    from splitfire.bench.trace import read_trace
+    from splitfire.bench.traffic import conversations, replay
+
+    kind, path = traffic if traffic in ("chat", "agent") else "a trace", Path(traffic).expanduser()
+    if kind == "a trace" and (not path.exists() or path.is_dir()):
+        raise SplitfireError(f"the traffic should be chat, agent or a trace's file, and there is no file {traffic!r}")
+    _refuse({name: given[name] for name in given if name not in _DEFAULTS[kind]}, f"does not apply to {kind}")
+    shape = {name: default if given[name] is None else given[name] for name, default in _DEFAULTS[kind].items()}
+    if not 0 < shape.get("speed_up", 1) < math.inf:
+        raise SplitfireError("--speed-up should be a number above 0")
+    if not math.isfinite(shape.get("pause", 0)):
+        raise SplitfireError("--pause should be a number of seconds")
+    if kind == "a trace":
+        records = read_trace(path)[: shape["requests"]]
+        return replay(records, shape["speed_up"]), shape | {"requests": len(records)}
+    return conversations(**{name: shape[name] for name in shape if name != "concurrency"}), shape
+
+
+def _refuse(given: Shape, why: str) -> None:
+    for name, value in given.items():
+        if value is not None:
+            raise SplitfireError(f"--{name.replace('_', '-')} {why}")
+
+
+def _check_writable(flag: str, path: Path | None, others: list[Path]) -> None:
+    """Before the load, so that a long run is not lost to a slip of the finger."""
+    if path is None:
+        return
+    if not path.parent.is_dir():
+        raise SplitfireError(f"{flag} {path}: there is no folder {path.parent}")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SplitfireError(f"{flag} {path} is not a file that can be written")
+    if path.resolve() in map(Path.resolve, others):
+        raise SplitfireError(f"{flag} {path} would overwrite a file that this command uses: give another name")
