@@ -24,7 +24,7 @@ from support.ranks import LAYOUTS, ThreadLauncher, crew_of
 EVERYTHING = frozenset(FEATURES) - {"mapped memory", "one at a time"}
 # Every feature meets every layout. Those that share a run neither override each other nor hide each other's effect.
 GROUPS = [
-    {"depth 2", "cache hit", "forced drafts"},
+    {"depth 2", "cache hit", "forced drafts", "shared prefixes, paced prompts"},
     {"depth 3", "eagle3 drafts", "host tier", "padded graphs"},
     {"small chunks", "good drafts", "disk tier"},
     {"scarce pages", "pre-emption", "wrong drafts", "grammar"},

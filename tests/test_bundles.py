@@ -76,7 +76,12 @@ def test_every_file_and_every_pattern_comes_back(folder, tmp_path):
     (folder / ".gitattributes").write_bytes(b"\xef\xbb\xbf*.bin\r\n")
     (folder / "empty").touch()
     (folder / "link").symlink_to("config.json")
+    (folder / "README.md").write_text("A card")
+    (folder / ".cache/huggingface").mkdir(parents=True)
+    (folder / ".cache/huggingface/config.json.metadata").write_text("1")
     compress(folder, tmp_path / "bundle", quietly)
+    assert not any((tmp_path / "bundle").rglob(".*"))  # an upload would drop or change them
+    (tmp_path / "bundle/README.md").write_text("The bundle's card")
     (tmp_path / "back").mkdir()
     decompress(tmp_path / "bundle", tmp_path / "back", quietly)
     assert digests(tmp_path / "back") == digests(folder)
@@ -122,6 +127,17 @@ def test_the_commands_report_each_kind_and_a_bundle_is_served(tmp_path):
         body = {"prompt": [5, 6, 7], "max_tokens": 8, "seed": 1, "ignore_eos": True, "return_token_ids": True}
         assert server.call("/v1/completions", body)[1]["choices"][0]["token_ids"] == tokens[3:]
         assert server.worker()["weights"] == "lossless" and "of BF16 matrices take" in server.log
+
+
+def test_shards_may_lie_in_a_subfolder(folder, tmp_path):
+    (folder / "w").mkdir()
+    (folder / "model.safetensors").rename(folder / "w/a.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": "w/a.safetensors"}}))
+    compress(folder, tmp_path / "bundle", quietly)
+    assert torch.equal(every_logprob(load(tmp_path / "bundle"))[1], every_logprob(load(folder))[1])
+    (tmp_path / "bundle/chat_template.jinja").write_text("added")
+    with pytest.raises(SplitfireError, match="jinja is not part of its bundle"):
+        load(tmp_path / "bundle")
 
 
 def test_a_bundle_of_version_1_opens(tmp_path):

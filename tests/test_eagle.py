@@ -49,7 +49,7 @@ def assert_matches_dense(target, tensors, steps, taps, tolerance=2e-3, **options
 
 
 @pytest.mark.parametrize(
-    ("name", "kernels"), [*((name, one) for name in HEADS for one in ("torch", "native")), ("speculators", "triton")]
+    ("name", "kernels"), [*((name, one) for name in HEADS for one in ("torch", "native")), ("specforge", "triton")]
 )
 def test_draft_logits_match_a_dense_implementation(deep, tiny, tmp_path, name, kernels):
     layout, options = HEADS[name]

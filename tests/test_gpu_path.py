@@ -49,6 +49,7 @@ def test_every_kernel_compiles_and_fits(dry_run):
     kernels = dry_run["kernels"]
     attend, cache = (name + "_latents" * dry_run["latent"] for name in ("_attend", "_rope_and_cache"))
     names = {attend, cache, "join_parts", "_rms_norm", "_silu_mul", "_sample"}
+    names |= set() if dry_run["latent"] else {"_attend_shared"}
     squeezed = {"_squeezed_vector", "_squeezed_linear", "_add_splits", "_unsqueeze"}
     names |= squeezed if dry_run["lossless"] else {"_routed_linear"} if dry_run["experts"] else set()
     assert {k["name"] for k in kernels} == names
@@ -61,7 +62,7 @@ def test_every_kernel_compiles_and_fits(dry_run):
         assert all(k["instructions"] == [matmul, "cp.async"] for k in longs)
         assert shorts and all(k["instructions"] == ["mma.sync", "cp.async"] for k in shorts)
     if dry_run["half"] and dry_run["architecture"] == 90:
-        assert all(k["spilled_bytes"] < (512 if k in longs else 1) for k in kernels)
+        assert all(k["spilled_bytes"] < (512 if k in longs or k["name"] == "_attend_shared" else 1) for k in kernels)
 
 
 def test_steps_neither_wait_for_the_device_nor_compile_after_the_warm_up(dry_run):

@@ -13,6 +13,7 @@ from splitfire.checkpoint.config import read_model_config
 from splitfire.engine.blueprint import Blueprint
 from splitfire.engine.memory import Tuning
 from splitfire.kernels.batch import Routing
+from splitfire.kernels.squeeze import squeeze
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import WorkerOptions
 from splitfire.weights.formats import Dense
@@ -35,6 +36,7 @@ def load(weight_format, kernels, weights, *, seam=None, always=True):
     matrix = weight_format([Piece(name, tuple(part.shape)) for name, part in parts.items()], kernels)
     if always:
         matrix.dense_bytes = 1 << 60
+        kernels.squeeze = squeeze if kernels.name == "triton" else kernels.squeeze
     matrix.load(lambda piece: piece.cut_from(parts[piece.name]))
     return matrix
 
@@ -129,6 +131,15 @@ def test_a_matrix_that_would_grow_or_be_rounded_stays_dense(name, kind):
     assert torch.equal(matrix.multiply(x), load(Dense, kernels, weights).multiply(x))
 
 
+def test_an_outlier_that_would_drown_its_row_keeps_a_gpus_matrix_dense():
+    kernels, weights = make_kernels("triton", torch.float32), torch.randn(64, 96).bfloat16()
+    weights[5, 10:] = 0
+    assert load(Lossless, kernels, weights, always=False).nbytes < weights.nbytes
+    weights[3, 0], x = 1e12, torch.randn(1, 96) * (torch.arange(96) > 0)
+    found = load(Lossless, kernels, weights, always=False).multiply(x.to(kernels.device))
+    torch.testing.assert_close(found.cpu(), x @ weights.float().T)
+
+
 def test_real_weights_take_a_quarter_less_and_give_the_same_logprobs(real, record_property):
     found = {}
     for weights in ("dense", "lossless"):
@@ -170,6 +181,17 @@ def test_auto_squeezes_only_a_model_that_would_not_fit(tiny):
     for free in (dense, dense - 1):
         fitted, _, memory = blueprint.fit(Layout(), Tuning(8, 256, 1), WorkerOptions(), [free])
         assert (fitted.lossless, memory.capacity.context) == (free < dense, 512)
+
+
+def test_auto_stays_dense_where_scratch_memory_outweighs_the_saving(tiny):
+    blueprint = Blueprint(read_model_config(tiny), kernels := make_kernels("torch", torch.bfloat16))
+    kernels.scratch_bytes = 1 << 20
+    assert least_free(blueprint, "auto") == least_free(blueprint, "dense") < least_free(blueprint, "lossless")
+
+
+def test_a_dense_layout_that_fits_is_recommended_before_a_lossless_one(shared):
+    found = json.loads(plan(shared / "configs/Llama-3.1-8B-Instruct.json", "2x11.5GiB", "--json"))
+    assert found["weights"] == "dense" and {one["weights"] for one in found["layouts"]} == {"dense", "lossless"}
 
 
 def test_weights_that_turn_out_not_to_shrink_take_their_room_from_kv(folder):

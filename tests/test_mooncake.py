@@ -40,7 +40,8 @@ def test_all_that_needs_mooncake():
     loading = subprocess.run([sys.executable, "-c", "import mooncake.store"], capture_output=True, text=True)
     if loading.returncode and not os.environ.get("CI"):
         pytest.skip(f"needs Mooncake and Debian's libibverbs1: {loading.stderr.splitlines()[-1]}")
-    report = run_isolated("pytest", "-q", "-m", "mooncake", *FILES)
+    report = run_isolated("pytest", "-q", "--durations", "12", "-m", "mooncake", *FILES)
+    print(report)
     assert int(re.search(r"(\d+) passed", report)[1]) > 50
 
 

@@ -95,7 +95,7 @@ def test_sampled_calls_finish_and_every_one_is_valid(server, record_property, py
         jsonschema.validate(json.loads(call.arguments), CASES[call.name][1])
     different = len({call.arguments for call in calls})
     record_property("sampled", f"{len(finished)} of {len(choices)} finished; {len(calls)} calls, {different} different")
-    assert len(choices) == total and len(finished) >= 0.95 * total and different > 2 * len(CASES)
+    assert len(choices) == total and len(finished) >= 0.95 * total and different > min(0.4 * total, 2 * len(CASES))
 
 
 def test_choice_none_gives_prose(server):

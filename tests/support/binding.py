@@ -38,6 +38,7 @@ FEATURES = [
     "eagle3 drafts",
     "grammar",
     "padded graphs",
+    "shared prefixes, paced prompts",
     "resumption",
     "handoff",
     "peer's cache",
@@ -119,6 +120,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
         requests = [replace(request, max_tokens=min(request.max_tokens, 9)) for request in requests]
     if "padded graphs" in features:
         kernels.graph_sizes = (4, 8, 24)
+    kernels.least_shared = int(paced := "shared prefixes, paced prompts" in features)
 
     def new_engine(**ranks):
         return make_engine(
@@ -132,6 +134,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
             sources=sources,
             draft=head if "eagle3" in sources else None,
             weights="lossless" if "lossless weights" in features else "dense",
+            paced=paced,
             **ranks,
         )
 

@@ -93,6 +93,7 @@ def run_traffic(runner, capacity, vocab):
     waves = [[Request("long", [1] * 20_000, 3)], [Request("scored", [2] * 100, 1, logprobs=5, score_prompt=True)]]
     waves += [[Request(str(n), [n] * (1 + n % 40), 4) for n in range(count)] for count in (1, 2, 17, 64)]
     waves += [[Request(str(n), [n] * 33, 4, everything, logprobs=20) for n in range(256)]]
+    waves += [[Request(str(n), [9] * 2000 + [n] * (1 + 200 * n), 6) for n in range(5)]]  # with a prefix in common
     steps = 0
     guesses = Scripted(lambda sequence, _: [UNGUESSED] * (1 + sequence.slot % 3))
     for drafter in (None, Scripted(lambda *_: [6, 7]), guesses)[: 2 + bool(runner.drafting)]:

@@ -12,6 +12,7 @@ from splitfire.checkpoint.config import read_model_config
 from splitfire.engine.assemble import assemble, order_to_settle
 from splitfire.engine.blueprint import Blueprint
 from splitfire.engine.memory import Tuning
+from splitfire.engine.phases import Phases
 from splitfire.kernels.cpu.kernels import CpuKernels
 from splitfire.kernels.cpu.library import usable_builds
 from splitfire.kernels.reference import Kernels
@@ -70,6 +71,7 @@ def make_engine(
     vocab_size=VOCAB,
     weights="dense",
     free=1 << 40,
+    paced=False,
 ):
     """`guess` scripts drafts. `sources` names real drafters, which here find that every draft pays."""
     dtype, layout = str(kernels.weight_dtype).removeprefix("torch."), layout or Layout()
@@ -81,10 +83,10 @@ def make_engine(
         order_to_settle(crew := crew or crew_of(layout.ranks, device=kernels.device.type), start)
         assert {placed.kernels.split(",")[0] for placed in crew.replies(Placed)} == {kernels.name.split(",")[0]}
     tuning, ranks = (
-        Tuning(slots, step_tokens, depth, 4 if guess or sources else 0),
+        Tuning(slots, step_tokens, depth, 4 if guess or sources else 0, paced),
         [Placed("", "", free)] * layout.ranks,
     )
-    engine, loaded = assemble(start, blueprint, layout, tuning, ranks, crew, lambda: ("the leader's", ""))
+    engine, loaded = assemble(start, blueprint, layout, tuning, ranks, crew, lambda: ("the leader's", ""), Phases())
     engine.loaded = loaded
     engine.scheduler.space = b"test"
     engine.pager, matchers = None, engine.grammars.matchers

@@ -2,8 +2,8 @@
 
 import contextlib
 import hashlib
-import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,10 @@ from splitfire.bundle.coder import encode
 from splitfire.bundle.reader import CodedFile
 from splitfire.bundle.staging import PARTIAL, new_file, staged
 from splitfire.bundle.threads import in_order
-from splitfire.checkpoint.files import weight_files
+from splitfire.checkpoint.files import read_header, weight_files
 from splitfire.checkpoint.manifest import (
     CHUNK_BYTES,
     MANIFEST,
-    SUFFIX,
     File,
     Segment,
     check_digest,
@@ -42,13 +41,17 @@ def compress(source: Path, out: Path, progress: Progress) -> list[File]:
         layouts = {path: _segments(path, needed=path in shards) for path in paths if path.suffix == ".safetensors"}
         with progress(sum(path.stat().st_size for path in paths)) as advance:
             for path in paths:
-                name, segments = path.relative_to(source).as_posix(), layouts.get(path)
-                with path.open("rb") as original, new_file(stage / (name + SUFFIX * bool(segments))) as target:
-                    if segments:
-                        sha256 = _code(original, target, segments, advance)
+                files.append(file := File(path.relative_to(source).as_posix(), 0, "", layouts.get(path)))
+                if file.name == "README.md" or "/." in f"/{file.name}":  # the hub and its client change or drop these
+                    file.kept_as = f"splitfire-kept/{len(files)}"
+                with path.open("rb") as original, new_file(stage / file.path) as target:
+                    if file.segments:
+                        file.sha256 = _code(original, target, file.segments, advance)
                     else:
-                        sha256 = _write(iter(partial(original.read, CHUNK_BYTES), b""), target, advance)
-                    files.append(File(name, original.tell(), sha256, segments))
+                        file.sha256 = _write(iter(partial(original.read, CHUNK_BYTES), b""), target, advance)
+                    file.size = original.tell()
+        if (source / "README.md").is_file():  # as the bundle's own card, which may be edited
+            shutil.copyfile(source / "README.md", stage / "README.md")
         with new_file(stage / MANIFEST) as target:
             target.write(encode_manifest(files))
     return files
@@ -92,11 +95,10 @@ def _segments(path: Path, *, needed: bool) -> list[Segment] | None:
             return None
         raise SplitfireError(f"{path} is damaged or incomplete: {first_line(error)}") from None
     with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        tensors = [(name, about) for name, about in json.loads(file.read(size)).items() if name != "__metadata__"]
-    return [Segment(8 + size, [])] + [
+        start, tensors = read_header(file)
+    return [Segment(start, [])] + [
         Segment(about["data_offsets"][1] - about["data_offsets"][0], [], name, about["dtype"], tuple(about["shape"]))
-        for name, about in sorted(tensors, key=lambda tensor: tensor[1]["data_offsets"])
+        for name, about in sorted(tensors.items(), key=lambda tensor: tensor[1]["data_offsets"])
     ]
 
 
@@ -132,8 +134,8 @@ def _original(bundle: Path, file: File) -> Iterator[Iterable[bytes | memoryview]
     if file.segments:
         with CodedFile(bundle, file) as coded:
             yield (chunk.data for chunk in coded.stream())
-    elif not (bundle / file.name).is_file():
-        raise SplitfireError(f"the bundle {bundle} is damaged: {file.name} is missing")
+    elif not (bundle / file.path).is_file():
+        raise SplitfireError(f"the bundle {bundle} is damaged: {file.path} is missing")
     else:
-        with (bundle / file.name).open("rb") as copy:
+        with (bundle / file.path).open("rb") as copy:
             yield iter(partial(copy.read, CHUNK_BYTES), b"")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from splitfire.bundle.coder import decode
 from splitfire.bundle.threads import in_order
-from splitfire.checkpoint.manifest import CHUNK_BYTES, SUFFIX, File
+from splitfire.checkpoint.manifest import CHUNK_BYTES, File
 from splitfire.errors import SplitfireError
 
 
@@ -20,7 +20,7 @@ class CodedFile:
 
     def __init__(self, folder: Path, file: File) -> None:
         self.segments = file.segments or []
-        self._path = folder / (file.name + SUFFIX)
+        self._path = folder / file.path
         self._starts = [0, *accumulate(segment.coded_size for segment in self.segments)]
         try:
             size = self._path.stat().st_size

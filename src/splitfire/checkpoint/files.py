@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -46,6 +46,12 @@ def typed(values: dict[str, Any], shape: type[T], path: Path) -> T:
         return msgspec.convert({key: value for key, value in values.items() if value is not None}, shape, strict=False)
     except msgspec.ValidationError as error:
         raise SplitfireError(f"{path}: {error}") from None
+
+
+def read_header(file: BinaryIO) -> tuple[int, dict[str, Any]]:
+    """Of a safetensors file that its library has accepted: where the tensors begin, and what is said of each."""
+    size = int.from_bytes(file.read(8), "little")
+    return 8 + size, {name: about for name, about in json.loads(file.read(size)).items() if name != "__metadata__"}
 
 
 class _Index(msgspec.Struct):

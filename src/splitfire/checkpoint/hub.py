@@ -49,9 +49,13 @@ def locate_draft(draft: str) -> Path:
     return folder
 
 
-def locate_everything(name: str) -> Path:
+def locate_bundle(name: str) -> Path:
     """With the files that serving has no use for."""
-    return _folder(name) or _fetch(name, ["*"])
+    if folder := _folder(name):
+        return folder
+    if not is_bundle(_fetch(name, [MANIFEST])):
+        raise SplitfireError(f"{name} is not a bundle: it has no {MANIFEST}")
+    return _fetch(name, ["*"])
 
 
 def locate_config(model: str) -> Path:

@@ -35,7 +35,7 @@ def tokenizer_fingerprint(folder: Path) -> str:
 
 def _content_digest(path: Path) -> str:
     """A bundle has the identity of the model that it was made from."""
-    return entry_of(path).sha256 if path.suffix == SUFFIX else _file_digest(path.resolve())
+    return entry_of(path)[1].sha256 if path.suffix == SUFFIX else _file_digest(path.resolve())
 
 
 def _file_digest(path: Path) -> str:

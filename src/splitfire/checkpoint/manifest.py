@@ -38,6 +38,11 @@ class File(Struct, omit_defaults=True):
     size: Size
     sha256: str
     segments: list[Segment] | None = None  # None for a file that is copied as it is
+    kept_as: str = ""  # its name in the bundle, if that is another
+
+    @property
+    def path(self) -> str:
+        return self.kept_as or self.name + SUFFIX * bool(self.segments)
 
 
 class _Envelope(Struct):
@@ -64,21 +69,25 @@ def read_manifest(folder: Path) -> dict[str, File]:
         raise SplitfireError(f"cannot read {folder / MANIFEST}: {error.strerror}") from None
 
 
-def entry_of(path: Path) -> File:
-    """For one of a bundle's coded files."""
-    if not (file := read_manifest(path.parent).get(path.name.removesuffix(SUFFIX))):
+def entry_of(path: Path) -> tuple[Path, File]:
+    """For one of a bundle's coded files: the bundle's folder, and what its manifest says of the file."""
+    folder = next(filter(is_bundle, path.parents), path.parent)
+    if not (file := read_manifest(folder).get(path.relative_to(folder).as_posix().removesuffix(SUFFIX))):
         raise SplitfireError(f"{path} is not part of its bundle")
-    return file
+    return folder, file
 
 
 def check_copies(folder: Path, names: Collection[str]) -> None:
-    """Of those files, the ones that the folder should have if it is a bundle."""
-    for file in read_manifest(folder).values() if is_bundle(folder) else ():
+    """If the folder is a bundle, it should have just those of the files that it was made with."""
+    files = read_manifest(folder) if is_bundle(folder) else None
+    for name in sorted(set(names) - {MANIFEST}) if files else ():
         try:
-            if file.name in names:
-                check_digest(folder, file, hashlib.sha256((folder / file.name).read_bytes()).hexdigest())
+            if files and name in files:
+                check_digest(folder, files[name], hashlib.sha256((folder / name).read_bytes()).hexdigest())
+            elif (folder / name).exists():
+                raise SplitfireError(f"{folder / name} is not part of its bundle: decompress it to change a model")
         except OSError as error:
-            raise SplitfireError(f"the bundle {folder} is damaged: {file.name}: {error.strerror}") from None
+            raise SplitfireError(f"the bundle {folder} is damaged: {name}: {error.strerror}") from None
 
 
 def check_digest(folder: Path, file: File, sha256: str) -> None:
@@ -98,9 +107,9 @@ def _decode(data: bytes, path: Path) -> dict[str, File]:
     if envelope.version < 1 or hashlib.sha256(msgspec.json.encode(files)).hexdigest() != envelope.checksum:
         raise SplitfireError(f"{path} is damaged: its checksum does not match")
     for file in files:
-        name = PurePosixPath(file.name)
-        if name.is_absolute() or ".." in name.parts or not name.parts or "\0" in file.name:
-            raise SplitfireError(f"{path} names a file outside its folder: {file.name!r}")
+        for name in map(PurePosixPath, (file.name, file.path)):
+            if name.is_absolute() or ".." in name.parts or not name.parts or "\0" in str(name):
+                raise SplitfireError(f"{path} names a file outside its folder: {str(name)!r}")
         if any(len(one.chunks) != -(-one.size // CHUNK_BYTES) for one in file.segments or ()):
             raise SplitfireError(f"{path} is damaged: the chunks of {file.name} do not add up")
     return {file.name: file for file in files}

@@ -29,9 +29,9 @@ def compress(model: flags.Model, out: Out) -> None:
 def decompress(bundle: Annotated[str, Argument(metavar="BUNDLE", help="A folder, or a hub name.")], out: Out) -> None:
     """Restore every file that a bundle was made from, byte for byte."""
     from splitfire.bundle import convert
-    from splitfire.checkpoint.hub import locate_everything
+    from splitfire.checkpoint.hub import locate_bundle
 
-    files = convert.decompress(locate_everything(bundle), out.expanduser().absolute(), partial(_progress, "Restoring"))
+    files = convert.decompress(locate_bundle(bundle), out.expanduser().absolute(), partial(_progress, "Restoring"))
     print(f"Restored {len(files)} files, {format_size(sum(file.size for file in files))}, to {out}")
 
 

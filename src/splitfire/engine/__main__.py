@@ -12,6 +12,7 @@ from queue import SimpleQueue
 
 from splitfire.engine.identify import Digests
 from splitfire.engine.link import GatewayLink
+from splitfire.engine.phases import Phases
 from splitfire.errors import SplitfireError
 from splitfire.protocol.messages import HEARTBEAT_S, Failed, Load, Report, Start, ToWorker
 from splitfire.protocol.wire import Channel
@@ -20,6 +21,7 @@ from splitfire.sockets import bind
 
 def main(descriptor: int) -> None:
     logging.basicConfig(format="%(message)s")
+    phases = Phases()
     started: Future[Start] = Future()
     inbox: SimpleQueue[ToWorker | None] = SimpleQueue()
 
@@ -50,8 +52,10 @@ def main(descriptor: int) -> None:
     from splitfire.engine.worker import Worker
 
     try:
+        phases.end("imports")
         start = started.result()
-        worker = Worker.start(start, digests, inbox, lost)
+        phases.end("finding the model")
+        worker = Worker.start(start, digests, inbox, lost, phases)
         if start.seat.secret is not None:
             open_to_peers(worker, bind("127.0.0.1", 0), "127.0.0.1", start.seat.secret, start.options.transport)
     except SplitfireError as error:

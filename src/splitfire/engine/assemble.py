@@ -11,6 +11,7 @@ from splitfire.engine.lead import LeadRunner
 from splitfire.engine.loop import Engine
 from splitfire.engine.memory import Tuning, plan_memory
 from splitfire.engine.orders import Allocate, Load, Settle
+from splitfire.engine.phases import Phases
 from splitfire.engine.runner import Runner
 from splitfire.errors import SplitfireError
 from splitfire.kv.pages import WorkerPages
@@ -36,12 +37,14 @@ def assemble(
     ranks: list[Placed],
     crew: Crew | None,
     digests: Callable[[], tuple[str, str]],
+    phases: Phases,
 ) -> tuple[Engine, list[Loaded]]:
     """`digests` waits for the leader's own, which those of ranks on other machines have to match."""
     by_stage = [[n for n in range(layout.ranks) if layout.stage_of(n) == stage] for stage in range(layout.pp)]
     tightest = [min(stage, key=lambda n: ranks[n].free) for stage in by_stage]
     names = [f"rank {n} on {ranks[n].device}" for n in tightest] if crew else ()
     blueprint, stages, _ = blueprint.fit(layout, tuning, start.options, [ranks[n].free for n in tightest], names)
+    phases.end("planning")
     quiet, cuts = start.seat.share[0] > 0, [*(stage.layers.start for stage in stages), stages[-1].layers.stop]
     if crew:
         crew.order(load := Load(secrets.token_hex(4), layout, cuts, blueprint.lossless, blueprint.kernels.graph_sizes))
@@ -53,6 +56,7 @@ def assemble(
     for rank, theirs in enumerate(loaded):
         if theirs.digests and theirs.digests != digests():
             raise SplitfireError(f"the model's files on the machine of rank {rank} differ from those here")
+    phases.end("weights")
 
     free = [min(ranks[n].free - loaded[n].unplanned for n in stage) for stage in by_stage]
     plan = plan_memory(stages, tuning, start.options, free, names)

@@ -75,10 +75,12 @@ class Blueprint:
             raise SplitfireError(f"--weights lossless is for BF16 weights, and these are {other}: leave it out")
         if options.weights != "auto" or not is_bf16:
             return fit(options.weights == "lossless")
-        with contextlib.suppress(NoRoomError):
+        try:
             dense: tuple[Self, list[Decoder], MemoryPlan] = fit(False)
-            if options.kv_bytes or dense[2].capacity.context >= min(
-                options.context or self.config.max_context, _LEAST_CONTEXT
-            ):
-                return dense
-        return fit(True)
+        except NoRoomError:
+            return fit(True)
+        enough = min(options.context or self.config.max_context, _LEAST_CONTEXT)
+        with contextlib.suppress(NoRoomError):  # where few weights are BF16, the scratch memory outweighs the saving
+            if not options.kv_bytes and dense[2].capacity.context < enough:
+                return max(dense, fit(True), key=lambda fitted: fitted[2].capacity.pages)
+        return dense

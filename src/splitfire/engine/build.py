@@ -28,7 +28,7 @@ from splitfire.protocol.request import Request
 from splitfire.scheduler.drafter import Draft, Drafter
 from splitfire.scheduler.scheduler import Capacity, Scheduler
 from splitfire.scheduler.sequence import Sequence
-from splitfire.scheduler.step import UNGUESSED, Row
+from splitfire.scheduler.step import UNGUESSED, Row, Shared
 from splitfire.speculate.cost import CPU_PRIOR, GPU_PRIOR, StepCost
 from splitfire.speculate.eagle import Eagle
 from splitfire.speculate.forced import Forced
@@ -45,18 +45,23 @@ _CPU_STEP_WORK = 2e11  # weight bytes times tokens: a few seconds, however large
 def default_tuning(whole: Decoder, options: WorkerOptions) -> Tuning:
     # A longer row would be a long tile, which no graph holds.
     drafts = min(_MOST_DRAFTS, max(1, whole.tile_tokens[1] - 1)) if options.speculate else 0
+    paced = not options.step_tokens  # an operator who names a size gets that
     if whole.kernels.device.type == "cuda":
-        return Tuning(slots=256, step_tokens=options.step_tokens or 8192, depth=2, drafts=drafts)
+        return Tuning(slots=256, step_tokens=options.step_tokens or 8192, depth=2, drafts=drafts, paced=paced)
     # The host's cores are the device, so there is nothing to overlap with.
     tokens = int(_CPU_STEP_WORK / sum(weight.nbytes for weight in whole.weights))
-    return Tuning(slots=64, step_tokens=options.step_tokens or min(max(tokens, 96), 576), depth=1, drafts=drafts)
+    return Tuning(
+        slots=64, step_tokens=options.step_tokens or min(max(tokens, 96), 576), depth=1, drafts=drafts, paced=paced
+    )
 
 
 def load_model(model: Decoder, folder: Path, *, quiet: bool) -> Loaded:
     planned = model.weight_bytes
     if model.head:  # first, since it is the quicker to show that it does not fit
         model.head.load(quiet=quiet)
-    load_weights(model.weights, weight_files(folder), quiet=quiet)
+    load_weights(model.weights, weight_files(folder), model.kernels.device, quiet=quiet)
+    if model.kernels.device.type == "cuda":
+        torch.cuda.empty_cache()  # what they passed through
     weights = [*model.weights, *(model.head.weights if model.head else ())]
     lossless = [one for one in weights if isinstance(one, Lossless)]
     squeezed = sum(one.nbytes for one in lossless), sum(one.dense_bytes for one in lossless)
@@ -120,6 +125,7 @@ def warm_up(runner: Runner, capacity: Capacity, long_tile_tokens: int) -> None:
     length = max(1, min(long_tile_tokens + 1, capacity.context - 3))
     scheduler.add(Request("warm-up", [0] * length, min(2 + bool(runner.drafting), capacity.context - length)))
     while step := scheduler.plan():
+        step.shared = [Shared([0], 0)] if capacity.least_shared and step.rows[0].width <= long_tile_tokens else []
         scheduler.commit(step, runner.sample(runner.forward(runner.begin(step, eager=True))).outcomes())
 
 

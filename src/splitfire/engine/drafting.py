@@ -74,7 +74,8 @@ class Drafting:
 
     def _with_next_ids(self, batch: Batch) -> Batch:
         """The head pairs each position with the token after it."""
-        return replace(batch, ids=self._slots.tokens[batch.slots, batch.positions + 1])
+        ids = self._slots.tokens[batch.slots, batch.positions + 1]
+        return replace(batch, ids=ids, shared_tiles=None, shared_pages=None)
 
     @torch.inference_mode()
     def guess(self, slots: Ints, counts: Ints, *, eager: bool = False) -> None:

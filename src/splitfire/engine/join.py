@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from splitfire.engine.identify import Digests
 from splitfire.engine.link import GatewayLink
 from splitfire.engine.network import open_to_peers
+from splitfire.engine.phases import Phases
 from splitfire.engine.worker import Worker
 from splitfire.errors import SplitfireError
 from splitfire.protocol.messages import GIVE_UP_S, JOIN_PATH, JOIN_UPGRADE, Failed, Start, decode_to_worker
@@ -40,7 +41,8 @@ def run_worker(start: Start, addresses: Addresses) -> None:
     try:
         with contextlib.suppress(OSError):  # a wrong secret shows before the model loads
             _connect(addresses.gateway, secret).socket.close()
-        worker = Worker.start(start, digests, SimpleQueue(), _end)
+        worker = Worker.start(start, digests, SimpleQueue(), _end, Phases())
+        log.info(worker.ready.describe_start())
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: os._exit(0) if worker.draining else worker.drain())
         waiting = False

@@ -68,6 +68,7 @@ def compare_layouts(config: ModelConfig, options: WorkerOptions, gpus: int, gpu_
 def recommend(compared: list[Option], width: int) -> Option | None:
     """Wide stages answer sooner, but may repeat KV. None is wider than a machine's `width`, if that can be helped."""
     fitting = [option for option in compared if option.plan]
+    fitting = [option for option in fitting if not option.lossless] or fitting
     fitting = [option for option in fitting if option.layout.width <= width] or fitting
     enough = min(_ENOUGH_TOKENS, _ENOUGH_SHARE * max((option.tokens for option in fitting), default=0))
     return next((option for option in fitting if option.tokens >= enough), None)

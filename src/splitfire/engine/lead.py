@@ -23,7 +23,7 @@ class LeadRunner(Runner):
     def begin(self, step: Step, *, eager: bool = False) -> Begun:
         if self._before:
             slots, widths = [row.slot for row in step.rows], [row.width for row in step.rows]
-            self._crew.order(Pass(slots, widths, step.new_pages, eager), self._before)
+            self._crew.order(Pass(slots, widths, step.new_pages, step.shared, eager), self._before)
         if self._beside:
             self._crew.order(Begin.of(step, eager), self._beside)
         return super().begin(step, eager=eager)

@@ -35,7 +35,6 @@ class Engine:
         self.pages = pages
         self.grammars = grammars
         self.blocked = True  # whether another turn would do nothing, unless something arrives first
-        self.prefill_token_s: float | None = None  # lately
         self.planned: Callable[[], None] = lambda: None  # called between planning a step and running it
         self._depth = depth
         self._absorbed: Fence = None  # of the last step that was committed
@@ -108,8 +107,6 @@ class Engine:
                 self.grammars.matchers.pop(event.id, None)
         now_s = self._clock()
         self.scheduler.drafter.timed(step, now_s - self._mark_s, launching_s + now_s - arrived_s)
-        if sum(row.count for row in step.rows) >= len(step.rows) + self.scheduler.capacity.page_size:
-            token_s = (now_s - self._mark_s) / sum(row.width for row in step.rows)
-            self.prefill_token_s = 0.8 * (self.prefill_token_s or token_s) + 0.2 * token_s
+        self.scheduler.pace.observe(step, now_s - self._mark_s)
         self._mark_s = now_s
         return events

@@ -26,6 +26,7 @@ class Tuning:
     step_tokens: int
     depth: int
     drafts: int = 0  # for one request in a step
+    paced: bool = False
 
     @property
     def step_drafts(self) -> int:
@@ -73,7 +74,9 @@ def plan_memory(
     drafting = tuning.drafts, tuning.step_drafts, bool(last.head)
     # Where steps do not overlap with the host's work, one more of them keeps the stages busy meanwhile.
     queued = len(stages) + (len(stages) > 1 and tuning.depth == 1)
-    capacity = Capacity(0, size, tuning.slots, tuning.step_tokens, context, *drafting, queued)
+    capacity = Capacity(
+        0, size, tuning.slots, tuning.step_tokens, context, *drafting, queued, tuning.paced, last.least_shared
+    )
     names = names or ["a rank" if len(stages) * last.mesh.size > 1 else "the model"] * len(stages)
     room = min(_room(stage, capacity, own, name) for stage, own, name in zip(stages, free, names, strict=True))
     if asked is not None and asked > room:

@@ -11,7 +11,7 @@ from splitfire.protocol.messages import Start
 from splitfire.protocol.ranks import Place
 from splitfire.protocol.request import Request
 from splitfire.scheduler.scheduler import Capacity
-from splitfire.scheduler.step import Admission, Row, Step
+from splitfire.scheduler.step import Admission, Row, Shared, Step
 
 
 class Settle(Struct, tag=True):
@@ -44,6 +44,7 @@ class Pass(Struct, tag=True):
     slots: list[int]
     widths: list[int]
     new_pages: list[tuple[int, int, int]]
+    shared: list[Shared]
     eager: bool
 
 
@@ -53,6 +54,7 @@ class Begin(Struct, tag=True):
     rows: list[tuple[int, int, int, bool, int, int, list[int]]]
     admissions: list[Admission]
     new_pages: list[tuple[int, int, int]]
+    shared: list[Shared]
     eager: bool
 
     @classmethod
@@ -62,7 +64,7 @@ class Begin(Struct, tag=True):
             Admission(one.slot, replace(one.request, grammar=None, generated=[]), one.tokens, one.computed)
             for one in step.admissions
         ]
-        return cls(rows, admissions, step.new_pages, eager)
+        return cls(rows, admissions, step.new_pages, step.shared, eager)
 
     def step(self, requests: dict[int, Request]) -> Step:
         """`requests` remembers each slot's from step to step."""
@@ -71,7 +73,7 @@ class Begin(Struct, tag=True):
             Row(requests[slot], slot, start, count, samples, range(first, end), drafts)
             for slot, start, count, samples, first, end, drafts in self.rows
         ]
-        return Step(rows, self.admissions, self.new_pages)
+        return Step(rows, self.admissions, self.new_pages, self.shared)
 
 
 class RunForward(Struct, tag=True):

@@ -121,7 +121,7 @@ class Pager:
             reading.end()
 
     def _read_if_it_pays(self, tier: Tier, reading: Reading) -> None:
-        token_s, worth = self.engine.prefill_token_s, self._worth[tier]
+        token_s, worth = self._scheduler.pace.token_s, self._worth[tier]
         page_s = token_s and token_s * self._scheduler.capacity.page_size
         # A prefiller is no quicker than we are. It is there so that our streams go on.
         if tier.name == "prefill" or worth.pays(len(reading.keys), page_s):

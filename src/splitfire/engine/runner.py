@@ -126,7 +126,7 @@ class Runner:
         guessing = self._place_drafts(step.rows)
         if self.drafting and guessing:
             self.drafting.guess(slots[guessing], widths[guessing] - 1, eager=eager)
-        batch = self.slots.batch(slots, widths, eager=eager)
+        batch = self.slots.batch(slots, widths, step.shared, eager=eager)
         ids = Download(self._device, [batch.ids]) if guessing else None
         if self._ring:  # a prompt's next chunk may begin before this one is sampled
             self._ring.send(batch.ids, batch.positions)

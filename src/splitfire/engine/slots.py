@@ -1,16 +1,18 @@
 """Each running request's state on the device, so that a step can be launched before the last one has ended."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from splitfire.engine.transfer import upload
-from splitfire.kernels.batch import Batch, Ints, cut_tiles, ramps
+from splitfire.kernels.batch import MOST_SHARING_TOKENS, Batch, Ints, cut_tiles, ramps
 from splitfire.kernels.reference import Kernels
 from splitfire.scheduler.scheduler import Capacity
-from splitfire.scheduler.step import Step
+from splitfire.scheduler.sharing import MOST_GROUPS
+from splitfire.scheduler.step import Shared, Step
 
 
 class SlotPages:
@@ -33,7 +35,9 @@ class SlotPages:
             slots, places, pages = upload(self._device, *np.array(new_pages).T)
             self.page_table[slots, places] = pages
 
-    def arrange(self, slots: Ints, widths: Ints, *, shift: int = 0, eager: bool = False) -> Batch:
+    def arrange(
+        self, slots: Ints, widths: Ints, shared: Sequence[Shared] = (), *, shift: int = 0, eager: bool = False
+    ) -> Batch:
         """A batch, padded if a graph can take it, whose ids and positions are only offsets from the end of the KV."""
         token_slots, offsets = np.repeat(slots, widths), ramps(widths) + shift
         short, long = cut_tiles(widths, *self._tile_tokens)
@@ -44,8 +48,25 @@ class SlotPages:
             token_slots = np.concatenate([token_slots, np.full(size - len(offsets), self._spare)])
             offsets = np.concatenate([offsets, np.zeros(size - len(offsets), np.int32)])
             short = np.concatenate([short, np.zeros((size - len(short), 2), np.int32)])
-        on_slots, on_offsets, *tiles = upload(self._device, token_slots, offsets, short, long)
-        return Batch(on_offsets, on_slots, on_offsets, tiles[0], tiles[1], self.page_table, fits_graph)
+        sharing = self._share(widths, shared, len(offsets) if fits_graph else 0) if shared else ()
+        on_slots, on_offsets, on_short, on_long, *more = upload(
+            self._device, token_slots, offsets, short, long, *sharing
+        )
+        return Batch(on_offsets, on_slots, on_offsets, on_short, on_long, self.page_table, fits_graph, *more)
+
+    def _share(self, widths: Ints, shared: Sequence[Shared], graph_size: int) -> tuple[Ints, Ints]:
+        """For a graph, the arrays' sizes depend on its own alone."""
+        starts, size, tiles = np.cumsum(widths) - widths, self._tile_tokens[1], []
+        pages = np.zeros(graph_size or widths.sum(), np.int32)
+        for group in shared:
+            rows = np.array(group.rows)
+            rows = rows[(widths[rows] <= size) & (starts[rows] + widths[rows] <= MOST_SHARING_TOKENS)]  # in short tiles
+            tokens = np.repeat(starts[rows], widths[rows]) + ramps(widths[rows])
+            pages[tokens] = group.pages
+            tiles += [tokens, np.full(-len(tokens) % size, -1)]
+        flat = np.concatenate(tiles)
+        count = max(len(flat) // size, -(-graph_size // size) + MOST_GROUPS - 1 if graph_size else 1)
+        return np.pad(flat, (0, count * size - len(flat)), constant_values=-1).reshape(count, size), pages
 
 
 class Slots(SlotPages):
@@ -65,8 +86,10 @@ class Slots(SlotPages):
             self.lengths[admission.slot : admission.slot + 1] = computed
         self.add_pages(step.new_pages)
 
-    def batch(self, slots: Ints, widths: Ints, *, shift: int = 0, eager: bool = False) -> Batch:
+    def batch(
+        self, slots: Ints, widths: Ints, shared: Sequence[Shared] = (), *, shift: int = 0, eager: bool = False
+    ) -> Batch:
         """That many tokens of each slot, from `shift` past the end of its KV."""
-        batch = self.arrange(slots, widths, shift=shift, eager=eager)
+        batch = self.arrange(slots, widths, shared, shift=shift, eager=eager)
         positions = self.lengths[batch.slots] + batch.positions
         return replace(batch, ids=self.tokens[batch.slots, positions], positions=positions)

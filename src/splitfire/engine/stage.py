@@ -32,7 +32,9 @@ class Stage:
     @torch.inference_mode()
     def run(self, step: Pass) -> None:
         self._slots.add_pages(step.new_pages)
-        batch = self._slots.arrange(np.array(step.slots, np.int32), np.array(step.widths, np.int32), eager=step.eager)
+        batch = self._slots.arrange(
+            np.array(step.slots, np.int32), np.array(step.widths, np.int32), step.shared, eager=step.eager
+        )
         ints = (len(batch.slots),), torch.int32
         if self._model.is_first:
             ids, positions = self._ring.receive(ints, ints)

@@ -11,6 +11,7 @@ from splitfire.engine.build import default_tuning, warm_up, within_memory
 from splitfire.engine.host import settle
 from splitfire.engine.identify import Digests
 from splitfire.engine.loop import Engine
+from splitfire.engine.phases import Phases
 from splitfire.engine.placing import place_worker
 from splitfire.errors import SplitfireError
 from splitfire.parallel.crew import Crew
@@ -22,8 +23,11 @@ log = logging.getLogger(__name__)
 
 
 @within_memory()
-def start_engine(start: Start, digests: Digests, lost: Callable[[str], None]) -> tuple[Engine, Ready, Crew | None]:
+def start_engine(
+    start: Start, digests: Digests, lost: Callable[[str], None], phases: Phases
+) -> tuple[Engine, Ready, Crew | None]:
     """`lost` is told, from any thread and at any time, that another rank has gone."""
+    phases.end("imports")
     options, seat, (layout, launcher) = start.options, start.seat, place_worker(start)
     crew = Crew(launcher, lost) if layout.ranks > 1 else None
     if crew:
@@ -31,18 +35,24 @@ def start_engine(start: Start, digests: Digests, lost: Callable[[str], None]) ->
     kernels, own = settle(start, launcher.places[0])
     blueprint, ranks = Blueprint.read(start, kernels), [own, *(crew.replies(Placed) if crew else ())]
     _check_alike(ranks)
+    phases.end("devices")
     whole = blueprint.whole
-    engine, loaded = assemble(start, blueprint, layout, default_tuning(whole, options), ranks, crew, digests.of_weights)
+    engine, loaded = assemble(
+        start, blueprint, layout, default_tuning(whole, options), ranks, crew, digests.of_weights, phases
+    )
     capacity = engine.scheduler.capacity
     if capacity.context < (options.context or blueprint.config.max_context):
         log.warning("KV memory limits the context to %s tokens: raise --kv-memory for more", f"{capacity.context:,}")
     if any(loaded[0].squeezed) and not seat.share[0]:
         log.warning(_describe_savings(loaded, asked=options.weights == "lossless"))
+    phases.end("KV and tokenizer")
     warm_up(engine.runner, capacity, whole.tile_tokens[1])
+    phases.end("warm-up")
     # Until the digests are known, pages get keys that mean nothing outside this machine's workers.
     dtype = str(kernels.weight_dtype).removeprefix("torch.")
     identity = Identity(seat.stand_in or "", "", "", dtype, whole.kv_spec.layout, False)
     identity = digests.complete(identity, wait=seat.stand_in is None)
+    phases.end("hashing")
     engine.scheduler.space = identity.space
     gc.freeze()  # a full collection would walk all that torch imported, in the middle of someone's stream
     ready = Ready(
@@ -58,6 +68,7 @@ def start_engine(start: Start, digests: Digests, lost: Callable[[str], None]) ->
         kernels=kernels.name,
         lossless=any(loaded[0].squeezed),
         weight_bytes=sum(one.weights for one in loaded),
+        started_s=phases.seconds,
         layout=layout,
         other_pids=crew.pids if crew else [],
     )

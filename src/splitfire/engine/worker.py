@@ -14,6 +14,7 @@ from splitfire.engine.identify import Digests
 from splitfire.engine.link import GatewayLink
 from splitfire.engine.loop import Engine
 from splitfire.engine.pager import Pager
+from splitfire.engine.phases import Phases
 from splitfire.engine.startup import start_engine
 from splitfire.engine.tiers import add_tiers, check_tiers
 from splitfire.parallel.crew import Crew
@@ -47,10 +48,15 @@ class Worker:
 
     @classmethod
     def start(
-        cls, start: Start, digests: Digests, inbox: SimpleQueue[ToWorker | None], lost: Callable[[str], None]
+        cls,
+        start: Start,
+        digests: Digests,
+        inbox: SimpleQueue[ToWorker | None],
+        lost: Callable[[str], None],
+        phases: Phases,
     ) -> Self:
         check_tiers(start.options, start.seat)
-        engine, ready, crew = start_engine(start, digests, lost)
+        engine, ready, crew = start_engine(start, digests, lost, phases)
         worker = cls(engine, ready, digests, inbox)
         worker._crew = crew
         worker.ready = replace(worker.ready, tiers=add_tiers(worker.pager, start.options.tiers, start.seat))

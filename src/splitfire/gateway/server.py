@@ -32,6 +32,8 @@ async def run_server(gateway: Gateway, app: web.Application, listener: socket.so
             raise SplitfireError(f"cannot listen on {host} port {port}: {error.strerror}") from None
         await site.start()
         gc.freeze()
+        for worker in gateway.fleet.workers.values():
+            log.info(worker.ready.describe_start())
         log.info("Serving %s at %s/v1 (%s)", gateway.name, site.name, _describe(gateway))
         await _first(signals.acquire(), doom.wait())
         if gateway.fleet.answering and not doom.is_set():

@@ -8,6 +8,8 @@ from torch import Tensor
 
 Ints = NDArray[np.int32]
 
+MOST_SHARING_TOKENS = 512  # only a batch's first tokens may share a prefix, which bounds the memory that it takes
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
@@ -20,6 +22,9 @@ class Batch:
     long_tiles: Tensor  # [tiles, 2]: the same, for prompt chunks
     page_table: Tensor  # [slots, pages per request]
     fits_graph: bool = False  # its tokens and short tiles are padded to one of the kernels' graph sizes
+    # If some short tiles have a prefix in common. Attention may ignore that, and its result is the same.
+    shared_tiles: Tensor | None = None  # [tiles, tokens in a long one]: those that attend to it together, or -1
+    shared_pages: Tensor | None = None  # [tokens]: its length, or 0
 
 
 @dataclass(frozen=True, slots=True)

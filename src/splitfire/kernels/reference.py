@@ -26,6 +26,7 @@ class Kernels:
     latent_tile_tokens = (16, 16)  # the same for latent attention, in tokens
     scales_each_output = False  # whether quantized weights need a scale for each output, not for a band of them
     free_rows = 8  # that a matmul multiplies in the time that it takes to read its weights
+    least_shared = 0  # pages of a common prefix from which attention gains by reading it once; 0 if it never does
     band = 1  # outputs whose squeezed weights lie together
     scratch_bytes = 0  # that a step may decode them into
     graph_sizes: tuple[int, ...] = ()  # token counts worth capturing; a step is padded up to the next one
@@ -78,8 +79,11 @@ class Kernels:
         """In a band."""
         return 3 * -(-inputs // 8)
 
-    def squeeze(self, weights: Tensor, words: Tensor, bases: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Code a run of outputs into their bands. Returns how many rare weights each has, their places and values."""
+    def squeeze(self, weights: Tensor, words: Tensor, bases: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Code a run of outputs into their bands. Returns how many rare weights each has, their places and values.
+
+        None if these kernels would not multiply by them as accurately as by plain ones.
+        """
         return squeeze(weights, words, bases)
 
     def prime(self, matrix: Squeezed) -> None:

@@ -60,6 +60,7 @@ class Decoder:
 
         blocks, attention = self._blocks.values(), self._blocks[self.layers.start].attention
         self.tile_tokens = attention.tile_tokens  # in a short tile and in a long one
+        self.least_shared = self.kernels.least_shared if isinstance(attention, Attention) else 0
         self.widest = 3 * config.hidden_size + max(max(b.attention.widest, b.mlp.widest) for b in blocks)
         part = replace(attention.kv_part, layers=config.num_hidden_layers, own_layers=self.layers)
         self.kv_spec = KvSpec((part,), self.kernels.page_size, self.kernels.kv_dtype, self.kernels.transposes_keys)

@@ -118,12 +118,17 @@ class Ready(Struct, tag=True, kw_only=True):
     step_tokens: int
     device: str
     kernels: str
+    started_s: dict[str, float] = {}  # that each phase of its start took
     lossless: bool = False
     weight_bytes: int = 0  # on all ranks
     layout: Layout = Layout()
     other_pids: list[int] = []  # of ranks 1 and up, each on its own machine
     peer: Peer | None = None
     tiers: dict[str, str] = {}  # those below the device, each with a name that all workers that share it give it
+
+    def describe_start(self) -> str:
+        phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.started_s.items() if seconds >= 0.05)
+        return f"Started {self.id} in {sum(self.started_s.values()):.1f} s: {phases}"
 
 
 class Welcome(Struct, tag=True):

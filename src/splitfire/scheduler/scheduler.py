@@ -12,8 +12,10 @@ from splitfire.protocol.messages import Load
 from splitfire.protocol.request import Event, Request, Sources
 from splitfire.scheduler.cache import PrefixCache
 from splitfire.scheduler.drafter import Drafter
+from splitfire.scheduler.pace import Pace
 from splitfire.scheduler.pipeline import decode_share, prefill_share
 from splitfire.scheduler.sequence import Sequence
+from splitfire.scheduler.sharing import find_shared
 from splitfire.scheduler.step import Admission, Outcome, Row, Step
 from splitfire.scheduler.transfers import Cancel, Fetch, Offer, Progress, Transfer
 from splitfire.scheduler.waiting import choose_next
@@ -33,6 +35,8 @@ class Capacity:
     step_drafts: int = 0
     looks_ahead: bool = False  # a page's last row of KV depends on the token after the page
     stages: int = 1  # steps that a pipeline holds at once, and that the requests are dealt among
+    paced: bool = False  # prompts take less of a step while others are streaming
+    least_shared: int = 0  # pages in common that are worth reading once for several rows; 0 if the kernels cannot
 
 
 class Scheduler:
@@ -56,6 +60,7 @@ class Scheduler:
         self.pool = self.cache.device
         self.has_lasting_tiers = False  # which every page is saved to, and which may have any page
         self.drafter = drafter or Drafter()
+        self.pace = Pace(capacity.step_tokens, capacity.page_size)
         self._clock = clock
         self._open: dict[str, Sequence] = {}
         self._waiting: deque[Sequence] = deque()
@@ -183,6 +188,10 @@ class Scheduler:
                     starved = True
         if self.capacity.drafts and step.rows and not starved:  # a prompt under way keeps half of the budget
             budget -= self._add_drafts(step, budget // 2 if prefilling or self._waiting else budget)
+        if self.capacity.least_shared and len(step.rows) > 1:
+            step.shared = find_shared([self._slots[row.slot] for row in step.rows], self.capacity.least_shared)
+        if self.capacity.paced and decoding:
+            budget = min(budget, self.pace.prompt_tokens)
         if stages > 1:
             prompts, streaming = chain(prefilling, self._waiting), bool(decoding)
             budget = min(budget, prefill_share(prompts, passing, stages, self.capacity.step_tokens, streaming))

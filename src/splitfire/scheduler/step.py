@@ -36,10 +36,19 @@ class Row:
 
 
 @dataclass(slots=True)
+class Shared:
+    """Decoding rows whose first `pages` hold the same KV."""
+
+    rows: list[int]
+    pages: int
+
+
+@dataclass(slots=True)
 class Step:
     rows: list[Row] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place in its page table, page
+    shared: list[Shared] = field(default_factory=list)
 
 
 @dataclass(slots=True)

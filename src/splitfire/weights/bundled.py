@@ -8,16 +8,7 @@ from torch import Tensor
 
 from splitfire.bundle.reader import CodedFile
 from splitfire.errors import SplitfireError
-
-_DTYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
+from splitfire.weights.pieces import DTYPES
 
 
 class BundledTensor:
@@ -27,7 +18,7 @@ class BundledTensor:
     def __getitem__(self, slices: tuple[slice, ...] | EllipsisType) -> Tensor:
         segment = self._file.segments[self._index]
         (rows, *rest), (own, *others) = segment.shape, (slice(None),) if slices is ... else slices
-        if not (dtype := _DTYPES.get(segment.dtype)) or math.prod(segment.shape) * dtype.itemsize != segment.size:
+        if not (dtype := DTYPES.get(segment.dtype)) or math.prod(segment.shape) * dtype.itemsize != segment.size:
             raise SplitfireError(
                 f"the tensor {segment.name} cannot be read as {segment.dtype} of shape {segment.shape}"
             )

@@ -19,7 +19,7 @@ class Weight(Protocol):
 
     @property
     def pieces(self) -> list[Piece]:
-        """All that it reads."""
+        """All that it reads, in that order."""
 
     def load(self, read: Read) -> None: ...
 
@@ -85,7 +85,7 @@ class Vector:
         self.nbytes = sum(piece.own_shape[0] for piece in pieces) * self._dtypes[1].itemsize
 
     def load(self, read: Read) -> None:
-        values = torch.cat([read(piece) for piece in self.pieces])
+        values = torch.cat([read(piece).to(self._device) for piece in self.pieces])
         self.tensor = values.to(self._dtypes[0]).to(self._device, self._dtypes[1])
 
 

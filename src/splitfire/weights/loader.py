@@ -1,7 +1,7 @@
 """Streams a checkpoint into a model's weights, one at a time, after checking that all of them are there."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from splitfire.checkpoint.files import read_header
 from splitfire.checkpoint.manifest import SUFFIX, entry_of
 from splitfire.errors import SplitfireError, first_line
 from splitfire.progress import byte_progress
 from splitfire.weights.formats import Weight
-from splitfire.weights.pieces import Piece
+from splitfire.weights.pieces import DTYPES, Piece
+from splitfire.weights.ring import Location, Ring
 
 _NAMES = {
     None: ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64"),
@@ -47,15 +49,25 @@ def open_tensors(files: list[Path]) -> Iterator[dict[str, Stored]]:
         yield stored
 
 
-def load_weights(weights: Sequence[Weight], files: list[Path], *, quiet: bool = False) -> None:
-    with open_tensors(files) as stored:
+def load_weights(weights: Sequence[Weight], files: list[Path], device: torch.device, *, quiet: bool = False) -> None:
+    with open_tensors(files) as stored, ExitStack() as stack:
         for weight in weights:
             for piece in weight.pieces:
                 if piece.name not in stored and f"{piece.name}_packed" in stored:
                     raise SplitfireError(f"the weight {piece.name} is packed, which is not supported for that one")
                 _check(piece, stored.get(piece.name), files[0].parent)
 
+        ring = None
+        if uses_ring(device):
+            places = {
+                name: one for path in files if path.suffix == ".safetensors" for name, one in _locate(path, stack)
+            }
+            pieces = (piece for weight in weights for piece in weight.pieces)
+            ring = stack.enter_context(closing(Ring(pieces, lambda piece: places.get(piece.name), device)))
+
         def read(piece: Piece) -> Tensor:
+            if ring and (values := ring.take(piece)) is not None:
+                return values
             return piece.cut_from(stored[piece.name].values)
 
         with byte_progress("Loading weights", sum(weight.nbytes for weight in weights), quiet=quiet) as advance:
@@ -65,11 +77,24 @@ def load_weights(weights: Sequence[Weight], files: list[Path], *, quiet: bool = 
                 advance(planned)
 
 
+def uses_ring(device: torch.device) -> bool:
+    """A CPU's kernels pack their weights straight from the mapped files."""
+    return device.type == "cuda"
+
+
+def _locate(path: Path, stack: ExitStack) -> Iterator[tuple[str, Location]]:
+    file = stack.enter_context(path.open("rb"))
+    start, tensors = read_header(file)
+    for name, about in tensors.items():
+        if about["dtype"] in DTYPES:
+            yield name, Location(file.fileno(), start + about["data_offsets"][0], DTYPES[about["dtype"]])
+
+
 def _bundled_tensors(path: Path, stack: ExitStack) -> dict[str, Stored]:
     from splitfire.bundle.reader import CodedFile  # only bundles need zstd
     from splitfire.weights.bundled import BundledTensor
 
-    file = stack.enter_context(CodedFile(path.parent, entry_of(path)))
+    file = stack.enter_context(CodedFile(*entry_of(path)))
     for index, segment in enumerate(file.segments):
         if not segment.name:  # nothing else would notice damage there
             file.read(index, 0, segment.size)

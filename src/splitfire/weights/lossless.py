@@ -62,17 +62,14 @@ class Lossless:
         bases = torch.empty((self._bands, kernels.band), dtype=torch.int16, device=kernels.device)
         rows = max(1, _BLOCK_WEIGHTS // self._inputs // kernels.band) * kernels.band
         for block in _blocks(map(read, self.pieces), self._outputs, rows):
+            own, listed = slice(first, first := first - -len(block) // kernels.band), None
             # Weights that are not BF16 would be rounded, which is right only where dense ones are too.
             if torch.bfloat16 in (block.dtype, kernels.weight_dtype):
-                own = slice(first, first := first - -len(block) // kernels.band)
-                rare.append(
-                    kernels.squeeze(block.to(kernels.device, torch.bfloat16).contiguous(), words[own], bases[own])
-                )
-                count += len(rare[-1][1])
-                if count < most_rare:
-                    continue
-            kernels.give_back(words)
-            return None
+                listed = kernels.squeeze(block.to(kernels.device, torch.bfloat16).contiguous(), words[own], bases[own])
+            if not listed or (count := count + len(listed[1])) >= most_rare:
+                kernels.give_back(words)
+                return None
+            rare.append(listed)
         counts, places, values = zip(*rare, strict=True)
         starts = torch.cat([counts[0].new_zeros(1), *counts]).cumsum(0).int()
         places, values = ((*parts, parts[0].new_zeros(1)) for parts in (places, values))  # or they may have no address

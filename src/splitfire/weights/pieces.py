@@ -6,6 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+# By their names in safetensors.
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -30,6 +41,10 @@ class Piece:
     def stored_shape(self) -> tuple[int, ...]:
         return (*self.shape[:-2], *self.shape[:-3:-1]) if self.transposed else self.shape
 
+    @property
+    def stored_ranges(self) -> tuple[range, ...]:
+        return (*self.ranges[:-2], *self.ranges[:-3:-1]) if self.transposed else self.ranges
+
     def matrices(self) -> list["Piece"]:
         """One for each expert, so that no more than one's weights are ever in memory twice."""
         if len(self.shape) < 3:
@@ -41,10 +56,9 @@ class Piece:
 
     def cut_from(self, stored: Tensor) -> Tensor:
         """`stored` may be anything that reads on being sliced."""
-        slices = [slice(one.start, one.stop) for one in self.ranges]
+        values = stored[tuple(slice(one.start, one.stop) for one in self.stored_ranges)]
         if self.transposed:
-            return stored[(*slices[:-2], slices[-1], slices[-2])].transpose(-1, -2)
-        values = stored[tuple(slices)]
+            return values.transpose(-1, -2)
         return values.unflatten(0, (-1, self.paired // 2, 2)).transpose(1, 2).flatten(0, 2) if self.paired else values
 
 

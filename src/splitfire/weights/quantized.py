@@ -42,7 +42,8 @@ class Quantized:
 
     @property
     def pieces(self) -> list[Piece]:
-        return [one for piece in by_expert(self._joined) for one in (self._codes_of(piece), self._scales_of(piece))]
+        matrices = by_expert(self._joined)
+        return [*map(self._codes_of, matrices), *map(self._scales_of, matrices)]
 
     def load(self, read: Read) -> None:
         matrices = by_expert(self._joined)

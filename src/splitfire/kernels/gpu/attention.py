@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kernels.batch import MOST_SHARING_TOKENS, Batch, LayerCache
 
 MAX_SPLITS = 32
+_MOST_SHARED_SPLITS = 16
 
 
 @triton.jit
@@ -53,7 +54,60 @@ def _fold_page(
     return new_top, total * shrink + tl.sum(weights, 1), mixed
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["split_stride"])
+def _attend_shared(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    parts: tl.tensor,  # [splits, tokens, heads, WIDTH]
+    part_logs: tl.tensor,
+    tiles: tl.tensor,
+    shared_pages: tl.tensor,
+    slots: tl.tensor,
+    page_table: tl.tensor,
+    query_stride: int,
+    page_stride: int,
+    table_stride: int,
+    split_stride: int,
+    scale: float,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Tokens of several requests attend to the prefix that they have in common. `_attend` carries on from there."""
+    own, kv_head, split, splits = (
+        tiles + tl.program_id(0) * (ROWS // GROUP),
+        tl.program_id(1),
+        tl.program_id(2),
+        tl.num_programs(2),
+    )
+    first = tl.load(own)
+    if first < 0:
+        return
+    rows, dims = tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    tokens, heads = tl.load(own + rows // GROUP, rows < ROWS // GROUP * GROUP, -1), kv_head * GROUP + rows % GROUP
+    real = (tokens >= 0)[:, None] & (dims < HEAD)[None, :]
+    q = tl.load(queries + tokens[:, None] * query_stride + heads[:, None] * HEAD + dims[None, :], real, 0.0)
+    table, pages = page_table + tl.load(slots + first) * table_stride, tl.load(shared_pages + first)
+    top, total, mixed = (
+        tl.full([ROWS], -1e30, tl.float32),
+        tl.zeros([ROWS], tl.float32),
+        tl.zeros([ROWS, WIDTH], tl.float32),
+    )
+    for page in range(pages * split // splits, pages * (split + 1) // splits):
+        at = tl.load(table + page).to(tl.int64) * page_stride + kv_head * (PAGE * HEAD)
+        top, total, mixed = _fold_page(
+            q, keys + at, values + at, top, total, mixed, rows, rows, PAGE, scale, HEAD, WIDTH, PAGE, False, 0
+        )
+    total, places = tl.maximum(total, 1e-30), split * split_stride + tokens * (KV_HEADS * GROUP) + heads
+    tl.store(parts + places[:, None] * WIDTH + dims[None, :], mixed / total[:, None], real)
+    tl.store(part_logs + places, top + tl.log2(total), tokens >= 0)
+
+
+@triton.jit(do_not_specialize=["shared_splits", "split_stride"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -65,6 +119,11 @@ def _attend(
     slots: tl.tensor,
     positions: tl.tensor,
     page_table: tl.tensor,
+    shared_pages: tl.tensor,  # these five are of `_attend_shared`; with no splits there, the others are not read
+    shared_parts: tl.tensor,
+    shared_logs: tl.tensor,
+    shared_splits: int,
+    split_stride: int,
     query_stride: int,
     page_stride: int,
     table_stride: int,
@@ -76,6 +135,7 @@ def _attend(
     PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,  # 0, or the run of positions that a token sees within
+    SHARES: tl.constexpr,
 ) -> None:
     tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
@@ -91,6 +151,8 @@ def _attend(
 
     # The exact length is read here, so a captured graph shares the pages out evenly at any length.
     skipped = start // CHUNK * CHUNK // PAGE if CHUNK else 0
+    if SHARES:
+        skipped = tl.load(shared_pages + first, shared_splits > 0, 0)
     pages = tl.cdiv(start + count, PAGE) - skipped
     begin, end = skipped + pages * split // splits, skipped + pages * (split + 1) // splits
     clear_end = tl.maximum(begin, tl.minimum(end, (start + 1) // PAGE))  # every row sees all of a page before this
@@ -98,6 +160,15 @@ def _attend(
         clear_end = tl.where((start + count - 1) // CHUNK * CHUNK > skipped * PAGE, begin, clear_end)
     top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row which sees nothing makes no NaN
     total, mixed = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+    if SHARES:
+        for part in tl.range(split, tl.where(skipped > 0, shared_splits, 0), splits, num_stages=1):
+            places = part * split_stride + tokens * (KV_HEADS * GROUP) + kv_head * GROUP + rows % GROUP
+            log = tl.load(shared_logs + places, rows < count * GROUP, -1e30)
+            shrink, weight = tl.exp2(top - tl.maximum(top, log)), tl.exp2(log - tl.maximum(top, log))
+            before = tl.load(shared_parts + places[:, None] * WIDTH + dims[None, :], real, 0.0)
+            weight = tl.where(log > -1e29, weight, 0.0)  # a split that had no pages
+            mixed = mixed * shrink[:, None] + before * weight[:, None]
+            top, total = tl.maximum(top, log), total * shrink + weight
     for page in range(begin, clear_end):
         at = tl.load(table + page).to(tl.int64) * page_stride + kv_head * (PAGE * HEAD)
         top, total, mixed = _fold_page(
@@ -163,17 +234,35 @@ def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, chunk: i
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     shape = kv_heads, group, head_size, width
 
+    strides = q.stride(0), cache.keys.stride(0), batch.page_table.stride(0)
+    scale, wide = scale * math.log2(math.e), _is_wide(head_size, q.dtype)
+
+    def new_parts(rows: int) -> tuple[Tensor, Tensor]:
+        return q.new_empty((rows, width), dtype=torch.float32), q.new_empty(rows, dtype=torch.float32)
+
+    def attend_shared(tiles: Tensor, pages: Tensor) -> tuple[Tensor, Tensor, Tensor, int, int]:
+        sharing = min(len(q), MOST_SHARING_TOKENS)
+        # Most steps have one group, so the tiles that a graph is padded with do not count.
+        busy = min(len(tiles), -(-len(batch.short_tiles) // tiles.shape[1])) * kv_heads
+        splits, stride = min(_MOST_SHARED_SPLITS, max(1, 2 * processors // busy)), sharing * kv_heads * group
+        parts, logs = new_parts(splits * stride)
+        _attend_shared[len(tiles), kv_heads, splits](
+            q, cache.keys, cache.values, parts, logs, tiles, pages, batch.slots, batch.page_table, *strides, stride,
+            scale, *shape, page_size, long_rows, num_warps=4, num_stages=1 if wide else 3,
+        )  # fmt: skip
+        return pages, parts, logs, splits, stride
+
     def attend(tiles: Tensor, rows: int, splits: int, stages: int) -> None:
-        splits = min(MAX_SPLITS, max(1, splits))
-        part_rows = len(tiles) * kv_heads * splits * rows if splits > 1 else 1
-        parts = torch.empty((part_rows, width), dtype=torch.float32, device=q.device)
-        logs = torch.empty(part_rows, dtype=torch.float32, device=q.device)
+        splits, shares = min(MAX_SPLITS, max(1, splits)), tiles is batch.short_tiles and not chunk
+        parts, logs = new_parts(len(tiles) * kv_heads * splits * rows if splits > 1 else 1)
+        shared = tiles, parts, logs, 0, 0
+        if shares and batch.shared_tiles is not None and batch.shared_pages is not None:
+            shared = attend_shared(batch.shared_tiles, batch.shared_pages)
         _attend[len(tiles), kv_heads, splits](
             q, cache.keys, cache.values, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
-            q.stride(0), cache.keys.stride(0), batch.page_table.stride(0), scale * math.log2(math.e),
-            *shape, page_size, rows, chunk,
+            *shared, *strides, scale, *shape, page_size, rows, chunk, shares,
             num_warps=4,  # a long tile spills a few registers, but a similar kernel ran a quarter slower with eight
-            num_stages=1 if _is_wide(head_size, q.dtype) else stages,
+            num_stages=1 if wide else stages,
         )  # fmt: skip
         if splits > 1:
             join_parts[len(tiles), kv_heads * group](out, parts, logs, tiles, splits, *shape, rows, MAX_SPLITS)

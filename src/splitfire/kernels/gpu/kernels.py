@@ -11,6 +11,7 @@ from torch import Tensor
 from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Squeezed, Unrotated
 from splitfire.kernels.gpu import attention, experts, latent, rowwise, sampling, squeezed
 from splitfire.kernels.gpu.shapes import GpuShapes
+from splitfire.kernels.squeeze import squeeze
 
 
 class GpuKernels(GpuShapes):
@@ -45,6 +46,11 @@ class GpuKernels(GpuShapes):
                 own = range(matrix.outputs)[first : first + count]
                 torch.mm(x, squeezed.unsqueeze(matrix, own, x.dtype).T, out=out[:, own.start : own.stop])
         return out if bias is None else out.add_(bias)
+
+    def squeeze(self, weights: Tensor, words: Tensor, bases: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        """A rare weight's product is rounded as coarsely as its base's, which is harmless if most are larger."""
+        rare, zeros = squeeze(weights, words, bases), (weights == 0).sum(dim=1)
+        return None if (2 * (rare[0] - zeros) > weights.shape[1] - zeros).any() else rare
 
     def prime(self, matrix: Squeezed) -> None:
         shape = matrix.outputs, matrix.inputs

@@ -8,6 +8,7 @@ from splitfire.kernels.reference import Kernels
 class GpuShapes(Kernels):
     page_size = 64  # one page is one block of keys in the attention kernel
     free_rows = 128
+    least_shared = 16
     scratch_bytes = 32 << 20  # few enough to be still in the L2 cache when cuBLAS reads them
     graph_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
 

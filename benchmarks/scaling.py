@@ -1,0 +1,126 @@
+"""The host's cost of a step, at ten times the requests and ten times the context. No model runs.
+
+The scheduler is the real one, with the drafters and the settings of a GPU. The gateway is the real one too, streaming
+over HTTP what a pretend worker says; its time is CPU time, so the worker and the clients beside it do not count.
+
+Usage: python benchmarks/scaling.py [MODEL]
+"""
+
+import argparse
+import asyncio
+import multiprocessing
+import random
+import socket
+import time
+
+import aiohttp
+import msgspec
+import uvloop
+from aiohttp import web
+from traffic import MODEL, fresh
+
+from splitfire.checkpoint.hub import locate
+from splitfire.gateway.fleet import Fleet, Limits
+from splitfire.gateway.routes import build_app
+from splitfire.gateway.service import Gateway
+from splitfire.protocol.messages import Identity, Load, Ready, Report, Submit, decode_to_worker
+from splitfire.protocol.request import Event, Request
+from splitfire.protocol.wire import Channel
+from splitfire.scheduler.scheduler import Capacity, Scheduler
+from splitfire.scheduler.step import Outcome
+from splitfire.speculate.cost import GPU_PRIOR, StepCost
+from splitfire.speculate.forced import Forced
+from splitfire.speculate.speculator import Speculator
+from splitfire.speculate.suffix import Suffix
+from splitfire.text.model import TextModel
+
+SIZES = [(25, 3000), (250, 3000), (25, 30_000), (250, 30_000)]  # requests, and tokens in each one's prompt
+STEPS, PAGE = 400, 64
+
+
+def scheduler_step_s(requests: int, context: int) -> float:
+    """Two steps are in flight, and half of each prompt is common to all."""
+    rng, most = random.Random(0), context + 8 * STEPS
+    capacity = Capacity(requests * (most // PAGE + 2), PAGE, 256, 1 << 30, most, 3, 256, least_shared=16)
+    scheduler = Scheduler(capacity, b"", Speculator([Forced({}), Suffix()], None, {}, StepCost(GPU_PRIOR)))
+    prefix, tokens, times = fresh(rng, context // 2), iter(fresh(rng, 4 * STEPS * requests)), []
+    for n in range(requests):
+        scheduler.add(Request(str(n), prefix + fresh(rng, context // 2), 8 * STEPS))
+    last = None
+    for _ in range(2 * STEPS):
+        outcomes = [Outcome([next(tokens)] * row.samples) for row in last.rows] if last else []
+        started_s, step = time.perf_counter(), scheduler.plan()
+        if last:
+            scheduler.commit(last, outcomes)
+            scheduler.drafter.timed(last, 0.01, 0.002)
+        times.append(time.perf_counter() - started_s)
+        last = step
+    return sum(times[STEPS:]) / STEPS
+
+
+def pretend(connection: socket.socket, port: int, words: list[int], requests: int, context: int) -> None:
+    """Both the clients and the worker. A step waits until every client has read the last, so none are merged."""
+
+    async def run() -> None:
+        channel, rng, http = Channel(connection), random.Random(0), aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=http) as session:
+            body, responses, ids = {"max_tokens": 2 * STEPS, "stream": True}, [], []
+            for _ in range(requests):
+                responses.append(
+                    await session.post(
+                        "/v1/completions", data=msgspec.json.encode(body | {"prompt": fresh(rng, context)})
+                    )
+                )
+                submit = channel.receive(decode_to_worker)
+                assert isinstance(submit, Submit)
+                ids.append(submit.request.id)
+                channel.send(Report(Load()))
+            for step in range(STEPS + 1):
+                channel.send(Report(Load(), [Event(name, [rng.choice(words)]) for name in ids]))
+                await asyncio.wait([asyncio.ensure_future(one.content.readany()) for one in responses])
+                if step in (0, STEPS):
+                    await session.get("/mark")
+
+    uvloop.run(run())
+
+
+async def gateway_step_s(model: TextModel, requests: int, context: int) -> float:
+    gateway, marks = Gateway("model", model, Fleet(Limits())), []
+
+    async def mark(request: web.Request) -> web.Response:
+        marks.append(time.process_time())
+        return web.Response()
+
+    (ours, theirs), app = socket.socketpair(), build_app(gateway, None)
+    app.router.add_get("/mark", mark)
+    sizes = {"context": 1 << 20, "pages": 1 << 20, "page_size": PAGE, "step_tokens": 8192}
+    ready = Ready(id="w", role="both", pid=0, identity=Identity("", "", "", "", ""), device="", kernels="", **sizes)
+    gateway.fleet.admit(ready, *await asyncio.open_connection(sock=ours))
+    await (runner := web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    words = [token for token in range(1000, 5000) if model.tokenizer.piece(token).isascii()]  # each gives a chunk
+    other = multiprocessing.get_context("spawn").Process(
+        target=pretend, args=[theirs, runner.addresses[0][1], words, requests, context]
+    )
+    other.start()
+    while other.is_alive():  # noqa: ASYNC110
+        await asyncio.sleep(0.2)
+    gateway.fleet.close()
+    await runner.cleanup()
+    return (marks[1] - marks[0]) / STEPS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=MODEL)
+    model = TextModel(locate(parser.parse_args().model))
+    print("| Requests | Context | Scheduler: a step | A request | Gateway: a step | A request | Tokens/s on one core |")
+    print("|---|---|---|---|---|---|---|")
+    for requests, context in SIZES:
+        times = scheduler_step_s(requests, context), uvloop.run(gateway_step_s(model, requests, context))
+        cells = " | ".join(f"{1e3 * one:.2f} ms | {1e6 * one / requests:.1f} µs" for one in times)
+        print(f"| {requests} | {context:,} | {cells} | {requests / times[1]:,.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

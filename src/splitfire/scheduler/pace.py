@@ -1,0 +1,32 @@
+"""How many tokens of prompts a step may take while others are streaming, learnt from the steps that run."""
+
+from splitfire.scheduler.step import Step
+
+_SLOWDOWN = 8  # how much longer than a plain decoding step one with prompts may take ...
+_UNNOTICED_S = 0.05  # ... or this long, if that is more
+_LEAST_SHARE = 8  # prompts get at least one in this many of a full step's tokens
+
+
+class Pace:
+    def __init__(self, step_tokens: int, page_size: int) -> None:
+        self.token_s: float | None = None  # in steps with prompts, lately; it grows with their context
+        self._decoding_s: float | None = None
+        self._step_tokens, self._page_size = step_tokens, page_size
+
+    @property
+    def prompt_tokens(self) -> int:
+        least = max(self._step_tokens // _LEAST_SHARE, 2 * self._page_size)
+        if self.token_s is None:
+            return 2 * least
+        return max(least, int(max(_SLOWDOWN * (self._decoding_s or 0), _UNNOTICED_S) / self.token_s))
+
+    def observe(self, step: Step, seconds: float) -> None:
+        prompt_tokens = sum(row.count for row in step.rows) - len(step.rows)
+        if prompt_tokens >= self._page_size and seconds > 0:
+            self.token_s = _mean(self.token_s, seconds / sum(row.width for row in step.rows))
+        elif not prompt_tokens:  # one that captured a graph must not raise the limit much
+            self._decoding_s = _mean(self._decoding_s, min(seconds, 2 * (self._decoding_s or seconds)))
+
+
+def _mean(mean: float | None, value: float) -> float:
+    return 0.8 * (mean or value) + 0.2 * value

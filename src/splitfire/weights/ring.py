@@ -1,0 +1,101 @@
+"""Brings a checkpoint's pieces to a GPU ahead of their use: threads read them through small pinned buffers."""
+
+import contextlib
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from splitfire.errors import SplitfireError
+from splitfire.weights.pieces import Piece
+
+_THREADS = 8
+_BUFFER_BYTES = 8 << 20  # pinning is slow, so all of them together are small
+_AHEAD_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Location:
+    """Of a tensor's bytes."""
+
+    descriptor: int
+    offset: int
+    dtype: torch.dtype
+
+
+class Ring:
+    """`pieces` come in the order in which they will be asked for. `locate` gives None for one that it should skip."""
+
+    def __init__(
+        self, pieces: Iterable[Piece], locate: Callable[[Piece], Location | None], device: torch.device
+    ) -> None:
+        self._coming = ((piece, place) for piece in pieces if _is_one_run(piece) and (place := locate(piece)))
+        self._ahead: deque[tuple[Piece, Tensor, list[Future[None]]]] = deque()
+        self._ahead_bytes = 0
+        self._device = device
+        self._threads = ThreadPoolExecutor(_THREADS, "ring")
+        self._own = threading.local()
+
+    def take(self, piece: Piece) -> Tensor | None:
+        """None if it has to be read some other way."""
+        self._read_ahead()
+        if not any(piece == one for one, _, _ in self._ahead):
+            return None
+        while True:  # those before it have been passed over
+            found, values, copies = self._ahead.popleft()
+            self._ahead_bytes -= values.nbytes
+            for copy in copies:
+                copy.result()
+            if found == piece:
+                return replace(piece, shape=piece.own_shape, part=()).cut_from(values)
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _read_ahead(self) -> None:
+        while self._ahead_bytes < _AHEAD_BYTES and (coming := next(self._coming, None)):
+            (piece, place), ranges = coming, coming[0].stored_ranges
+            first = sum(own.start * math.prod(piece.stored_shape[n + 1 :]) for n, own in enumerate(ranges))
+            values = torch.empty(tuple(map(len, ranges)), dtype=place.dtype, device=self._device)
+            # The memory may have just been freed, with work on it still queued.
+            freed = torch.cuda.current_stream(self._device).record_event() if values.is_cuda else None
+            offset, chunks = (
+                place.offset + first * place.dtype.itemsize,
+                values.view(-1).view(torch.uint8).split(_BUFFER_BYTES),
+            )
+            copies = [
+                self._threads.submit(self._copy, piece, place.descriptor, offset + n * _BUFFER_BYTES, chunk, freed)
+                for n, chunk in enumerate(chunks)
+            ]
+            self._ahead.append((piece, values, copies))
+            self._ahead_bytes += values.nbytes
+
+    def _copy(self, piece: Piece, descriptor: int, offset: int, target: Tensor, freed: torch.cuda.Event | None) -> None:
+        with contextlib.ExitStack() as on_device:
+            if freed:
+                on_device.enter_context(torch.cuda.device(self._device))
+                self._own.stream = getattr(self._own, "stream", None) or torch.cuda.Stream()
+                on_device.enter_context(torch.cuda.stream(self._own.stream))
+                self._own.stream.wait_event(freed)
+            if not hasattr(self._own, "buffer"):
+                self._own.buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, pin_memory=target.is_cuda)
+            buffer = self._own.buffer[: len(target)]
+            rest = buffer.numpy().data
+            while rest:
+                if not (count := os.preadv(descriptor, [rest], offset + len(buffer) - len(rest))):
+                    raise SplitfireError(f"the file with {piece.name} became shorter while it was being read")
+                rest = rest[count:]
+            target.copy_(buffer)  # it returns once the buffer can be used again
+
+
+def _is_one_run(piece: Piece) -> bool:
+    """Whether its bytes lie together in the file: after its first dimension that is longer than one, all are whole."""
+    sizes = list(zip(map(len, piece.stored_ranges), piece.stored_shape, strict=True))
+    first = next((n for n, (own, _) in enumerate(sizes) if own > 1), len(sizes))
+    return all(own == whole for own, whole in sizes[first + 1 :])
