@@ -20,6 +20,7 @@ from aiohttp import web
 from traffic import MODEL, fresh
 
 from splitfire.checkpoint.hub import locate
+from splitfire.collector import calm_collector
 from splitfire.gateway.fleet import Fleet, Limits
 from splitfire.gateway.routes import build_app
 from splitfire.gateway.service import Gateway
@@ -71,8 +72,8 @@ def pretend(connection: socket.socket, port: int, words: list[int], requests: in
                         "/v1/completions", data=msgspec.json.encode(body | {"prompt": fresh(rng, context)})
                     )
                 )
-                submit = channel.receive(decode_to_worker)
-                assert isinstance(submit, Submit)
+                while not isinstance(submit := channel.receive(decode_to_worker), Submit):
+                    pass
                 ids.append(submit.request.id)
                 channel.send(Report(Load()))
             for step in range(STEPS + 1):
@@ -114,6 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=MODEL)
     model = TextModel(locate(parser.parse_args().model))
+    calm_collector()
     print("| Requests | Context | Scheduler: a step | A request | Gateway: a step | A request | Tokens/s on one core |")
     print("|---|---|---|---|---|---|---|")
     for requests, context in SIZES:

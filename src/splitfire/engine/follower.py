@@ -1,6 +1,5 @@
 """A rank other than the leader: it carries out orders."""
 
-import gc
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from splitfire.checkpoint.hub import locate_copy
+from splitfire.collector import calm_collector
 from splitfire.engine.blueprint import Blueprint
 from splitfire.engine.build import load_rank, reserve_step, within_memory
 from splitfire.engine.host import machine_id, settle
@@ -87,4 +87,4 @@ class Follower:
             memory = self._runner.memory
         reserve_step(self._kernels, step_bytes(self._model, capacity))
         self.shard = Shard(memory, machine_id(), None if is_loopback(self._host) else self._host)
-        gc.freeze()
+        calm_collector()

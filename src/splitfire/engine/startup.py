@@ -1,10 +1,10 @@
 """A worker's way from the operator's options to a warm engine."""
 
-import gc
 import logging
 import os
 from collections.abc import Callable
 
+from splitfire.collector import calm_collector
 from splitfire.engine.assemble import assemble, order_to_settle
 from splitfire.engine.blueprint import Blueprint
 from splitfire.engine.build import default_tuning, warm_up, within_memory
@@ -54,7 +54,7 @@ def start_engine(
     identity = digests.complete(identity, wait=seat.stand_in is None)
     phases.end("hashing")
     engine.scheduler.space = identity.space
-    gc.freeze()  # a full collection would walk all that torch imported, in the middle of someone's stream
+    calm_collector()
     ready = Ready(
         id=seat.id,
         role=seat.role,

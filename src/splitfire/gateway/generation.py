@@ -48,7 +48,7 @@ class Generation:
         }
         self._unread: dict[int, Choice] = {}  # a slow reader gets fewer, longer deltas rather than a backlog
         self._error: RequestError | None = None
-        self._news = asyncio.Event()
+        self._reader: asyncio.Future[None] | None = None
 
     def __enter__(self) -> Self:
         self._fleet.check_room(len(self._writers))
@@ -78,14 +78,18 @@ class Generation:
         return Usage(sum(map(len, self.prompt_ids)), generated, cached, reasoning, self._cache_miss, *drafts)
 
     async def read(self) -> list[Choice]:
-        """Wait for what is new. Raises RequestError if the job has failed."""
-        while not self._unread:
-            if self._error:
-                raise self._error
-            self._news.clear()
-            await self._news.wait()
+        """Wait for what is new, which after `wake` may be nothing. Raises RequestError if the job has failed."""
+        if not self._unread and not self._error:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        if self._error and not self._unread:
+            raise self._error
         deltas, self._unread = list(self._unread.values()), {}
         return deltas
+
+    def wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
 
     async def read_all(self) -> list[Choice]:
         choices = [Choice(index) for index in range(len(self._writers))]
@@ -103,7 +107,8 @@ class Generation:
                 unread.extend(delta)
             if delta.finish_reason:
                 self._finish(writer, delta.finish_reason)
-        self._news.set()
+        if self._unread or self._error:
+            self.wake()
 
     def _measure(self, writer: ChoiceWriter, event: Event, tokens: int) -> None:
         now_s, last_s = time.monotonic(), self._last_token_s.get(writer)

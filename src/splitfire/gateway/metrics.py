@@ -1,9 +1,11 @@
 """Prometheus metrics, under vLLM's names so that existing dashboards need only a new prefix."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from splitfire.gateway.fleet import Fleet
@@ -16,6 +18,8 @@ class Metrics(Collector):
     def __init__(self, model_name: str, fleet: Fleet) -> None:
         self._model_name = model_name
         self._fleet = fleet
+        # These change with every token, too often for the library's locks.
+        self._generated, self._gaps, self._gaps_s = 0, [0] * (len(_SECONDS) + 1), 0.0
         self._registry = registry = CollectorRegistry()
         registry.register(self)
 
@@ -29,12 +33,10 @@ class Metrics(Collector):
             return histogram.labels(model_name)
 
         self._prompt = counter("prompt_tokens", "Prompt tokens, cached or not.")
-        self._generated = counter("generation_tokens", "Tokens generated.")
         self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self._first_token = seconds("time_to_first_token", "From a request's arrival to its first token.")
         self._queued = seconds("request_queue_time", "From reaching a worker to being scheduled.")
-        self._gap = seconds("inter_token_latency", "Between one step's tokens and the next.")
         self._whole = seconds("e2e_request_latency", "From a request's arrival to its end.")
         self._handoff = seconds("kv_handoff", "From the end of a prefill to the first step on the decoder.")
         labels = ["model_name", "finished_reason"]
@@ -54,9 +56,10 @@ class Metrics(Collector):
             self._tier_hits.labels(self._model_name, tier).inc(tokens)
 
     def tokens(self, count: int, gap_s: float | None) -> None:
-        self._generated.inc(count)
+        self._generated += count
         if gap_s is not None:
-            self._gap.observe(gap_s)
+            self._gaps[bisect_left(_SECONDS, gap_s)] += 1
+            self._gaps_s += gap_s
 
     def handoff(self, seconds: float) -> None:
         self._handoff.observe(seconds)
@@ -95,7 +98,13 @@ class Metrics(Collector):
             for drafter, (checked, held) in load.drafts.items():
                 drafted.add_metric([*names, drafter], checked)
                 accepted.add_metric([*names, drafter], held)
-        yield from (running, waiting, usage, preemptions, healthy, received, moves, drafted, accepted)
+        generated = CounterMetricFamily(_PREFIX + "generation_tokens", "Tokens generated.", labels=labels[:1])
+        generated.add_metric([self._model_name], self._generated)
+        about = "Between one step's tokens and the next."
+        gaps = HistogramMetricFamily(_PREFIX + "inter_token_latency_seconds", about, labels=labels[:1])
+        bounds = [*map(str, _SECONDS), "+Inf"]
+        gaps.add_metric([self._model_name], list(zip(bounds, accumulate(self._gaps), strict=True)), self._gaps_s)
+        yield from (generated, gaps, running, waiting, usage, preemptions, healthy, received, moves, drafted, accepted)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

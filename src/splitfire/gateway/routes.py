@@ -143,28 +143,37 @@ def _read_exchange(api: type[Exchange], body: bytes, model_name: str) -> Exchang
 
 async def _stream(request: web.Request, exchange: Exchange, generation: Generation) -> web.StreamResponse:
     """A stream never just closes: clients would take a cut-off answer for a whole one."""
-    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    response, keep_alive = web.StreamResponse(headers=_STREAM_HEADERS), _KeepAlive(generation)
     try:
         await response.prepare(request)
         await response.write(exchange.stream_start())
         try:
             while not generation.done:
-                await response.write(await _next_events(exchange, generation))
+                events = b"".join(map(exchange.stream_delta, await generation.read()))
+                if events or keep_alive.quiet_ticks > 1:  # tokens within a call give nothing to send
+                    keep_alive.quiet_ticks = 0
+                    await response.write(events or exchange.stream_idle())
             ending = exchange.stream_end()
         except RequestError as error:
             ending = exchange.stream_error(error)
         await response.write_eof(ending)
     except ConnectionError:
         pass  # the client left
+    finally:
+        keep_alive.timer.cancel()
     return response
 
 
-async def _next_events(exchange: Exchange, generation: Generation) -> bytes:
-    events = b""
-    try:
-        async with asyncio.timeout(_IDLE_S):
-            while not events and not generation.done:  # tokens within a call give nothing to send
-                events = b"".join(map(exchange.stream_delta, await generation.read()))
-    except TimeoutError:
-        return exchange.stream_idle()
-    return events
+class _KeepAlive:
+    """Wakes a stream that has been quiet for two ticks. A timeout on each read would cost a tenth of its time."""
+
+    def __init__(self, generation: Generation) -> None:
+        self.quiet_ticks = -1
+        self._generation = generation
+        self._tick()
+
+    def _tick(self) -> None:
+        self.timer = asyncio.get_running_loop().call_later(_IDLE_S / 2, self._tick)
+        self.quiet_ticks += 1
+        if self.quiet_ticks > 1:
+            self._generation.wake()

@@ -1,7 +1,6 @@
 """Runs the HTTP server until it is told to stop, and then drains it."""
 
 import asyncio
-import gc
 import logging
 import signal
 import socket
@@ -10,6 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
+from splitfire.collector import calm_collector
 from splitfire.errors import SplitfireError
 from splitfire.gateway.service import Gateway
 
@@ -31,7 +31,7 @@ async def run_server(gateway: Gateway, app: web.Application, listener: socket.so
         except OSError as error:  # another server took the port while this one loaded
             raise SplitfireError(f"cannot listen on {host} port {port}: {error.strerror}") from None
         await site.start()
-        gc.freeze()
+        calm_collector()
         for worker in gateway.fleet.workers.values():
             log.info(worker.ready.describe_start())
         log.info("Serving %s at %s/v1 (%s)", gateway.name, site.name, _describe(gateway))
