@@ -1,7 +1,8 @@
 """The host's cost of a step, at ten times the requests and ten times the context. No model runs.
 
-The scheduler is the real one, with the drafters and the settings of a GPU. The gateway is the real one too, streaming
+The scheduler is the real one, with the drafters and shared prefixes. The gateway is the real one too, streaming
 over HTTP what a pretend worker says; its time is CPU time, so the worker and the clients beside it do not count.
+Taking a prompt in is work that grows with it, so that is timed apart.
 
 Usage: python benchmarks/scaling.py [MODEL]
 """
@@ -39,15 +40,16 @@ SIZES = [(25, 3000), (250, 3000), (25, 30_000), (250, 30_000)]  # requests, and 
 STEPS, PAGE = 400, 64
 
 
-def scheduler_step_s(requests: int, context: int) -> float:
-    """Two steps are in flight, and half of each prompt is common to all."""
+def scheduler_s(requests: int, context: int) -> tuple[float, float]:
+    """For a step, and to take every prompt in. Two steps are in flight, and half of a prompt is common to all."""
     rng, most = random.Random(0), context + 8 * STEPS
-    capacity = Capacity(requests * (most // PAGE + 2), PAGE, 256, 1 << 30, most, 3, 256, least_shared=16)
+    capacity = Capacity(requests * (most // PAGE + 2), PAGE, 256, 1 << 30, most, 15, 256, least_shared=16)
     scheduler = Scheduler(capacity, b"", Speculator([Forced({}), Suffix()], None, {}, StepCost(GPU_PRIOR)))
     prefix, tokens, times = fresh(rng, context // 2), iter(fresh(rng, 4 * STEPS * requests)), []
-    for n in range(requests):
-        scheduler.add(Request(str(n), prefix + fresh(rng, context // 2), 8 * STEPS))
-    last = None
+    prompts, started_s = [prefix + fresh(rng, context // 2) for _ in range(requests)], time.perf_counter()
+    for n, prompt in enumerate(prompts):
+        scheduler.add(Request(str(n), prompt, 8 * STEPS))
+    last, adding_s = None, time.perf_counter() - started_s
     for _ in range(2 * STEPS):
         outcomes = [Outcome([next(tokens)] * row.samples) for row in last.rows] if last else []
         started_s, step = time.perf_counter(), scheduler.plan()
@@ -56,7 +58,7 @@ def scheduler_step_s(requests: int, context: int) -> float:
             scheduler.drafter.timed(last, 0.01, 0.002)
         times.append(time.perf_counter() - started_s)
         last = step
-    return sum(times[STEPS:]) / STEPS
+    return sum(times[STEPS:]) / STEPS, adding_s + max(0, sum(times[:STEPS]) - sum(times[STEPS:]))
 
 
 def pretend(connection: socket.socket, port: int, words: list[int], requests: int, context: int) -> None:
@@ -85,7 +87,7 @@ def pretend(connection: socket.socket, port: int, words: list[int], requests: in
     uvloop.run(run())
 
 
-async def gateway_step_s(model: TextModel, requests: int, context: int) -> float:
+async def gateway_s(model: TextModel, requests: int, context: int) -> tuple[float, float]:
     gateway, marks = Gateway("model", model, Fleet(Limits())), []
 
     async def mark(request: web.Request) -> web.Response:
@@ -104,11 +106,12 @@ async def gateway_step_s(model: TextModel, requests: int, context: int) -> float
         target=pretend, args=[theirs, runner.addresses[0][1], words, requests, context]
     )
     other.start()
+    started_s = time.process_time()
     while other.is_alive():  # noqa: ASYNC110
         await asyncio.sleep(0.2)
     gateway.fleet.close()
     await runner.cleanup()
-    return (marks[1] - marks[0]) / STEPS
+    return (marks[1] - marks[0]) / STEPS, marks[0] - started_s
 
 
 def main() -> None:
@@ -116,12 +119,12 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=MODEL)
     model = TextModel(locate(parser.parse_args().model))
     calm_collector()
-    print("| Requests | Context | Scheduler: a step | A request | Gateway: a step | A request | Tokens/s on one core |")
+    print("| Requests | Context | Scheduler: a step | A prompt | Gateway: a step | A prompt | Tokens/s on one core |")
     print("|---|---|---|---|---|---|---|")
     for requests, context in SIZES:
-        times = scheduler_step_s(requests, context), uvloop.run(gateway_step_s(model, requests, context))
-        cells = " | ".join(f"{1e3 * one:.2f} ms | {1e6 * one / requests:.1f} µs" for one in times)
-        print(f"| {requests} | {context:,} | {cells} | {requests / times[1]:,.0f} |", flush=True)
+        times = scheduler_s(requests, context), uvloop.run(gateway_s(model, requests, context))
+        cells = " | ".join(f"{1e3 * step_s:.2f} ms | {1e3 * all_s / requests:.1f} ms" for step_s, all_s in times)
+        print(f"| {requests} | {context:,} | {cells} | {requests / times[1][0]:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":

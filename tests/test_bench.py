@@ -217,14 +217,16 @@ def test_failures_are_counted_by_cause(mock, bench, saved, capsys):
         4: answering(event("a")),
         5: hang_up,
         6: answering(event("a", "stop") + usage(8, 1)),
+        7: answering(event("a", "abort") + usage(8, 1)),
     }
-    with pytest.raises(SplitfireError, match="5 of 7 requests failed"):
-        bench(f"--url {mock.url} {SMALL} --requests 7 --concurrency 1 --json run.json")
+    with pytest.raises(SplitfireError, match="6 of 8 requests failed"):
+        bench(f"--url {mock.url} {SMALL} --requests 8 --concurrency 1 --json run.json")
     figures, out = saved()["figures"], capsys.readouterr().out
     assert figures["failures"] == {
         "HTTP 400 from /v1/completions: 9,000 tokens are too many": 2,
         "the stream ended with an error: worker lost": 1,
         "the stream ended before its answer did": 1,
+        "the server ended the answer with 'abort'": 1,
         "the connection broke in the middle of an answer": 1,
     }
     assert all(f"{count} failed: {cause}" in out for cause, count in figures["failures"].items())

@@ -31,12 +31,13 @@ def commit(scheduler, step):
     scheduler.commit(step, [Outcome([1] * row.samples) for row in step.rows])
 
 
-def test_a_row_that_shares_little_does_not_cut_the_others_prefix_short():
+@pytest.mark.parametrize("oldest", [[8] * 20, [2] * 20 + [8]])
+def test_a_row_that_shares_little_does_not_cut_the_others_prefix_short(oldest):
     long = [2] * 400
-    prompts = [long + [3] * 9, [9] * 50, long + [4] * 30, long[:40] + [5] * 99, [*long, 6], long[:7]]
+    prompts = [oldest, long + [3] * 9, long + [4] * 30, long[:40] + [5] * 99, [*long, 6], long[:7]]
     _, step = decoding(prompts, least_shared=4)
     (shared,) = step.shared
-    assert (sorted(step.rows[row].request.id for row in shared.rows), shared.pages) == (["0", "2", "4"], 100)
+    assert (sorted(step.rows[row].request.id for row in shared.rows), shared.pages) == (["1", "2", "4"], 100)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -87,6 +88,15 @@ def test_a_long_prompt_slows_streams_only_so_far(decoding_s, token_s, gap_s):
         scheduler.pace.observe(step, gaps[-1])
         step = scheduler.plan()
     assert gaps[-1] == pytest.approx(gap_s, rel=0.05) and max(gaps) < 2 * gap_s
+
+
+def test_a_stream_that_is_in_an_earlier_stage_still_sets_the_pace():
+    scheduler, passing = decoding([[3, 4]], paced=True, stages=2)
+    scheduler.pace.observe(passing, 60.0)  # it captured a graph
+    scheduler.pace.token_s = 1e-3
+    scheduler.add(Request("long", [5] * 90_000, 1))
+    passing.rows[0].drafts = [7] * 5000  # or a small step ahead would limit it too
+    assert [row.count for row in scheduler.plan([passing]).rows] == [1024]
 
 
 def test_a_prompt_has_the_whole_step_while_nothing_streams():

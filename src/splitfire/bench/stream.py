@@ -80,5 +80,7 @@ class Stream:
         for choice in event.choices or ():
             if choice.text:
                 self._texts_s.append(since_sent_s)
+            if choice.finish_reason in ("abort", "error"):
+                raise RequestError(f"the server ended the answer with {choice.finish_reason!r}")
             if choice.finish_reason:
                 self._finish = choice.finish_reason, since_sent_s

@@ -60,13 +60,15 @@ def load_model(model: Decoder, folder: Path, *, quiet: bool) -> Loaded:
     if model.head:  # first, since it is the quicker to show that it does not fit
         model.head.load(quiet=quiet)
     load_weights(model.weights, weight_files(folder), model.kernels.device, quiet=quiet)
+    holes = 0
     if model.kernels.device.type == "cuda":
-        torch.cuda.empty_cache()  # what they passed through
+        torch.cuda.empty_cache()  # what they passed through, except where weights have since been put into it
+        holes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     weights = [*model.weights, *(model.head.weights if model.head else ())]
     lossless = [one for one in weights if isinstance(one, Lossless)]
     squeezed = sum(one.nbytes for one in lossless), sum(one.dense_bytes for one in lossless)
     quantized = sum(one.nbytes for one in weights if isinstance(one, Quantized))
-    return Loaded(model.weight_bytes, squeezed, quantized, model.weight_bytes - planned)
+    return Loaded(model.weight_bytes, squeezed, quantized, model.weight_bytes - planned + holes)
 
 
 def load_rank(

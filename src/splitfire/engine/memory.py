@@ -136,7 +136,8 @@ def _gpu_reserve(model: Decoder, capacity: Capacity) -> int:
     """Each graph keeps its inputs and its results. Those of a draft head or a stage are too many to ignore."""
     head, kernels, width, hidden = model.head, model.kernels, model.mesh.size, model.config.hidden_size
     kept = head.config.draft_vocab_size // width + (2 * len(model.taps) + 3) * hidden if head else 0
-    kept += (2 * len(model.taps) + 3) * hidden if capacity.stages > 1 else 0
+    own = (2 * len(model.taps) + 3) * hidden if capacity.stages > 1 else len(model.taps) * hidden
+    kept += own * (2 if capacity.least_shared else 1)  # with shared prefixes, and without
     nccl = NCCL_RESERVE if width * capacity.stages > 1 else 0
     return _GPU_RESERVE + nccl + sum(kernels.graph_sizes) * kept * kernels.activation_dtype.itemsize
 

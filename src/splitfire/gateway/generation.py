@@ -61,6 +61,7 @@ class Generation:
         self._fleet.answering -= 1
         for writer in list(self._unfinished):
             self._finish(writer, "error" if self._error else "abort")
+        self._error = None  # its traceback refers to this, and the cycle would keep the prompts in memory
 
     @property
     def done(self) -> bool:

@@ -1,5 +1,7 @@
 """How many tokens of prompts a step may take while others are streaming, learnt from the steps that run."""
 
+from collections import deque
+
 from splitfire.scheduler.step import Step
 
 _SLOWDOWN = 8  # how much longer than a plain decoding step one with prompts may take ...
@@ -10,7 +12,7 @@ _LEAST_SHARE = 8  # prompts get at least one in this many of a full step's token
 class Pace:
     def __init__(self, step_tokens: int, page_size: int) -> None:
         self.token_s: float | None = None  # in steps with prompts, lately; it grows with their context
-        self._decoding_s: float | None = None
+        self._decoding_s: deque[float] = deque(maxlen=16)  # the least counts: some captured a graph
         self._step_tokens, self._page_size = step_tokens, page_size
 
     @property
@@ -18,15 +20,13 @@ class Pace:
         least = max(self._step_tokens // _LEAST_SHARE, 2 * self._page_size)
         if self.token_s is None:
             return 2 * least
-        return max(least, int(max(_SLOWDOWN * (self._decoding_s or 0), _UNNOTICED_S) / self.token_s))
+        decoding_s = min(self._decoding_s) if len(self._decoding_s) > 2 else 0
+        return max(least, int(max(_SLOWDOWN * decoding_s, _UNNOTICED_S) / self.token_s))
 
     def observe(self, step: Step, seconds: float) -> None:
         prompt_tokens = sum(row.count for row in step.rows) - len(step.rows)
         if prompt_tokens >= self._page_size and seconds > 0:
-            self.token_s = _mean(self.token_s, seconds / sum(row.width for row in step.rows))
-        elif not prompt_tokens:  # one that captured a graph must not raise the limit much
-            self._decoding_s = _mean(self._decoding_s, min(seconds, 2 * (self._decoding_s or seconds)))
-
-
-def _mean(mean: float | None, value: float) -> float:
-    return 0.8 * (mean or value) + 0.2 * value
+            token_s = seconds / sum(row.width for row in step.rows)
+            self.token_s = 0.8 * (self.token_s or token_s) + 0.2 * token_s
+        elif not prompt_tokens:
+            self._decoding_s.append(seconds)

@@ -9,6 +9,7 @@ from splitfire.scheduler.step import Step
 _SMALLEST_CHUNK = 16  # as a fraction of a full step: smaller ones would spend their time on reading weights
 _MOST_COUNTED = 64
 _ROUNDS = 4
+_GROWTH = 1.2
 
 
 def decode_share(ready: int, passing: list[Step], stages: int) -> int:
@@ -26,4 +27,7 @@ def prefill_share(
     """
     tokens = sum(len(sequence.tokens) - sequence.planned for sequence in islice(prompts, _MOST_COUNTED))
     tokens += sum(row.count for step in passing for row in step.rows if row.count > 1)
-    return max(-(-tokens // (stages * (_ROUNDS if streaming else 1))), step_tokens // _SMALLEST_CHUNK, 1)
+    share = -(-tokens // (stages * (_ROUNDS if streaming else 1)))
+    if passing:  # for the same reason, steps grow only by degrees
+        share = min(share, int(_GROWTH * max(sum(row.width for row in step.rows) for step in passing)))
+    return max(share, step_tokens // _SMALLEST_CHUNK, 1)

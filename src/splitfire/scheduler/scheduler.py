@@ -170,7 +170,7 @@ class Scheduler:
         """
         step, budget, stages, passing = Step(), self.capacity.step_tokens, self.capacity.stages, passing or []
         held = {row.slot for one in passing for row in one.rows}
-        prefilling, decoding, starved = [], [], False
+        prefilling, decoding, streaming, starved = [], [], False, False
         if self.cache.retention.leases:
             self.cache.retention.expire(self._clock())
         for sequence in self._running:
@@ -178,8 +178,10 @@ class Scheduler:
                 continue
             if len(sequence.tokens) - sequence.planned > 1 or not sequence.announced:
                 prefilling.append(sequence)
-            elif sequence.planned + 1 < sequence.limit and sequence.slot not in held:
-                decoding.append(sequence)
+            elif sequence.planned + 1 < sequence.limit:
+                streaming = True
+                if sequence.slot not in held:
+                    decoding.append(sequence)
         for sequence in decoding[: decode_share(len(decoding), passing, stages)]:  # first: no prompt crowds them out
             if budget and sequence in self._running:
                 if self._make_room(sequence):
@@ -190,10 +192,10 @@ class Scheduler:
             budget -= self._add_drafts(step, budget // 2 if prefilling or self._waiting else budget)
         if self.capacity.least_shared and len(step.rows) > 1:
             step.shared = find_shared([self._slots[row.slot] for row in step.rows], self.capacity.least_shared)
-        if self.capacity.paced and decoding:
+        if self.capacity.paced and streaming:
             budget = min(budget, self.pace.prompt_tokens)
         if stages > 1:
-            prompts, streaming = chain(prefilling, self._waiting), bool(decoding)
+            prompts = chain(prefilling, self._waiting)
             budget = min(budget, prefill_share(prompts, passing, stages, self.capacity.step_tokens, streaming))
         for sequence in prefilling:
             if budget and sequence in self._running:

@@ -28,7 +28,7 @@ class Sequence:
         self.published = 0  # how many of them have been offered to the prefix cache
         self.saved = 0  # and to the lasting tiers
         self.keys: list[bytes] = []
-        self.shares: tuple[list[bytes] | None, int] = None, 0  # another's `keys`, and how many were found equal
+        self.shares: list[tuple[list[bytes], int]] = []  # a few others' `keys`, and how many were found equal
         self.wanted: list[bytes] = []  # those of them that are kept for it while it is queued
         self.awaits: bytes | None = None  # the key of a page that another sequence is about to compute
         self.sources = Sources() if request.score_prompt else request.sources  # those not tried yet

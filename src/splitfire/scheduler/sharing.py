@@ -14,21 +14,32 @@ def find_shared(sequences: list[Sequence], least_pages: int) -> list[Shared]:
     for row, sequence in enumerate(sequences):
         if sequence.published >= least_pages:
             alike.setdefault(sequence.keys[least_pages - 1], []).append(row)
-    groups = [_best_group(sequences, rows) for rows in alike.values() if len(rows) > 1]
-    return sorted(groups, key=lambda group: (1 - len(group.rows)) * group.pages)[:MOST_GROUPS]
+    # Either of two rows may be an odd one out, so a group is tried around each.
+    groups = [
+        max((_group_around(sequences, rows, anchor) for anchor in rows[:2]), key=_pages_saved)
+        for rows in alike.values()
+        if len(rows) > 1
+    ]
+    return sorted(groups, key=_pages_saved, reverse=True)[:MOST_GROUPS]
 
 
-def _best_group(sequences: list[Sequence], rows: list[int]) -> Shared:
-    """One that shares little with the rest is left out, rather than cut their prefix short."""
-    first, *others = rows
-    ranked = sorted(((_common_pages(sequences[row], sequences[first]), row) for row in others), reverse=True)
+def _pages_saved(group: Shared) -> int:
+    return (len(group.rows) - 1) * group.pages
+
+
+def _group_around(sequences: list[Sequence], rows: list[int], anchor: int) -> Shared:
+    """One that shares little with it is left out, rather than cut the others' prefix short."""
+    own = sequences[anchor]
+    ranked = sorted(((_common_pages(sequences[row], own), row) for row in rows if row != anchor), reverse=True)
     count = max(range(1, len(rows)), key=lambda count: count * ranked[count - 1][0])
-    return Shared([first, *(row for _, row in ranked[:count])], ranked[count - 1][0])
+    return Shared([anchor, *(row for _, row in ranked[:count])], ranked[count - 1][0])
 
 
 def _common_pages(sequence: Sequence, other: Sequence) -> int:
     most = min(sequence.published, other.published)
-    if sequence.shares[0] is not other.keys:
-        pages = bisect_left(range(most), True, key=lambda page: sequence.keys[page] != other.keys[page])
-        sequence.shares = other.keys, pages
-    return min(sequence.shares[1], most)
+    for keys, pages in sequence.shares:
+        if keys is other.keys:
+            return min(pages, most)
+    pages = bisect_left(range(most), True, key=lambda page: sequence.keys[page] != other.keys[page])
+    sequence.shares = [(other.keys, pages), *sequence.shares[:3]]
+    return pages
