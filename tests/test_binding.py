@@ -10,6 +10,7 @@ import torch
 
 from support.binding import (
     FEATURES,
+    MOONCAKE,
     PAIRS,
     assert_logprobs_close,
     assert_same_tokens,
@@ -60,7 +61,10 @@ def test_drafts_that_run_past_the_end_of_a_grammar_leave_it_as_it_was(tiny, plai
         assert (answer.tokens, answer.finish) == (expected.tokens, "stop")
 
 
-@pytest.mark.parametrize("features", PAIRS, ids=pair_name)
+# Mooncake is slow to set up, and moves bytes whatever they mean, so here its two features meet only each other.
+@pytest.mark.parametrize(
+    "features", [one for one in PAIRS if not one.marks or one.values[0] <= set(MOONCAKE)], ids=pair_name
+)
 def test_close_logprobs_in_bf16_on_the_cpu_kernels(tiny, plain, head, features):
     answers = generate(tiny, make_kernels("native", torch.bfloat16), features, plain, head)
     assert_logprobs_close(tiny, answers, 0.02)

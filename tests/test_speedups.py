@@ -1,10 +1,14 @@
-"""What exists only for speed, held to changing no result: shared prefixes, the pace of prompts, and the pinned ring."""
+"""What exists only for speed, held to changing no result: shared prefixes, the pace of prompts, and reading ahead."""
 
+import os
 import random
+from concurrent.futures import Future
 
 import pytest
 import torch
 
+from splitfire.engine.readahead import read_ahead
+from splitfire.protocol.messages import Start, WorkerOptions
 from splitfire.protocol.request import Request, Sampling
 from splitfire.scheduler.scheduler import Capacity, Scheduler
 from splitfire.scheduler.sharing import MOST_GROUPS
@@ -115,3 +119,12 @@ def test_weights_that_come_through_the_ring_are_the_same(tmp_path, monkeypatch, 
     monkeypatch.setattr(Ring, "take", lambda *given: taken.append(take(*given)) or taken[-1])
     assert torch.equal(every_logprob(make_engine(folder, make_kernels("torch", torch.float32)))[1], expected[1])
     assert sum(one is None for one in taken) == (6 if name == "llama4" else 0)  # its experts' halves are interleaved
+
+
+def test_reading_ahead_covers_the_weights_and_leaves_errors_to_the_loader(tiny, tmp_path, monkeypatch):
+    counts, send = [], os.sendfile
+    monkeypatch.setattr(os, "sendfile", lambda *given: counts.append(send(*given)) or counts[-1])
+    for folder, going in ((tiny, True), (tiny, False), (tmp_path, True)):
+        (started := Future()).set_result(Start(str(folder), 0, [], WorkerOptions()))
+        read_ahead(started, lambda going=going: going)
+    assert sum(counts) == (tiny / "model.safetensors").stat().st_size

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from splitfire.engine.identify import Digests
 from splitfire.engine.link import GatewayLink
 from splitfire.engine.phases import Phases
+from splitfire.engine.readahead import read_ahead
 from splitfire.errors import SplitfireError
 from splitfire.protocol.messages import HEARTBEAT_S, Failed, Load, Report, Start, ToWorker
 from splitfire.protocol.wire import Channel
@@ -47,7 +48,9 @@ def main(descriptor: int) -> None:
     ready = threading.Event()
     link, digests = GatewayLink(Channel(socket.socket(fileno=descriptor)), deliver), Digests(started)
     threading.Thread(target=beat, name="starting", daemon=True).start()
-    # Importing torch takes seconds, in which the gateway finds the model and another thread hashes it.
+    # Importing torch takes seconds, in which the gateway finds the model and other threads read and hash it.
+    reading = started, lambda: "weights" not in phases.seconds
+    threading.Thread(target=read_ahead, args=reading, name="read ahead", daemon=True).start()
     from splitfire.engine.network import open_to_peers
     from splitfire.engine.worker import Worker
 
