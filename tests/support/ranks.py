@@ -31,5 +31,5 @@ def _lost(cause):
 def crew_of(ranks, launcher=LocalLauncher, name="", device="cpu"):
     """Two engines that are in use at the same time need crews of different names."""
     crew = Crew(launcher([Place(device, ranks, threads=1, crowded=device != "cpu")] * ranks), _lost)
-    atexit.register(crew.dismiss)
+    atexit.register(crew._losing.acquire, blocking=False)  # the ranks are about to go, with this process
     return crew

@@ -27,7 +27,15 @@ def format_table(runs: Mapping[str, Run]) -> str:
 def differences(runs: Mapping[str, Run]) -> list[str]:
     """Says which runs did not do the same work as the first."""
     (first, work), *others = (
-        (name, {"traffic": run.settings.traffic, "model": run.settings.model, "token_ids": run.settings.token_ids, **run.settings.shape})
+        (
+            name,
+            {
+                "traffic": run.settings.traffic,
+                "model": run.settings.model,
+                "token_ids": run.settings.token_ids,
+                **run.settings.shape,
+            },
+        )
         for name, run in runs.items()
     )
     notes = []

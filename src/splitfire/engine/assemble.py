@@ -47,7 +47,9 @@ def assemble(
     phases.end("planning")
     quiet, cuts = start.seat.share[0] > 0, [*(stage.layers.start for stage in stages), stages[-1].layers.stop]
     if crew:
-        crew.order(load := Load(secrets.token_hex(4), layout, cuts, blueprint.lossless, blueprint.kernels.graph_sizes))
+        alone = all(place.sharers == 1 and place.device != "cpu" for place in crew.places)
+        load = Load(secrets.token_hex(4), layout, cuts, blueprint.lossless, blueprint.kernels.graph_sizes, alone)
+        crew.order(load)
         model, ring, own = load_rank(blueprint, load, 0, crew.board.store, crew.host, Path(start.folder), quiet=quiet)
     else:
         model, ring = blueprint.build(Mesh()), None

@@ -1,7 +1,6 @@
 """Puts an engine together: load its weights, give it a scheduler, and warm it up."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -76,14 +75,13 @@ def load_rank(
 ) -> tuple[Decoder, Ring | None, Loaded]:
     """One of several. `host` is its address."""
     device, layout, stage = blueprint.kernels.device, order.layout, order.layout.stage_of(rank)
-    alone = device.type == "cuda" and "NCCL_HOSTID" not in os.environ  # or other ranks' memory would count too
     before = free_bytes(device)
     try:
         mesh, ring = connect(store, order.name, layout, rank, device, host)
         try_links(mesh, ring, stage == layout.pp - 1, device)
     except RuntimeError as error:
         raise SplitfireError(f"the ranks cannot reach each other: {first_line(error)}") from None
-    for_links = max(0, before - free_bytes(device) - NCCL_RESERVE) if alone else 0
+    for_links = max(0, before - free_bytes(device) - NCCL_RESERVE) if order.alone else 0
     model = blueprint.build(mesh, range(*order.cuts[stage : stage + 2]))
     loaded = load_model(model, folder, quiet=quiet)
     loaded.unplanned += for_links

@@ -30,6 +30,7 @@ class Load(Struct, tag=True):
     cuts: list[int]  # each stage's first layer, and the end
     lossless: bool
     graph_sizes: tuple[int, ...]  # since all must pad a batch alike
+    alone: bool  # every rank has a GPU to itself, so what leaves its free memory is its own
 
 
 class Allocate(Struct, tag=True):

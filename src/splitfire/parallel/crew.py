@@ -82,12 +82,6 @@ class Crew:
         """Nothing slow is left to do, so from now on a short silence is enough."""
         self._silence_s = _SILENCE_S
 
-    def dismiss(self) -> None:
-        self._losing.acquire(blocking=False)
-        self._listener.close()
-        for channel in self._channels.values():
-            channel.interrupt()
-
     def _serve(self, channel: Channel) -> None:
         first = channel.receive(_decode_first)
         if isinstance(first, Call):
