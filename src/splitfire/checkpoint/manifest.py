@@ -79,10 +79,11 @@ def entry_of(path: Path) -> tuple[Path, File]:
 
 def check_copies(folder: Path, names: Collection[str]) -> None:
     """If the folder is a bundle, it should have just those of the files that it was made with."""
-    files = read_manifest(folder) if is_bundle(folder) else None
-    for name in sorted(set(names) - {MANIFEST}) if files else ():
+    if not (files := read_manifest(folder) if is_bundle(folder) else None):
+        return
+    for name in sorted(set(names) - {MANIFEST}):
         try:
-            if files and name in files:
+            if name in files:
                 check_digest(folder, files[name], hashlib.sha256((folder / name).read_bytes()).hexdigest())
             elif (folder / name).exists():
                 raise SplitfireError(f"{folder / name} is not part of its bundle: decompress it to change a model")

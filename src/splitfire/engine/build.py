@@ -63,10 +63,9 @@ def load_model(model: Decoder, folder: Path, *, quiet: bool) -> Loaded:
     if model.kernels.device.type == "cuda":
         torch.cuda.empty_cache()  # what they passed through, except where weights have since been put into it
         holes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    weights = [*model.weights, *(model.head.weights if model.head else ())]
-    lossless = [one for one in weights if isinstance(one, Lossless)]
+    lossless = [one for one in model.all_weights if isinstance(one, Lossless)]
     squeezed = sum(one.nbytes for one in lossless), sum(one.dense_bytes for one in lossless)
-    quantized = sum(one.nbytes for one in weights if isinstance(one, Quantized))
+    quantized = sum(one.nbytes for one in model.all_weights if isinstance(one, Quantized))
     return Loaded(model.weight_bytes, squeezed, quantized, model.weight_bytes - planned + holes)
 
 

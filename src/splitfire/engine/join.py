@@ -87,8 +87,7 @@ def _connect(gateway: tuple[str, int], secret: str) -> Channel:
 
 
 def _join(worker: Worker, channel: Channel, name: str) -> None:
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # heartbeats that go unacknowledged end the link
-        channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * GIVE_UP_S))
+    channel.end_if_unacknowledged(GIVE_UP_S)
     channel.socket.settimeout(GIVE_UP_S)
     channel.send(worker.ready)
     answer = channel.receive(decode_to_worker)

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import socket
 import sys
 import threading
 import time
@@ -23,8 +22,7 @@ from splitfire.sockets import bind
 def follow(summons: Summons, dismissed: Callable[[], None]) -> None:
     """`dismissed` is called on another thread as soon as the leader has gone, whatever this one is doing."""
     channel, sending = dial(summons.leader, summons.secret), threading.Lock()
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # heartbeats that go unacknowledged end the link
-        channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * GIVE_UP_S))
+    channel.end_if_unacknowledged(GIVE_UP_S)
     orders: SimpleQueue[Order | None] = SimpleQueue()
 
     def tell(message: ToLeader) -> None:

@@ -67,7 +67,9 @@ class Direct(Transport):
 
     def handle(self) -> bytes:
         """What a peer needs to read our memory. Raises RuntimeError if it cannot be shared."""
-        return msgspec.msgpack.encode(self._pages.each(lambda shard, _: (shard.handle(self.name), shard.spans())))
+        return msgspec.msgpack.encode(
+            self._pages.each(lambda shard, rank: (shard.handle(self.name), self._pages.spans[rank]))
+        )
 
     def reaches(self, peer: Peer, dial: Dial) -> bool:
         if self._machine not in (None, peer.machine):

@@ -19,6 +19,7 @@ from splitfire.layers.mlp import GatedMlp
 from splitfire.layers.norm import RmsNorm
 from splitfire.layers.table import Table
 from splitfire.models.eagle import EagleHead
+from splitfire.weights.formats import Weight
 
 Family = Callable[[Builder, str, ModelConfig, int], tuple[Attention | LatentAttention, GatedMlp | Experts]]
 
@@ -80,9 +81,13 @@ class Decoder:
             self.widest = max(self.widest, self.head.widest)
 
     @property
-    def weight_bytes(self) -> int:
+    def all_weights(self) -> list[Weight]:
         """With any draft head's."""
-        return sum(weight.nbytes for weight in [*self.weights, *(self.head.weights if self.head else ())])
+        return [*self.weights, *(self.head.weights if self.head else ())]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.all_weights)
 
     def inputs(self, tokens: int) -> tuple[tuple[int, ...], torch.dtype]:
         """The shape and dtype of what the stage before passes on."""

@@ -100,6 +100,11 @@ class Channel:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
 
+    def end_if_unacknowledged(self, seconds: float) -> None:
+        """For a connection with heartbeats, whose other machine may just vanish."""
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
+
     def wait_for_close(self) -> None:
         """For a connection that has nothing more to carry."""
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # the other machine may just vanish

@@ -22,8 +22,7 @@ class Lossless:
     def __init__(self, pieces: list[Piece], kernels: Kernels) -> None:
         self._joined, self._kernels = pieces, kernels
         *experts, self._outputs, self._inputs = joined_shape(pieces)
-        self._experts = math.prod(experts)
-        self._bands = self._experts * -(-self._outputs // kernels.band)
+        self._bands = math.prod(experts) * -(-self._outputs // kernels.band)
         self._fixed_bytes = 4 + self._bands * (4 * kernels.squeezed_words(self._inputs) + 2 * kernels.band + 4)
         self._dense: Dense | None = None
         self.dense_bytes = Dense(pieces, kernels).nbytes

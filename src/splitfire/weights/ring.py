@@ -45,15 +45,13 @@ class Ring:
     def take(self, piece: Piece) -> Tensor | None:
         """None if it has to be read some other way."""
         self._read_ahead()
-        if not any(piece == one for one, _, _ in self._ahead):
+        if not self._ahead or self._ahead[0][0] != piece:
             return None
-        while True:  # those before it have been passed over
-            found, values, copies = self._ahead.popleft()
-            self._ahead_bytes -= values.nbytes
-            for copy in copies:
-                copy.result()
-            if found == piece:
-                return replace(piece, shape=piece.own_shape, part=()).cut_from(values)
+        _, values, copies = self._ahead.popleft()
+        self._ahead_bytes -= values.nbytes
+        for copy in copies:
+            copy.result()
+        return replace(piece, shape=piece.own_shape, part=()).cut_from(values)
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
