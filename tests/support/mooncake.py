@@ -15,7 +15,9 @@ from splitfire.kv.mooncake.store import StoreTier
 from support.hosts import is_isolated
 from support.servers import wait_for
 
-_PORTS = itertools.count(50100, 2)
+# Below the ports that the system deals out. There, one could be taken already, or a probe could be dealt the very port
+# that it dials and connect to itself, which would both pass for the master and keep the master from binding.
+_PORTS = itertools.count(20100, 2)
 _KEPT = []
 
 
