@@ -55,7 +55,7 @@ def load(folder: Path) -> tuple[list[Engine], list[Decoder]]:
         )
         engines.append(build_engine(model, start, capacity, tuning.depth))
         print(f"{model.weight_bytes / 2**20:,.1f} MiB, loaded in {time.perf_counter() - started_s:.2f} s")
-        warm_up(engines[-1].runner, capacity, model.tile_tokens[1])
+        warm_up(engines[-1].runner, capacity, model)
         models.append(model)
     return engines, models
 

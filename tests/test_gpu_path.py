@@ -68,6 +68,7 @@ def test_every_kernel_compiles_and_fits(dry_run):
 def test_steps_neither_wait_for_the_device_nor_compile_after_the_warm_up(dry_run):
     assert dry_run["steps"] > 40
     assert dry_run["compiled_late"] == 0
+    assert dry_run["compiled_in_turn"] == 0  # they all compiled side by side
 
 
 def test_the_memory_plan_matches_what_is_allocated(dry_run):
@@ -84,7 +85,7 @@ def requests(count):
 @needs_gpu
 def test_cuda_graphs_with_padding_match_eager_steps(tiny, caplog):
     eager = make_kernels("triton", torch.float32)
-    eager.graph_sizes = ()
+    eager.graph_sizes = eager.mixed_sizes = ()
     expected = run(make_engine(tiny, eager), requests(5))
     answers = run(make_engine(tiny, make_kernels("triton", torch.float32), depth=2), requests(5))
     assert "failed" not in caplog.text

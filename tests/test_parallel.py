@@ -13,8 +13,10 @@ from splitfire import SplitfireError
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.hub import locate_copy
 from splitfire.engine.blueprint import Blueprint
+from splitfire.engine.build import warm_up
 from splitfire.engine.placing import local_places
 from splitfire.gateway.options import with_ranks
+from splitfire.kernels.reference import Kernels
 from splitfire.kv.spans import match, size_of
 from splitfire.parallel import groups
 from splitfire.parallel.calls import dial
@@ -226,6 +228,21 @@ def test_no_rank_uses_a_graph_that_another_failed_to_capture(deep, monkeypatch):
     monkeypatch.setattr(type(kernels), "capture", lambda *_: lambda: pytest.fail("a graph was replayed"))
     assert_matches_transformers(deep, *on_ranks(deep, Layout(tp=2), kernels, count=8), 2e-4)
     assert failures["leader"] == 3
+
+
+def test_every_rank_follows_the_leader_into_compiling_and_out_of_it(deep, monkeypatch):
+    @contextlib.contextmanager
+    def compiling(kernels):
+        calls.append("in")
+        yield
+        calls.append("out")
+
+    calls = []
+    monkeypatch.setattr(Kernels, "compiles", True)
+    monkeypatch.setattr(Kernels, "compiling", compiling)
+    engine = engine_on(deep, Layout(tp=2, pp=2))
+    warm_up(engine.runner, engine.scheduler.capacity, engine.runner._model)
+    assert Counter(calls) == {"in": 4, "out": 4}
 
 
 def test_another_machine_finds_a_hub_model_by_its_revision(real, tmp_path):

@@ -1,4 +1,4 @@
-"""What exists only for speed, held to changing no result: shared prefixes, the pace of prompts, and reading ahead."""
+"""What exists only for speed, held to changing no result: shared prefixes, mixed graphs, pacing and reading ahead."""
 
 import os
 import random
@@ -7,6 +7,7 @@ from concurrent.futures import Future
 import pytest
 import torch
 
+from splitfire.engine.build import reach_every_kernel
 from splitfire.engine.readahead import read_ahead
 from splitfire.protocol.messages import Start, WorkerOptions
 from splitfire.protocol.request import Request, Sampling
@@ -15,7 +16,8 @@ from splitfire.scheduler.sharing import MOST_GROUPS
 from splitfire.scheduler.step import Outcome
 from splitfire.weights.ring import Ring
 
-from support.engines import make_engine, make_kernels, run
+from support.binding import values
+from support.engines import make_engine, make_kernels, needs_gpu, run
 from support.fleets import prompt_of
 from support.large import write_large
 from support.logits import every_logprob
@@ -68,13 +70,31 @@ def test_an_engine_that_reads_prefixes_once_gives_the_same_logprobs(tiny, monkey
     kernels.least_shared = 1
     monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *given, **_: launches.append(int(given[6].max()))])
     engine = make_engine(tiny, kernels, guess=lambda sequence, _: [7] * (sequence.slot % 2), step_tokens=512)
+    with engine.runner.compiling():  # what it leaves unwritten does no harm
+        reach_every_kernel(engine.runner, engine.scheduler.capacity, 16)
+    assert not launches
     answers, expected = run(engine, requests), run(make_engine(tiny, make_kernels("torch", torch.float64)), requests)
     assert max(launches) == 2
     for name, answer in answers.items():
         assert answer.tokens == expected[name].tokens
-        assert [one.value for one in answer.logprobs] == pytest.approx(
-            [one.value for one in expected[name].logprobs], abs=2e-4
-        )
+        assert values(answer) == pytest.approx(values(expected[name]), abs=2e-4)
+
+
+@pytest.mark.parametrize("room", [1, 1 << 30])
+@pytest.mark.parametrize("name", ["native", pytest.param("triton", marks=needs_gpu)])
+def test_recurring_steps_with_prompts_are_replayed_from_graphs_within_their_memory(roomy, monkeypatch, name, room):
+    """A CPU's recordings hold addresses, as a GPU's graphs do. Prompts of changing lengths join the decoding rows."""
+    requests = [Request(str(n), prompt_of(140 + 7 * n, n), 2 + n % 5, Sampling(n), logprobs=0) for n in range(30)]
+    kernels, eager = make_kernels(name, torch.float32), make_kernels(name, torch.float32)
+    kernels.mixed_sizes, eager.mixed_sizes = (192, 256), ()
+    monkeypatch.setattr("splitfire.engine.graphs._MIXED_BYTES", room)
+    engine = make_engine(roomy, kernels, step_tokens=250, depth=2)
+    answers, expected = run(engine, requests), run(make_engine(roomy, eager, step_tokens=250), requests)
+    mixed = [kind for kind in engine.runner._graphs._captured if dict(kind)["ids"] > 64]
+    assert len(mixed) == 1 if room == 1 else any({"short_tiles", "long_tiles"} <= dict(kind).keys() for kind in mixed)
+    for request_id, answer in answers.items():
+        assert answer.tokens == expected[request_id].tokens
+        assert values(answer) == pytest.approx(values(expected[request_id]), abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
     if kernels.name == "triton" and not HAS_GPU:  # in the interpreter each step takes a second
         requests = [replace(request, max_tokens=min(request.max_tokens, 9)) for request in requests]
     if "padded graphs" in features:
-        kernels.graph_sizes = (4, 8, 24)
+        kernels.graph_sizes, kernels.mixed_sizes = (4, 8, 24), (48, 160, 256)
     kernels.least_shared = int(paced := "shared prefixes, paced prompts" in features)
 
     def new_engine(**ranks):

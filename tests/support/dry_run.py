@@ -40,7 +40,7 @@ from splitfire.weights.loader import Stored
 
 from support.drafts import Scripted
 
-compiled = {}
+compiled, submitted = {}, []
 
 
 def compile_instead_of_launching(architecture):
@@ -51,7 +51,10 @@ def compile_instead_of_launching(architecture):
 
     def run(self, *arguments, warmup, **options):
         kernel = launch(self, *arguments, warmup=True, **options)
-        compiled[kernel.hash] = kernel
+        if warmup:
+            submitted.append(kernel)
+        else:
+            compiled[kernel.hash] = kernel
 
     triton.JITFunction.run = run
 
@@ -173,12 +176,13 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
         (budget,) = plan.stages
         runner = runner_module.Runner(model, plan.capacity, vocab, ring)
         resident = memory.peak = memory.total
-        warm_up(runner, plan.capacity, model.tile_tokens[1])
+        warm_up(runner, plan.capacity, model)
         when_ready = len(compiled)
         steps = run_traffic(runner, plan.capacity, vocab)
     report = {
         "steps": steps,
         "compiled_late": len(compiled) - when_ready,
+        "compiled_in_turn": len(compiled.keys() - {one.result().hash for one in submitted if hasattr(one, "result")}),
         "kernels": [
             {
                 "name": kernel.name,

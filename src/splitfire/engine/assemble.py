@@ -48,7 +48,8 @@ def assemble(
     quiet, cuts = start.seat.share[0] > 0, [*(stage.layers.start for stage in stages), stages[-1].layers.stop]
     if crew:
         alone = all(place.sharers == 1 and place.device != "cpu" for place in crew.places)
-        load = Load(secrets.token_hex(4), layout, cuts, blueprint.lossless, blueprint.kernels.graph_sizes, alone)
+        sizes = blueprint.kernels.graph_sizes, blueprint.kernels.mixed_sizes
+        load = Load(secrets.token_hex(4), layout, cuts, blueprint.lossless, *sizes, alone)
         crew.order(load)
         model, ring, own = load_rank(blueprint, load, 0, crew.board.store, crew.host, Path(start.folder), quiet=quiet)
     else:

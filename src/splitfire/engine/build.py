@@ -42,7 +42,7 @@ _CPU_STEP_WORK = 2e11  # weight bytes times tokens: a few seconds, however large
 
 
 def default_tuning(whole: Decoder, options: WorkerOptions) -> Tuning:
-    # A longer row would be a long tile, which no graph holds.
+    # A longer row would be a long tile, which few graphs hold.
     drafts = min(_MOST_DRAFTS, max(1, whole.tile_tokens[1] - 1)) if options.speculate else 0
     paced = not options.step_tokens  # an operator who names a size gets that
     if whole.kernels.device.type == "cuda":
@@ -117,8 +117,16 @@ def reserve_step(kernels: Kernels, size: int) -> None:
         torch.empty(size, dtype=torch.uint8, device=kernels.device)
 
 
-def warm_up(runner: Runner, capacity: Capacity, long_tile_tokens: int) -> None:
-    """Run a long tile and a short one, which between them reach every kernel, so that none compiles later."""
+def warm_up(runner: Runner, capacity: Capacity, model: Decoder) -> None:
+    """No kernel compiles or loads after this."""
+    if model.kernels.compiles:
+        with runner.compiling():
+            reach_every_kernel(runner, capacity, model.tile_tokens[1])
+    reach_every_kernel(runner, capacity, model.tile_tokens[1])
+
+
+def reach_every_kernel(runner: Runner, capacity: Capacity, long_tile_tokens: int) -> None:
+    """With a long tile and a short one."""
     # Its own, so that nothing is cached or counted.
     scheduler = Scheduler(replace(capacity, stages=1), b"", _OneGuess() if runner.drafting else None)
     length = max(1, min(long_tile_tokens + 1, capacity.context - 3))

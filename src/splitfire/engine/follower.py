@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from splitfire.engine.build import load_rank, reserve_step, within_memory
 from splitfire.engine.host import machine_id, settle
 from splitfire.engine.identify import Digests
 from splitfire.engine.memory import step_bytes
-from splitfire.engine.orders import Allocate, Begin, CatchUp, Load, Order, Pass, RunForward, Sample, Settle
+from splitfire.engine.orders import Allocate, Begin, CatchUp, Compile, Load, Order, Pass, RunForward, Sample, Settle
 from splitfire.engine.runner import Begun, Runner
 from splitfire.engine.sampler import Masks
 from splitfire.engine.stage import Stage
@@ -35,6 +36,7 @@ class Follower:
         self._tell = tell
         self._requests: dict[int, Request] = {}
         self._begun: deque[Begun] = deque()
+        self._compiling = ExitStack()
 
     def obey(self, order: Order) -> None:
         match order:
@@ -50,6 +52,10 @@ class Follower:
                 del self._forward
             case CatchUp():
                 self._runner.catch_up()
+            case Compile(on=True):
+                self._compiling.enter_context(self._kernels.compiling())
+            case Compile():
+                self._compiling.close()
             case Settle():
                 self._tell(self._settle(order))
             case Load():
@@ -69,10 +75,10 @@ class Follower:
 
     @within_memory()
     def _load(self, order: Load) -> Loaded:
-        self._kernels.graph_sizes, folder = order.graph_sizes, Path(self._start.folder)
+        self._kernels.graph_sizes, self._kernels.mixed_sizes = order.graph_sizes, order.mixed_sizes
         blueprint = Blueprint.read(self._start, self._kernels, lossless=order.lossless)
         self._model, self._ring, loaded = load_rank(
-            blueprint, order, self._rank, self._rendezvous, self._host, folder, quiet=True
+            blueprint, order, self._rank, self._rendezvous, self._host, Path(self._start.folder), quiet=True
         )
         return replace(loaded, digests=self._digests and self._digests.of_weights())
 

@@ -1,6 +1,9 @@
 """The leader's runner, which has every other rank do its part of each call."""
 
-from splitfire.engine.orders import Begin, CatchUp, Pass, RunForward, Sample
+import contextlib
+from collections.abc import Iterator
+
+from splitfire.engine.orders import Begin, CatchUp, Compile, Pass, RunForward, Sample
 from splitfire.engine.runner import Begun, Forward, Launched, Runner
 from splitfire.engine.sampler import Masks
 from splitfire.models.decoder import Decoder
@@ -19,6 +22,13 @@ class LeadRunner(Runner):
         super().__init__(model, capacity, vocab_size, ring)
         self._crew = crew
         self._beside, self._before = range(1, model.mesh.size), range(model.mesh.size, len(crew.places))[::-1]
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        self._crew.order(Compile(True))
+        with super().compiling():
+            yield
+            self._crew.order(Compile(False))
 
     def begin(self, step: Step, *, eager: bool = False) -> Begun:
         if self._before:

@@ -30,6 +30,7 @@ class Load(Struct, tag=True):
     cuts: list[int]  # each stage's first layer, and the end
     lossless: bool
     graph_sizes: tuple[int, ...]  # since all must pad a batch alike
+    mixed_sizes: tuple[int, ...]
     alone: bool  # every rank has a GPU to itself, so what leaves its free memory is its own
 
 
@@ -37,6 +38,12 @@ class Allocate(Struct, tag=True):
     """Make the pages and slots. The answer is `Allocated`."""
 
     capacity: Capacity
+
+
+class Compile(Struct, tag=True):
+    """While this is on, steps only compile their kernels."""
+
+    on: bool
 
 
 class Pass(Struct, tag=True):
@@ -90,6 +97,6 @@ class CatchUp(Struct, tag=True):
     pass
 
 
-Order = Settle | Load | Allocate | Pass | Begin | RunForward | Sample | CatchUp
+Order = Settle | Load | Allocate | Compile | Pass | Begin | RunForward | Sample | CatchUp
 
 decode_order = msgspec.msgpack.Decoder(Order).decode

@@ -1,5 +1,6 @@
 """Launches a step on the device, (draft, forward, sample) without waiting for it or for the steps before it."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
@@ -113,6 +114,10 @@ class Runner:
         self.drafting = None
         if model.head:
             self.drafting = Drafting(model.head, kernels, self.caches[-1], self.slots, self._sampler, vocab_size)
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """Steps within it compile their kernels, and give meaningless tokens."""
+        return self._model.kernels.compiling()
 
     @torch.inference_mode()
     def begin(self, step: Step, *, eager: bool = False) -> Begun:

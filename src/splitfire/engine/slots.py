@@ -21,7 +21,7 @@ class SlotPages:
     def __init__(self, capacity: Capacity, kernels: Kernels, tile_tokens: tuple[int, int]) -> None:
         self._spare = capacity.slots
         self._device = kernels.device
-        self._graph_sizes = kernels.graph_sizes
+        self._graph_sizes, self._mixed_sizes = kernels.graph_sizes, kernels.mixed_sizes
         self._tile_tokens = tile_tokens
         shape = capacity.slots + 1, -(-capacity.context // capacity.page_size)
         self.page_table = torch.full(shape, capacity.pages, dtype=torch.int32, device=self._device)
@@ -41,18 +41,19 @@ class SlotPages:
         """A batch, padded if a graph can take it, whose ids and positions are only offsets from the end of the KV."""
         token_slots, offsets = np.repeat(slots, widths), ramps(widths) + shift
         short, long = cut_tiles(widths, *self._tile_tokens)
-        index = bisect_left(self._graph_sizes, len(offsets))
-        fits_graph = not eager and not len(long) and index < len(self._graph_sizes)
-        if fits_graph and (size := self._graph_sizes[index]) > len(short):
+        plain = None if eager or len(long) else _next_size(self._graph_sizes, len(offsets))
+        size = plain or (None if eager else _next_size(self._mixed_sizes, len(offsets)))
+        if size and (len(long) or size > len(short)):
             # Padding tokens write to the spare slot's page, and belong to no tile: their results are never read.
-            token_slots = np.concatenate([token_slots, np.full(size - len(offsets), self._spare)])
-            offsets = np.concatenate([offsets, np.zeros(size - len(offsets), np.int32)])
-            short = np.concatenate([short, np.zeros((size - len(short), 2), np.int32)])
-        sharing = self._share(widths, shared, len(offsets) if fits_graph else 0) if shared else ()
+            token_slots, offsets = _padded(token_slots, size, self._spare), _padded(offsets, size)
+            # The fewer tiles there are, the more each splits its keys. So beside a prompt they are padded only so far.
+            short = _padded(short, plain or min(_next_power(4, len(short)), size))
+            long = _padded(long, _next_power(2, len(long)))
+        sharing = self._share(widths, shared, size or 0) if shared else ()
         on_slots, on_offsets, on_short, on_long, *more = upload(
             self._device, token_slots, offsets, short, long, *sharing
         )
-        return Batch(on_offsets, on_slots, on_offsets, on_short, on_long, self.page_table, fits_graph, *more)
+        return Batch(on_offsets, on_slots, on_offsets, on_short, on_long, self.page_table, bool(size), *more)
 
     def _share(self, widths: Ints, shared: Sequence[Shared], graph_size: int) -> tuple[Ints, Ints]:
         """For a graph, the arrays' sizes depend on its own alone."""
@@ -93,3 +94,20 @@ class Slots(SlotPages):
         batch = self.arrange(slots, widths, shared, shift=shift, eager=eager)
         positions = self.lengths[batch.slots] + batch.positions
         return replace(batch, ids=self.tokens[batch.slots, positions], positions=positions)
+
+
+def _next_size(sizes: tuple[int, ...], tokens: int) -> int | None:
+    index = bisect_left(sizes, tokens)
+    return sizes[index] if index < len(sizes) else None
+
+
+def _next_power(base: int, count: int) -> int:
+    """At least `base`, except that none stays none."""
+    power = base if count else 0
+    while power < count:
+        power *= base
+    return power
+
+
+def _padded(rows: Ints, count: int, value: int = 0) -> Ints:
+    return np.concatenate([rows, np.full((count - len(rows), *rows.shape[1:]), value, np.int32)])

@@ -46,7 +46,7 @@ def start_engine(
     if any(loaded[0].squeezed) and not seat.share[0]:
         log.warning(_describe_savings(loaded, asked=options.weights == "lossless"))
     phases.end("KV and tokenizer")
-    warm_up(engine.runner, capacity, whole.tile_tokens[1])
+    warm_up(engine.runner, capacity, whole)
     phases.end("warm-up")
     # Until the digests are known, pages get keys that mean nothing outside this machine's workers.
     dtype = str(kernels.weight_dtype).removeprefix("torch.")

@@ -21,7 +21,7 @@ class Batch:
     short_tiles: Tensor  # [tiles, 2]: first token and count, for requests with few tokens; a count of 0 is padding
     long_tiles: Tensor  # [tiles, 2]: the same, for prompt chunks
     page_table: Tensor  # [slots, pages per request]
-    fits_graph: bool = False  # its tokens and short tiles are padded to one of the kernels' graph sizes
+    fits_graph: bool = False  # its tokens are padded to one of the kernels' graph sizes, and its tiles to round counts
     # If some short tiles have a prefix in common. Attention may ignore that, and its result is the same.
     shared_tiles: Tensor | None = None  # [tiles, tokens in a long one]: those that attend to it together, or -1
     shared_pages: Tensor | None = None  # [tokens]: its length, or 0

@@ -1,5 +1,6 @@
 """Every operation in plain torch. This defines what the fast paths compute, and stands in where there is none."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -30,6 +31,8 @@ class Kernels:
     band = 1  # outputs whose squeezed weights lie together
     scratch_bytes = 0  # that a step may decode them into
     graph_sizes: tuple[int, ...] = ()  # token counts worth capturing; a step is padded up to the next one
+    mixed_sizes: tuple[int, ...] = ()  # the same for steps that have long tiles, or more tokens than any of those
+    compiles = False  # whether a kernel's first use compiles it
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -273,6 +276,10 @@ class Kernels:
     def apply(self, change: Callable[[Tensor], None], x: Tensor) -> None:
         """Change `x` in place, in a way that is not one of these kernels."""
         change(x)
+
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, kernels that `compiles` speaks of are compiled side by side instead of run."""
+        return contextlib.nullcontext()
 
     def rehearse(self, forward: Callable[[], list[Tensor]]) -> None:
         """Run `forward`, if that is needed before it can be captured."""

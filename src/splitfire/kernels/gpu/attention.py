@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import MOST_SHARING_TOKENS, Batch, LayerCache
+from splitfire.kernels.gpu.launch import launch
 
 MAX_SPLITS = 32
 _MOST_SHARED_SPLITS = 16
@@ -246,7 +247,7 @@ def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, chunk: i
         busy = min(len(tiles), -(-len(batch.short_tiles) // tiles.shape[1])) * kv_heads
         splits, stride = min(_MOST_SHARED_SPLITS, max(1, 2 * processors // busy)), sharing * kv_heads * group
         parts, logs = new_parts(splits * stride)
-        _attend_shared[len(tiles), kv_heads, splits](
+        launch(_attend_shared, len(tiles), kv_heads, splits)(
             q, cache.keys, cache.values, parts, logs, tiles, pages, batch.slots, batch.page_table, *strides, stride,
             scale, *shape, page_size, long_rows, num_warps=4, num_stages=1 if wide else 3,
         )  # fmt: skip
@@ -258,14 +259,14 @@ def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, chunk: i
         shared = tiles, parts, logs, 0, 0
         if shares and batch.shared_tiles is not None and batch.shared_pages is not None:
             shared = attend_shared(batch.shared_tiles, batch.shared_pages)
-        _attend[len(tiles), kv_heads, splits](
+        launch(_attend, len(tiles), kv_heads, splits)(
             q, cache.keys, cache.values, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
             *shared, *strides, scale, *shape, page_size, rows, chunk, shares,
             num_warps=4,  # a long tile spills a few registers, but a similar kernel ran a quarter slower with eight
             num_stages=1 if wide else stages,
         )  # fmt: skip
         if splits > 1:
-            join_parts[len(tiles), kv_heads * group](out, parts, logs, tiles, splits, *shape, rows, MAX_SPLITS)
+            launch(join_parts, len(tiles), kv_heads * group)(out, parts, logs, tiles, splits, *shape, rows, MAX_SPLITS)
 
     # Looking up a page takes half of the stages. Five keep one page loading while another is read; a long tile has
     # no shared memory for that, and overlaps with a second program on its processor instead. Four short ones fit.

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import Codes, Routes
+from splitfire.kernels.gpu.launch import launch
 
 _ROWS, _COLUMNS, _DEPTH = 32, 64, 64
 
@@ -91,7 +92,7 @@ def linear(x: Tensor, weights: Tensor | Codes, routes: Routes | None) -> Tensor:
         tensors, coding = (weights, weights), (0, 1, 1)
     outputs, rows = tensors[0].shape[-2], len(routes.order if routes else x)
     out = (x.new_zeros if routes and routes.partial else x.new_empty)((rows, outputs))
-    _routed_linear[-(-outputs // _COLUMNS), len(tensors[0]) if routes else -(-rows // _ROWS)](
+    launch(_routed_linear, -(-outputs // _COLUMNS), len(tensors[0]) if routes else -(-rows // _ROWS))(
         x, *tensors, *((routes.order, routes.starts) if routes else tensors), out, x.stride(0), rows // len(x), rows,
         outputs, x.shape[1], routes is not None, *coding, _ROWS, _COLUMNS, _DEPTH,
     )  # fmt: skip

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from splitfire.kernels.batch import Batch, Codes, HeadNorm, LayerCache, Routes, Squeezed, Unrotated
-from splitfire.kernels.gpu import attention, experts, latent, rowwise, sampling, squeezed
+from splitfire.kernels.gpu import attention, experts, latent, launch, rowwise, sampling, squeezed
 from splitfire.kernels.gpu.shapes import GpuShapes
 from splitfire.kernels.squeeze import squeeze
 
@@ -18,6 +18,7 @@ class GpuKernels(GpuShapes):
     """Given a CPU device, these run in Triton's interpreter, which is how they are tested without a GPU."""
 
     name = "triton"
+    compiles = True
     latent_tile_tokens = latent.TILE_TOKENS
     fused_rows = 128  # more are multiplied by cuBLAS, by squeezed weights that were decoded first
 
@@ -56,8 +57,10 @@ class GpuKernels(GpuShapes):
         shape = matrix.outputs, matrix.inputs
         if self.device.type != "cpu" and shape not in self._primed and len(matrix.words) == matrix.outputs:
             self._primed.add(shape)
-            for rows in (1, *squeezed.TILE_ROWS, self.fused_rows + 1):
-                self.squeezed_linear(self.allocate((rows, matrix.inputs), self.activation_dtype), matrix)
+            for mode in (self.compiling, contextlib.nullcontext):
+                with mode():
+                    for rows in (1, *squeezed.TILE_ROWS, self.fused_rows + 1):
+                        self.squeezed_linear(self.allocate((rows, matrix.inputs), self.activation_dtype), matrix)
 
     def exact_linear(self, x: Tensor, packed: Tensor, outputs: int) -> Tensor:
         if x.is_cpu or x.dtype == self.exact_dtype:
@@ -90,6 +93,9 @@ class GpuKernels(GpuShapes):
 
     def sample(self, logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
         return sampling.sample(logits, controls, seeds, positions)
+
+    def compiling(self) -> contextlib.AbstractContextManager[None]:
+        return launch.compiling()
 
     def rehearse(self, forward: Callable[[], list[Tensor]]) -> None:
         """cuBLAS picks and loads its kernels for a new shape, which it cannot do while capturing."""

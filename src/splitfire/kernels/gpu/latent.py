@@ -9,6 +9,7 @@ from torch import Tensor
 
 from splitfire.kernels.batch import Batch, LayerCache
 from splitfire.kernels.gpu.attention import MAX_SPLITS, join_parts
+from splitfire.kernels.gpu.launch import launch
 
 TILE_TOKENS = (1, 16)  # a token's heads alone fill a block of rows
 
@@ -65,7 +66,7 @@ def rope_and_cache_latents(
     q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
 ) -> None:
     sizes = q.shape[1], len(weight), q.shape[2] // 2
-    _rope_and_cache_latents[(len(q),)](
+    launch(_rope_and_cache_latents, len(q))(
         q, latents, cache.keys, cos_sin, weight, batch.slots, batch.positions, batch.page_table,
         *q.stride()[:2], latents.stride(0), cache.keys.stride(0), batch.page_table.stride(0), eps,
         *sizes, *map(triton.next_power_of_2, sizes), cache.keys.shape[2],
@@ -159,14 +160,14 @@ def attention(
         part_rows = len(tiles) * splits * blocks * rows if splits > 1 else 1
         parts = torch.empty((part_rows, widths[0]), dtype=torch.float32, device=out.device)
         logs = torch.empty(part_rows, dtype=torch.float32, device=out.device)
-        _attend_latents[blocks, len(tiles), splits](
+        launch(_attend_latents, blocks, len(tiles), splits)(
             absorbed, rotated, cache.keys, out, parts, logs, tiles, batch.slots, batch.positions, batch.page_table,
             *rotated.stride()[:2], cache.keys.stride(0), batch.page_table.stride(0), scale * math.log2(math.e),
             heads, latent, rope, *widths, cache.keys.shape[2], keys, rows, blocks * rows,
             num_warps=8 if rows > 16 else 4, num_stages=3,
         )  # fmt: skip
         if splits > 1:
-            join_parts[len(tiles), heads](
+            launch(join_parts, len(tiles), heads)(
                 out, parts, logs, tiles, splits, 1, heads, latent, widths[0], blocks * rows, MAX_SPLITS
             )
     return out

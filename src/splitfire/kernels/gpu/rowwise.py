@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, Unrotated
+from splitfire.kernels.gpu.launch import launch
 
 
 @triton.jit
@@ -38,7 +39,7 @@ def rms_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
     out, width = residual.new_empty((tokens, size)), triton.next_power_of_2(size)
     warps = min(16, max(1, width // 512))
     added = residual if update is None else update
-    _rms_norm[(tokens,)](
+    launch(_rms_norm, tokens)(
         residual, added, weight, out, residual.stride(0), eps, scale, size, width, update is not None, num_warps=warps
     )
     return out
@@ -56,7 +57,7 @@ def _silu_mul(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.
 def silu_mul(gate_up: Tensor) -> Tensor:
     tokens, size, block = len(gate_up), gate_up.shape[1] // 2, 1024
     out = torch.empty((tokens, size), dtype=gate_up.dtype, device=gate_up.device)
-    _silu_mul[tokens, -(-size // block)](gate_up, out, size, block)
+    launch(_silu_mul, tokens, -(-size // block))(gate_up, out, size, block)
     return out
 
 
@@ -133,7 +134,7 @@ def rope_and_cache(
     table, *growth = (
         (qkv, float(cos_sin.growth), cos_sin.period) if isinstance(cos_sin, Unrotated) else (cos_sin, 0.0, 0)
     )
-    _rope_and_cache[len(qkv), kv_heads](
+    launch(_rope_and_cache, len(qkv), kv_heads)(
         qkv, cache.keys, cache.values, table, query_norm, key_norm,
         batch.slots, batch.positions, batch.page_table, cache.keys.stride(0), batch.page_table.stride(0), eps, *growth,
         kv_heads, group, half, triton.next_power_of_2(group + 2), triton.next_power_of_2(half), page_size,

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitfire.kernels.gpu.launch import launch, only_compiling
+
 
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
@@ -103,8 +105,9 @@ def _sample(
 
 def sample(logits: Tensor, controls: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     rows, vocab = logits.shape
-    out = torch.empty(rows, dtype=torch.int32, device=logits.device)
+    # Tokens are used as indices, so they have to be valid even if the kernel does not run.
+    out = (torch.zeros if only_compiling.get() else torch.empty)(rows, dtype=torch.int32, device=logits.device)
     block = min(8192, triton.next_power_of_2(vocab))
     warps = max(1, block // 256)
-    _sample[(rows,)](logits, controls, seeds, positions, out, logits.stride(0), vocab, block, num_warps=warps)
+    launch(_sample, rows)(logits, controls, seeds, positions, out, logits.stride(0), vocab, block, num_warps=warps)
     return out

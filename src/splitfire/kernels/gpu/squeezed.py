@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import Routes, Squeezed
+from splitfire.kernels.gpu.launch import launch
 
 TILE_ROWS = (16, 64)
 _ROUTED_ROWS, _COLUMNS, _DEPTH = 32, 64, 32  # the depth is in words, so eight times as many inputs
@@ -183,27 +184,27 @@ def fused_linear(x: Tensor, matrix: Squeezed, routes: Routes | None, processors:
     out = (x.new_zeros if routes and routes.partial else x.new_empty)((count, outputs))
     if count == 1 and not routes:
         grid = (-(-outputs // _VECTOR_COLUMNS),)
-        _squeezed_vector[grid](x, *_tensors(matrix), out, outputs, *sizes, _VECTOR_COLUMNS, _VECTOR_DEPTH)
+        launch(_squeezed_vector, *grid)(x, *_tensors(matrix), out, outputs, *sizes, _VECTOR_COLUMNS, _VECTOR_DEPTH)
         return out
     rows = _ROUTED_ROWS if routes else TILE_ROWS[count > TILE_ROWS[0]]
     across, down = -(-outputs // _COLUMNS), len(routes.starts) - 1 if routes else -(-count // rows)
     # A narrow matrix has too few blocks of outputs to occupy every processor, so they split its inputs too.
     splits = 1 if routes else max(1, min(2 * processors // (across * down), sizes[1] // _DEPTH, _MOST_SPLITS))
     parts = torch.empty((splits, count, outputs) if splits > 1 else (1,), dtype=torch.float32, device=x.device)
-    _squeezed_linear[across, down, splits](
+    launch(_squeezed_linear, across, down, splits)(
         x, *_tensors(matrix), *((routes.order, routes.starts) if routes else (matrix.starts,) * 2), out, parts,
         x.stride(0), count // len(x), count, outputs, *sizes, routes is not None, rows, _COLUMNS, _DEPTH,
         num_stages=3 if x.itemsize == 2 and rows < TILE_ROWS[1] else 2 if x.itemsize == 2 else 1,
     )  # fmt: skip
     if splits > 1:
-        _add_splits[(-(-out.numel() // _SUM_BLOCK),)](parts, out, splits, out.numel(), _SUM_BLOCK)
+        launch(_add_splits, -(-out.numel() // _SUM_BLOCK))(parts, out, splits, out.numel(), _SUM_BLOCK)
     return out
 
 
 def unsqueeze(matrix: Squeezed, rows: Tensor | range, dtype: torch.dtype) -> Tensor:
     out = torch.empty((len(rows), matrix.inputs), dtype=dtype, device=matrix.words.device)
     ids, first = (matrix.starts, rows.start) if isinstance(rows, range) else (rows, 0)
-    _unsqueeze[(len(rows),)](ids, *_tensors(matrix), out, first, *_sizes(matrix), ids is rows, 512)
+    launch(_unsqueeze, len(rows))(ids, *_tensors(matrix), out, first, *_sizes(matrix), ids is rows, 512)
     return out
 
 

@@ -1,0 +1,28 @@
+"""Launches Triton kernels or, at start-up, only compiles them: each takes seconds, so all cores work at once."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import triton
+
+only_compiling = ContextVar("only_compiling", default=False)
+
+
+def launch(kernel: Any, *grid: int) -> Callable[..., object]:
+    return partial(kernel.warmup, grid=grid) if only_compiling.get() else kernel[grid]
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Launches within it write nothing. It ends once their kernels are compiled."""
+    before = only_compiling.set(True)
+    try:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        only_compiling.reset(before)
