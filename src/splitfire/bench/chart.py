@@ -1,6 +1,7 @@
 """Draws runs side by side. It needs only their figures, wherever those came from."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,21 +11,32 @@ from splitfire.errors import SplitfireError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 SUFFIXES = ".png", ".svg"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"
+COLOURS = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#000000"
 _HATCHES = "", "//", ".."
 _RANKS = Spread.__struct_fields__
 
 
-def draw(runs: Mapping[str, Figures], path: Path, notes: Sequence[str] = ()) -> None:
+@contextlib.contextmanager
+def drawing(path: Path, width: float, height: float) -> Iterator["Figure"]:
+    """A figure of that many inches, which is saved once the block has drawn on it."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    every = list(runs.values())
     with rc_context({"svg.fonttype": "none", "text.parse_math": False}):
-        figure = Figure(figsize=(12, 4.5 + 1.1 * len(runs)), layout="constrained")
+        yield (figure := Figure(figsize=(width, height), layout="constrained"))
+        try:
+            figure.savefig(path, dpi=130)
+        except OSError as error:
+            raise SplitfireError(f"cannot write {path}: {error.strerror}") from None
+
+
+def draw(runs: Mapping[str, Figures], path: Path, notes: Sequence[str] = ()) -> None:
+    every = list(runs.values())
+    with drawing(path, 12, 4.5 + 1.1 * len(runs)) as figure:
         top, bottom = figure.subfigures(2, 1, height_ratios=[1 + 0.3 * len(runs), 1.5 + 0.9 * len(runs)]).flat  # type: ignore[union-attr]
         speed, hits = top.subplots(1, 2)
         _bars(speed, "Output tokens a second (more is better)", [""], [[one.output_tokens_per_s] for one in every])
@@ -42,10 +54,6 @@ def draw(runs: Mapping[str, Figures], path: Path, notes: Sequence[str] = ()) -> 
         figure.legend(speed.containers, labels, loc="outside upper center", ncols=min(len(runs), 3), frameon=False)
         if notes:
             figure.supxlabel("\n".join(notes), fontsize=9, wrap=True)
-        try:
-            figure.savefig(path, dpi=130)
-        except OSError as error:
-            raise SplitfireError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _label(name: str, figures: Figures) -> str:
@@ -61,7 +69,7 @@ def _bars(
     height = 0.8 / len(runs)
     for number, values in enumerate(runs):
         places = [group - 0.4 + (number + 0.5) * height for group in range(len(groups))]
-        colour, hatch = _COLOURS[number % len(_COLOURS)], _HATCHES[number // len(_COLOURS) % len(_HATCHES)]
+        colour, hatch = COLOURS[number % len(COLOURS)], _HATCHES[number // len(COLOURS) % len(_HATCHES)]
         bars = axes.barh(places, [value or 0 for value in values], height, color=colour, hatch=hatch, edgecolor="white")
         axes.bar_label(bars, [missing if one is None else format_number(one) for one in values], padding=3, fontsize=9)
     axes.set_title(title, loc="left", fontsize=11)

@@ -17,7 +17,7 @@ _CONNECT_S = 30
 _SILENCE_S = 600  # an overloaded server may queue a request for minutes, and that is a result
 
 
-def base_url(url: str) -> str:
+def base_url(url: str, flag: str = "--url") -> str:
     """Without /v1."""
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -25,9 +25,9 @@ def base_url(url: str) -> str:
     except ValueError:
         valid = False
     if not valid:
-        raise SplitfireError(f"--url {url!r} should look like http://127.0.0.1:8000")
+        raise SplitfireError(f"{flag} {url!r} should look like http://127.0.0.1:8000")
     if "@" in parts.netloc:
-        raise SplitfireError("--url holds a user name, which would be saved with the results: use --api-key")
+        raise SplitfireError(f"{flag} holds a user name, which would be saved with the results: use --api-key")
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
@@ -35,7 +35,7 @@ class Client:
     """Whatever goes wrong with a request is a `RequestError`."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
-        self.url = url
+        self.url, self.has_key = url, bool(api_key)
         self.http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             # A server may close an idle connection just as it is reused, which would count as its failure.
@@ -44,12 +44,17 @@ class Client:
         )
 
     async def first_model(self) -> str:
-        async with self._call("GET", "models", timeout=aiohttp.ClientTimeout(_CONNECT_S)) as response:
+        async with self._call("GET", "/v1/models", timeout=aiohttp.ClientTimeout(_CONNECT_S)) as response:
             body = await response.read()
         try:
             return str(msgspec.json.decode(body)["data"][0]["id"])
         except (ValueError, LookupError, TypeError):
             raise SplitfireError(f"{self.url}/v1/models lists no model: check --url, or give --model") from None
+
+    async def status(self) -> bytes:
+        """Only splitfire has this route."""
+        async with self._call("GET", "/status", timeout=aiohttp.ClientTimeout(_CONNECT_S)) as response:
+            return await response.read()
 
     async def complete(self, model: str, prompt: list[int], output_tokens: int, session: str | None = None) -> Reply:
         # Greedy answers to noise soon repeat themselves, and a drafter would guess every token.
@@ -57,7 +62,7 @@ class Client:
         body = msgspec.json.encode(asked | {"stream": True, "stream_options": {"include_usage": True}})
         headers = {"Content-Type": "application/json"} | ({"x-session-affinity": session} if session else {})
         stream, sent = Stream(len(prompt), output_tokens), time.perf_counter()
-        async with self._call("POST", "completions", data=body, headers=headers) as response:
+        async with self._call("POST", "/v1/completions", data=body, headers=headers) as response:
             async for data in response.content.iter_any():
                 stream.feed(data, time.perf_counter() - sent)
         return stream.reply()
@@ -65,10 +70,10 @@ class Client:
     @contextlib.asynccontextmanager
     async def _call(self, method: str, route: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
-            async with self.http.request(method, f"{self.url}/v1/{route}", allow_redirects=False, **options) as reply:
+            async with self.http.request(method, self.url + route, allow_redirects=False, **options) as reply:
                 if reply.status != 200:
                     said = complaint(await reply.read()) or reply.reason
-                    raise RequestError(f"HTTP {reply.status} from /v1/{route}: {said}", status=reply.status)
+                    raise RequestError(f"HTTP {reply.status} from {route}: {said}", status=reply.status)
                 yield reply
         except TimeoutError:
             raise RequestError("timed out waiting for the server", status=0) from None

@@ -21,6 +21,7 @@ class Load:
     def __init__(self, url: str, api_key: str | None, model: str | None, seed: int) -> None:
         self.model, self.vocabulary = model or "", VOCABULARIES[0]
         self._url, self._api_key, self._seed = url, api_key, seed
+        self._name = secrets.token_hex(8)
         self._outcome = Outcome()
         self._began: float | None = None
 
@@ -33,42 +34,19 @@ class Load:
             if self._began is None:
                 raise
         finally:
-            _show("")
+            show_progress("")
         return self._outcome
 
     async def _run(self, sessions: list[Session], concurrency: int) -> None:
         self._client = Client(self._url, self._api_key)
         async with self._client.http:
-            await self._prepare()
+            self.model, self.vocabulary = await warm_up(self._client, self.model, self._seed, "--url")
             print(f"Loading {self._url}, which serves {self.model}", file=sys.stderr)
             self._began = began = time.perf_counter()
             try:
                 await self._send(sessions, concurrency, began)
             finally:
                 self._outcome.wall_s = time.perf_counter() - began
-
-    async def _prepare(self) -> None:
-        try:
-            self.model = self.model or await self._client.first_model()
-            try:
-                await self._warm_up()
-            except RequestError as error:
-                if error.status != 400:
-                    raise
-                self.vocabulary = VOCABULARIES[1]
-                await self._warm_up()
-        except RequestError as error:
-            if error.status in (401, 403):
-                problem = "refused the API key" if self._api_key else "needs an API key"
-                raise SplitfireError(f"{self._url} {problem}: set --api-key or SPLITFIRE_API_KEY") from None
-            if error.code == "unreachable":
-                raise SplitfireError(f"no server answers at {self._url} ({error}): start one, or set --url") from None
-            raise SplitfireError(f"{self._url} failed a trial request: {error}") from None
-
-    async def _warm_up(self) -> None:
-        """Keeps whatever a server does only once out of the figures."""
-        prompt = prompt_ids(Turn((("warm-up", 31),), 4), self._seed, self.vocabulary)
-        await self._client.complete(self.model, [*prompt, self.vocabulary[-1]], 4)
 
     async def _send(self, sessions: list[Session], concurrency: int, began: float) -> None:
         async def take_turns(waiting: Iterator[Session]) -> None:
@@ -89,7 +67,7 @@ class Load:
                     tasks.create_task(on_time(session, began + session.start_s))
 
     async def _converse(self, session: Session) -> None:
-        outcome, name = self._outcome, secrets.token_hex(8) if len(session.turns) > 1 else None
+        outcome, name = self._outcome, None if session.conversation is None else f"{self._name}-{session.conversation}"
         for turn in session.turns:
             await asyncio.sleep(turn.pause_s)
             prompt = prompt_ids(turn, self._seed, self.vocabulary)
@@ -97,9 +75,34 @@ class Load:
                 outcome.replies.append(await self._client.complete(self.model, prompt, turn.output_tokens, name))
             except RequestError as error:
                 outcome.failures.append(str(error))
-            _show(f"{len(outcome.replies):,} of {outcome.planned:,} answered, {len(outcome.failures):,} failed")
+            show_progress(f"{len(outcome.replies):,} of {outcome.planned:,} answered, {len(outcome.failures):,} failed")
 
 
-def _show(progress: str) -> None:
+async def warm_up(client: Client, model: str, seed: int, url_flag: str) -> tuple[str, range]:
+    """Keeps whatever a server does only once out of the figures. Returns the model, and the ids that it takes."""
+
+    async def attempt(vocabulary: range) -> tuple[str, range]:
+        prompt = prompt_ids(Turn((("warm-up", 31),), 4), seed, vocabulary)
+        await client.complete(model, [*prompt, vocabulary[-1]], 4)
+        return model, vocabulary
+
+    try:
+        model = model or await client.first_model()
+        try:
+            return await attempt(VOCABULARIES[0])
+        except RequestError as error:
+            if error.status != 400:
+                raise
+            return await attempt(VOCABULARIES[1])
+    except RequestError as error:
+        if error.status in (401, 403):
+            problem = "refused the API key" if client.has_key else "needs an API key"
+            raise SplitfireError(f"{client.url} {problem}: set --api-key or SPLITFIRE_API_KEY") from None
+        if error.code == "unreachable":
+            raise SplitfireError(f"no server answers at {client.url} ({error}): start one, or set {url_flag}") from None
+        raise SplitfireError(f"{client.url} failed a trial request: {error}") from None
+
+
+def show_progress(progress: str) -> None:
     if sys.stderr.isatty():
         print(f"\r\x1b[K{progress}", end="", file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
-"""Saves a run as JSON, and reads it back."""
+"""Saves runs and other results as versioned JSON, and reads them back."""
 
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -9,6 +10,7 @@ from splitfire.checkpoint.files import read_json, typed
 from splitfire.errors import SplitfireError
 
 FORMAT_VERSION = 1
+T = TypeVar("T", bound=msgspec.Struct)
 
 
 class Settings(msgspec.Struct):
@@ -27,17 +29,21 @@ class Run(msgspec.Struct):
     figures: Figures
 
 
-def save_run(run: Run, path: Path) -> None:
+def save_json(value: msgspec.Struct, path: Path) -> None:
     try:
-        path.write_bytes(msgspec.json.format(msgspec.json.encode(run)) + b"\n")
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
     except OSError as error:
         raise SplitfireError(f"cannot write {path}: {error.strerror}") from None
 
 
-def read_run(path: Path) -> Run:
+def read_versioned(path: Path, shape: type[T], version: int, what: str) -> T:
     values = read_json(path)
-    if "format_version" not in values:
-        raise SplitfireError(f"{path} is not a run that `splitfire bench --json` saved")
-    if (version := values["format_version"]) != FORMAT_VERSION:
-        raise SplitfireError(f"{path} has format version {version}, but this splitfire reads {FORMAT_VERSION}")
-    return typed(values, Run, path)
+    if (found := values.get("format_version")) not in (None, version):
+        raise SplitfireError(f"{path} has format version {found}, but this splitfire reads {version}")
+    if found is None or shape.__struct_fields__[-1] not in values:
+        raise SplitfireError(f"{path} is not {what}")
+    return typed(values, shape, path)
+
+
+def read_run(path: Path) -> Run:
+    return read_versioned(path, Run, FORMAT_VERSION, "a run that `splitfire bench --json` saved")

@@ -1,16 +1,18 @@
 """Turns the times of single requests into a run's figures."""
 
-import itertools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import ArrayLike
 
 
 @dataclass(frozen=True)
 class Reply:
-    chunks_s: list[float]  # when tokens came, from the moment of sending
+    chunks_s: Sequence[float]  # when tokens came, from the moment of sending
     prompt_tokens: int
     cached_tokens: int | None
     output_tokens: int
@@ -80,16 +82,17 @@ def summarize(outcome: Outcome) -> Figures:
         tokens_per_chunk=output / sum(len(one.chunks_s) for one in replies) if replies else None,
         first_token_ms=_spread([one.chunks_s[0] for one in replies]),
         # A wait is not divided among the tokens that end it: the reader sat through all of it.
-        gap_ms=_spread([later - at for one in replies for at, later in itertools.pairwise(one.chunks_s)]),
+        gap_ms=_spread(np.concatenate([[], *(np.diff(one.chunks_s) for one in replies)])),
         per_token_ms=_spread([(one.chunks_s[-1] - one.chunks_s[0]) / (one.output_tokens - 1) for one in streamed]),
     )
 
 
-def _spread(seconds: list[float]) -> Spread | None:
+def _spread(seconds: ArrayLike) -> Spread | None:
     """By nearest rank, so that each figure is a time that happened, and a small run's p99 is its worst."""
-    if not (ordered := sorted(seconds)):
+    if not len(ordered := np.sort(seconds)):
         return None
-    return Spread(*(round(1000 * ordered[math.ceil(len(ordered) * rank / 100) - 1], 3) for rank in (50, 90, 99, 100)))
+    places = (math.ceil(len(ordered) * rank / 100) - 1 for rank in (50, 90, 99, 100))
+    return Spread(*(round(1000 * float(ordered[place]), 3) for place in places))
 
 
 def _count_causes(failures: list[str]) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Reads a Mooncake trace: one request a line, with a hash id for each block of its prompt."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,15 @@ class Record(msgspec.Struct, frozen=True):
     input_length: Annotated[int, msgspec.Meta(ge=1)]
     output_length: Annotated[int, msgspec.Meta(ge=1)]
     hash_ids: list[int]  # the last block may be partial
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """What a request has in common with earlier ones."""
+
+    blocks: list[int]  # from 1 up; each stands for its tokens and all before them
+    seen_tokens: int  # at its start, that some earlier prompt had
+    conversation: int
 
 
 def read_trace(path: Path) -> list[Record]:
@@ -37,3 +47,25 @@ def read_trace(path: Path) -> list[Record]:
     if not records:
         raise SplitfireError(f"{path} holds no requests")
     return sorted(records, key=lambda record: record.timestamp_ms)
+
+
+def trace_lineage(records: list[Record]) -> list[Lineage]:
+    """A request goes on with a conversation if it has all the whole blocks of one of its turns, and those are several.
+
+    A gateway would see that from the tokens, but a trace gives a partial block another id once it has grown.
+    """
+    numbers: dict[tuple[int, int], int] = {}
+    filled: dict[int, int] = {}  # the most tokens that each block has had
+    ending_in: dict[int, int] = {}  # the conversation whose turn brought this block, as its last whole one
+    result: list[Lineage] = []
+    for record in records:
+        blocks, block, seen = [], 0, 0
+        for place, hash_id in enumerate(record.hash_ids):
+            blocks.append(block := numbers.setdefault((block, hash_id), len(numbers) + 1))
+            tokens, before = min(BLOCK_TOKENS, record.input_length - place * BLOCK_TOKENS), filled.get(block, 0)
+            seen, filled[block] = seen + min(tokens, before), max(tokens, before)
+        conversation = next((ending_in[block] for block in reversed(blocks) if block in ending_in), len(result))
+        if (whole := record.input_length // BLOCK_TOKENS) > 1 and seen < whole * BLOCK_TOKENS:
+            ending_in[blocks[whole - 1]] = conversation
+        result.append(Lineage(blocks, seen, conversation))
+    return result

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from splitfire.bench.trace import BLOCK_TOKENS, Record
+from splitfire.bench.trace import BLOCK_TOKENS, Record, trace_lineage
 
 Block = tuple[str, int]  # a name and a length; blocks of one name begin with the same tokens
 
@@ -22,6 +22,7 @@ class Turn:
 class Session:
     turns: list[Turn]
     start_s: float | None = None  # None: as soon as there is room
+    conversation: int | None = None  # equal numbers are sent with one session id
 
 
 def conversations(
@@ -31,7 +32,7 @@ def conversations(
     sessions, pauses = [], random.Random(0)
     for first in range(0, requests, turns):
         blocks: tuple[Block, ...] = (("prefix", prefix_tokens),)
-        session = Session([])
+        session = Session([], conversation=first if turns > 1 else None)
         for number in range(first, min(first + turns, requests)):
             blocks += ((f"turn {number}", input_tokens),)
             # Equal pauses would keep the sessions in step, and their prefills would all collide.
@@ -42,13 +43,13 @@ def conversations(
 
 def replay(records: list[Record], speed_up: float) -> list[Session]:
     sessions = []
-    for record in records:
+    for record, lineage in zip(records, trace_lineage(records), strict=True):
         blocks = tuple(
             (f"hash {hash_id}", min(BLOCK_TOKENS, record.input_length - place * BLOCK_TOKENS))
             for place, hash_id in enumerate(record.hash_ids)
         )
         start_s = (record.timestamp_ms - records[0].timestamp_ms) / 1000 / speed_up
-        sessions.append(Session([Turn(blocks, record.output_length)], start_s))
+        sessions.append(Session([Turn(blocks, record.output_length)], start_s, lineage.conversation))
     return sessions
 
 

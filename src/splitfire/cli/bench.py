@@ -73,23 +73,19 @@ def bench(
     chart: Annotated[Path | None, Option(metavar="FILE", help="Draw the runs in a .png or .svg file.")] = None,
 ) -> None:
     """Load any OpenAI-compatible server, and report its latency, throughput and cache hits."""
-    from splitfire.bench.chart import SUFFIXES, draw
-    from splitfire.bench.runs import read_run, save_run
+    from splitfire.bench.chart import draw
+    from splitfire.bench.runs import read_run, save_json
     from splitfire.bench.table import differences, format_table
 
     shape: Shape = {"requests": requests, "concurrency": concurrency, "input_tokens": input_tokens, "turns": turns}
     shape |= {"output_tokens": output_tokens, "prefix_tokens": prefix_tokens, "pause": pause, "speed_up": speed_up}
     paths = list(dict.fromkeys(path.expanduser() for path in compare or ()))
     save, chart = save and save.expanduser(), chart and chart.expanduser()
-    if chart and chart.suffix.lower() not in SUFFIXES:
-        raise SplitfireError(f"--chart {chart} should end in {' or '.join(SUFFIXES)}")
-    inputs = [*paths, Path(traffic).expanduser()] if traffic else paths
-    _check_writable("--json", save, inputs)
-    _check_writable("--chart", chart, [*inputs, save] if save else inputs)
+    check_outputs({"--json": save, "--chart": chart}, [*paths, Path(traffic).expanduser()] if traffic else paths)
     runs, run = list(map(read_run, paths)), None
     if paths and traffic is None:
         unused = shape | {"url": url, "model": model, "seed": seed, "json": save}
-        _refuse(unused, "needs traffic: --compare alone only shows saved runs, so add chat, agent or a trace")
+        refuse(unused, "needs traffic: --compare alone only shows saved runs, so add chat, agent or a trace")
     else:
         run = _measure("chat" if traffic is None else traffic, shape, url, api_key, model, seed)
         runs, paths = [*runs, run], [*paths, save or Path("this run")]
@@ -97,7 +93,7 @@ def bench(
     named = dict(zip(stems if len(set(stems)) == len(stems) else map(str, paths), runs, strict=True))
     print(format_table(named), flush=True)
     if run and save:
-        save_run(run, save)
+        save_json(run, save)
     if chart:
         draw({name: one.figures for name, one in named.items()}, chart, differences(named))
     if run and run.figures.unfinished:
@@ -115,8 +111,7 @@ def _measure(
     from splitfire.bench.stats import summarize
 
     flags.check_not_blank("--model", model)
-    if (api_key := api_key and api_key.strip()) and not api_key.isprintable():
-        raise SplitfireError("--api-key holds a line break or another control character")
+    api_key = clean_key(api_key)
     url = base_url(_URL if url is None else url.strip())
     sessions, shape = _plan(traffic, given)
     seed = secrets.randbits(32) if seed is None else seed  # a fixed one would find the last run's prompts cached
@@ -133,10 +128,9 @@ def _plan(traffic: str, given: Shape) -> tuple[list["Session"], Shape]:
     kind, path = traffic if traffic in ("chat", "agent") else "a trace", Path(traffic).expanduser()
     if kind == "a trace" and (not path.exists() or path.is_dir()):
         raise SplitfireError(f"the traffic should be chat, agent or a trace's file, and there is no file {traffic!r}")
-    _refuse({name: given[name] for name in given if name not in _DEFAULTS[kind]}, f"does not apply to {kind}")
+    refuse({name: given[name] for name in given if name not in _DEFAULTS[kind]}, f"does not apply to {kind}")
     shape = {name: default if given[name] is None else given[name] for name, default in _DEFAULTS[kind].items()}
-    if not 0 < shape.get("speed_up", 1) < math.inf:
-        raise SplitfireError("--speed-up should be a number above 0")
+    check_speed_up(shape.get("speed_up", 1))
     if not math.isfinite(shape.get("pause", 0)):
         raise SplitfireError("--pause should be a number of seconds")
     if kind == "a trace":
@@ -145,16 +139,36 @@ def _plan(traffic: str, given: Shape) -> tuple[list["Session"], Shape]:
     return conversations(**{name: shape[name] for name in shape if name != "concurrency"}), shape
 
 
-def _refuse(given: Shape, why: str) -> None:
+def refuse(given: Shape, why: str) -> None:
     for name, value in given.items():
         if value is not None:
             raise SplitfireError(f"--{name.replace('_', '-')} {why}")
 
 
-def _check_writable(flag: str, path: Path | None, others: list[Path]) -> None:
-    """Before the load, so that a long run is not lost to a slip of the finger."""
-    if path is None:
-        return
+def clean_key(api_key: str | None) -> str | None:
+    if (api_key := api_key and api_key.strip()) and not api_key.isprintable():
+        raise SplitfireError("--api-key holds a line break or another control character")
+    return api_key
+
+
+def check_speed_up(speed_up: float) -> None:
+    if not 1e-6 <= speed_up < math.inf:
+        raise SplitfireError("--speed-up should be a number above 0")
+
+
+def check_outputs(outputs: dict[str, Path | None], inputs: list[Path]) -> None:
+    """By their flags, and before the work, so that a long run is not lost to a slip of the finger."""
+    from splitfire.bench.chart import SUFFIXES
+
+    if (chart := outputs.get("--chart")) and chart.suffix.lower() not in SUFFIXES:
+        raise SplitfireError(f"--chart {chart} should end in {' or '.join(SUFFIXES)}")
+    for flag, path in outputs.items():
+        if path:
+            _check_writable(flag, path, inputs)
+            inputs = [*inputs, path]
+
+
+def _check_writable(flag: str, path: Path, others: list[Path]) -> None:
     if not path.parent.is_dir():
         raise SplitfireError(f"{flag} {path}: there is no folder {path.parent}")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):

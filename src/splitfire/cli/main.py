@@ -11,6 +11,7 @@ from splitfire.cli.compress import compress, decompress
 from splitfire.cli.gateway import gateway
 from splitfire.cli.plan import plan
 from splitfire.cli.serve import serve
+from splitfire.cli.simulate import simulate
 from splitfire.cli.train_draft import train_draft
 from splitfire.cli.worker import worker
 from splitfire.errors import SplitfireError
@@ -26,6 +27,7 @@ app.command()(gateway)
 app.command()(worker)
 app.command()(chat)
 app.command(cls=BenchCommand)(bench)
+app.command()(simulate)
 app.command()(plan)
 app.command()(compress)
 app.command()(decompress)

@@ -1,0 +1,122 @@
+"""One simulation: a gateway that places a trace's requests on a fleet of simulated workers, and times their tokens."""
+
+import itertools
+from array import array
+from dataclasses import dataclass, field
+from functools import partial
+
+from splitfire.bench.simulate.clock import Clock
+from splitfire.bench.simulate.copies import Copies
+from splitfire.bench.simulate.profile import Profile
+from splitfire.bench.simulate.setup import Result, Setup
+from splitfire.bench.simulate.store import Store
+from splitfire.bench.simulate.worker import Worker
+from splitfire.bench.simulate.workload import Arrival
+from splitfire.bench.stats import Outcome, Reply, summarize
+from splitfire.gateway.affinity import Chain, Homes, Session
+from splitfire.gateway.ledger import Ledger, new_index
+from splitfire.gateway.router import Demand, Placement, reserve, route
+from splitfire.protocol.messages import Identity, Ready
+from splitfire.protocol.request import Event, Peer, Request, Sources
+
+_IDENTITY = Identity("", "", "", "", "")
+
+
+@dataclass
+class _Flight:
+    arrival: Arrival
+    placement: Placement[Worker]
+    chunks_s: "array[float]" = field(default_factory=lambda: array("d"))
+    cached_tokens: int = 0
+
+
+class Replay:
+    def __init__(self, setup: Setup, profile: Profile) -> None:
+        self._setup, self._profile, self._clock = setup, profile, Clock()
+        self._context = setup.context(profile)
+        self._shared = new_index()
+        store = Store(setup.shared_tokens // profile.page_size, self._shared) if setup.shared_tokens else None
+        self._copies = Copies(self._clock, profile, store)
+        self.workers = [self._start_worker(number) for number in range(setup.workers)]
+        self._rotas = [
+            itertools.cycle(own) for own in (self.workers[: setup.prefill], self.workers[setup.prefill :]) if own
+        ]
+        self._homes = Homes()
+        self._pinned: dict[int, list[Worker]] = {}  # by conversation
+        self._flights: dict[str, _Flight] = {}
+        self._outcome = Outcome()
+
+    def run(self, workload: list[Arrival]) -> Result:
+        self._outcome.planned = len(workload)
+        for number, arrival in enumerate(workload):
+            self._clock.at(arrival.at_s + self._profile.times.request_s, partial(self._place, str(number), arrival))
+        self._clock.run()
+        busiest = max(worker.busy_s for worker in self.workers) / (self._outcome.wall_s or 1)
+        return Result(self._setup, summarize(self._outcome), busiest)
+
+    def _start_worker(self, number: int) -> Worker:
+        setup, profile, name = self._setup, self._profile, str(number)
+        tiers = {"host": new_index()} if setup.host_tokens else {}
+        tiers |= {"store": self._shared} if setup.shared_tokens else {}
+        ready = Ready(
+            id=name,
+            role="prefill" if number < setup.prefill else "decode" if setup.prefill else "both",
+            pid=0,
+            identity=_IDENTITY,
+            context=self._context,
+            pages=setup.kv_tokens // profile.page_size,
+            page_size=profile.page_size,
+            step_tokens=profile.step_tokens,
+            device="",
+            kernels="",
+            peer=Peer(name, "", 0, ""),
+            tiers=dict.fromkeys(tiers, ""),
+        )
+        worker = Worker(ready, Ledger(tiers), profile, self._clock, self._take, self._copies.move)
+        worker.scheduler.cache.host.grow(setup.host_tokens // profile.page_size)
+        worker.scheduler.has_lasting_tiers = bool(setup.shared_tokens)
+        self._copies.join(worker)
+        return worker
+
+    def _candidates(self, arrival: Arrival) -> list[Worker]:
+        """The simple policies leave the router no choice: one worker of each role."""
+        if self._setup.routing == "splitfire":
+            return self.workers
+        if self._setup.routing == "round-robin" or arrival.lineage.conversation not in self._pinned:
+            self._pinned[arrival.lineage.conversation] = [next(rota) for rota in self._rotas]
+        return self._pinned[arrival.lineage.conversation]
+
+    def _place(self, name: str, arrival: Arrival) -> None:
+        if (longest := arrival.longest) > self._context:
+            self._outcome.failures.append(f"longer than the context of {self._context:,} tokens")
+            return
+        prompt, size, fleet = arrival.prompt(), self._profile.page_size, self._candidates(arrival)
+        keys = Chain().extended(prompt, "", _IDENTITY.space, size).short_keys if len(fleet) > 1 else []
+        turn = Session(str(arrival.lineage.conversation)), "", prompt, keys, size
+        placement = route(
+            Demand(len(prompt), longest, keys[: (len(prompt) - 1) // size], self._homes.take(*turn)), fleet
+        )
+        assert placement
+        self._homes.put(*turn, placement.worker.ready.id)
+        reserve(name, placement, fleet)
+        self._flights[name] = _Flight(arrival, placement)
+        holder, prefiller = (one.ready.peer if one else None for one in (placement.holder, placement.prefiller))
+        sources = Sources(holder, placement.held_pages if holder else 0, prefiller, placement.short_tokens)
+        request = Request(name, prompt, arrival.output_tokens, sources=sources)
+        placement.worker.post(partial(placement.worker.scheduler.add, request))
+
+    def _take(self, worker: Worker, event: Event, times_s: list[float]) -> None:
+        flight = self._flights[event.id]
+        arrival, placement = flight.arrival, flight.placement
+        if not flight.chunks_s:
+            flight.cached_tokens = event.cached_tokens or 0
+            for claimed in placement.claims:
+                claimed.ledger.release(event.id)
+            worker.ledger.reserve(event.id, placement.decoding)
+        flight.chunks_s.extend([at_s - arrival.at_s for at_s in times_s])
+        if event.finish:
+            worker.ledger.release(event.id)
+            del self._flights[event.id]
+            count, self._outcome.wall_s = len(flight.chunks_s), self._clock.now_s
+            reply = Reply(flight.chunks_s, arrival.prompt_tokens, flight.cached_tokens, count, arrival.output_tokens)
+            self._outcome.replies.append(reply)

@@ -1,0 +1,53 @@
+"""A fleet to simulate, and what came of it."""
+
+from msgspec import Struct
+
+from splitfire.bench.simulate.profile import Profile
+from splitfire.bench.stats import Figures
+
+ROUTINGS = "splitfire", "affinity", "round-robin"
+MOST_WORKERS = 512
+AUTO = -1  # a size that a search is to find
+
+
+class Setup(Struct, frozen=True):
+    routing: str
+    workers: int  # in all
+    prefill: int  # those of them that only prefill; the others then decode
+    kv_tokens: int  # on each worker's device
+    host_tokens: int  # in each worker's host cache
+    shared_tokens: int  # in one tier for them all
+
+    def context(self, profile: Profile) -> int:
+        return min(profile.context, self.kv_tokens // profile.page_size * profile.page_size)
+
+    def cells(self) -> dict[str, str]:
+        """Each as its flag would give it."""
+        workers = f"{self.prefill}+{self.workers - self.prefill}" if self.prefill else str(self.workers)
+        sizes = {"KV": self.kv_tokens, "Host": self.host_tokens, "Shared": self.shared_tokens}
+        return {"Routing": self.routing, "Workers": workers} | {name: format_tokens(n) for name, n in sizes.items()}
+
+    def describe(self) -> dict[str, str]:
+        """The same in words, without the tiers that it lacks."""
+        roles = f"{self.prefill} prefill + {self.workers - self.prefill} decode workers"
+        words = {
+            "Workers": roles if self.prefill else f"{self.workers} worker{'s' * (self.workers > 1)}",
+            "Routing": f"{self.routing} routing",
+            "KV": f"{format_tokens(self.kv_tokens)} tokens of KV each",
+            "Host": f"{format_tokens(self.host_tokens)} of host cache each",
+            "Shared": f"{format_tokens(self.shared_tokens)} in a shared tier",
+        }
+        return {name: text for name, text in words.items() if self.cells()[name] != "0"}
+
+
+class Result(Struct):
+    fleet: Setup
+    figures: Figures
+    busiest: float  # the share of the time that the busiest worker was running steps
+
+
+def format_tokens(tokens: int) -> str:
+    for suffix, size in ("M", 10**6), ("k", 10**3):
+        if tokens >= size and not tokens % (size // 100):
+            return f"{tokens / size:.10g}{suffix}"
+    return str(tokens)
