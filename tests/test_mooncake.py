@@ -56,7 +56,7 @@ def test_a_store_is_shared_by_servers_and_its_death_fails_no_request(roomy, expe
         first.wait_until_idle()
         turn = history + prompt_of(300)
         assert second.stream(turn, 10, cache_salt="") == expected(turn, 10)
-        assert second.metric('tier="store"') == 1024 > 0.95 * len(history)
+        assert second.metric("tier_hits", '"store"') == 1024 > 0.95 * len(history)
         assert second.total("prefilled_tokens", "decode") == 1 and "failed" not in second.log
 
         prompts = [prompt_of(300 + n % 5) for n in range(24)]
@@ -82,7 +82,7 @@ def test_pages_come_back_from_the_stores_ssd(roomy, expected, tmp_path):
             time.sleep(0.03)
         server.wait_until_idle()
         assert server.stream(prompt_of(500), 5, cache_salt="") == expected(prompt_of(500), 5)
-        assert server.metric('tier="store"') == 480
+        assert server.metric("tier_hits", '"store"') == 480
         key = next(
             "splitfire" + path.name.split("splitfire")[1]
             for path in sorted(tmp_path.rglob("*splitfire*"), key=os.path.getmtime)

@@ -352,7 +352,7 @@ def test_a_conversation_goes_on_from_the_host_and_after_a_restart_from_the_disk(
         first = turn(server)
         server.stream(prompt_of(2000), 1)
         assert turn(server)["choices"] == first["choices"]
-        assert server.metric('tier="host"') == (first["usage"]["prompt_tokens"] - 1) // 32 * 32
+        assert server.metric("tier_hits", '"host"') == (first["usage"]["prompt_tokens"] - 1) // 32 * 32
         server.stream(prompt_of(2000), 1)
         messages = [{"role": "user", "content": "Fill it."}, first["choices"][0]["message"], *messages]
         miss = turn(server)["cache_miss"]

@@ -9,6 +9,7 @@ from aiohttp import web
 from llguidance import LLMatcher, LLTokenizer
 
 from splitfire.gateway.fleet import Fleet, Limits
+from splitfire.gateway.keys import Keys
 from splitfire.gateway.routes import build_app
 from splitfire.gateway.service import Gateway
 from splitfire.protocol.messages import Await, Identity, Load, Ready, Report, Submit, decode_to_worker
@@ -34,13 +35,22 @@ def grammar_tokenizer(folder):
 
 
 class ScriptedServer(Endpoint):
-    """`script` is an answer, as text or ids, or a function from the prompt's text to one."""
+    """`script` is an answer, as text or ids, or a function from the prompt's text to one.
 
-    def __init__(self, folder, context, **options):
+    `tamper` may change the events of each answer, and `load` is what the workers report.
+    """
+
+    def __init__(self, folder, context, keys, **options):
         self.text_model, self._grammar_tokenizer = TextModel(folder, **options), grammar_tokenizer(folder)
         self.script, self.pause_s, self.requests, self.cache = "", 0, [], []
         self.awaited = 0  # how often the worker was told that the last request's conversation would go on
+        self.tamper, self.load = lambda events: events, Load()
+        self.gateway = Gateway("MODEL", self.text_model, Fleet(Limits()), Keys(keys))
+        self.loop, self._workers = asyncio.new_event_loop(), []
         self._context = context
+
+    def run(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self.loop).result()
 
     @property
     def prompt(self):
@@ -64,14 +74,14 @@ class ScriptedServer(Endpoint):
         events[0].cached_tokens = max(hits, default=0) // PAGE * PAGE
         events[0].hits = [("device", events[0].cached_tokens)]
         events[-1].finish = "stop" if tokens[-1] == EOS else "length"
-        return events
+        return self.tamper(events)
 
     async def _work(self, connection):
         reader, writer = await asyncio.open_connection(sock=connection)
 
         async def beat():
             while True:
-                writer.write(frame(Report(Load())))
+                writer.write(frame(Report(self.load)))
                 await asyncio.sleep(0.2)
 
         async def read():
@@ -80,39 +90,49 @@ class ScriptedServer(Endpoint):
                 message = decode_to_worker(await reader.readexactly(size))
                 self.awaited += isinstance(message, Await) and message.id == self.requests[-1].id
                 for event in self._answer(message.request) if isinstance(message, Submit) else ():
-                    writer.write(frame(Report(Load(), [event])))
+                    writer.write(frame(Report(self.load, [event])))
                     await asyncio.sleep(self.pause_s)
 
         with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
             await asyncio.gather(beat(), read())
 
-    async def start(self):
+    async def join(self, *names, **fields):
         ours, theirs = socket.socketpair()
-        self._worker = asyncio.create_task(self._work(theirs))
-        self._gateway = Gateway("MODEL", self.text_model, Fleet(Limits()))
-        self._gateway.fleet.admit(make_ready(context=self._context), *await asyncio.open_connection(sock=ours))
-        self._runner = web.AppRunner(build_app(self._gateway, None), handler_cancellation=True, shutdown_timeout=1)
+        self._workers.append(asyncio.create_task(self._work(theirs)))
+        ready = make_ready(*names, context=self._context, **fields)
+        self.gateway.fleet.admit(ready, *await asyncio.open_connection(sock=ours))
+
+    async def kill(self, *names):
+        for name in names:
+            self.gateway.fleet.workers[name].close()
+
+    async def start(self):
+        await self.join()
+        self._runner = web.AppRunner(build_app(self.gateway), handler_cancellation=True, shutdown_timeout=1)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         return f"http://127.0.0.1:{self._runner.addresses[0][1]}"
 
     async def stop(self):
-        self._gateway.fleet.close()
+        self.gateway.fleet.close()
         await self._runner.cleanup()
-        self._worker.cancel()
-        await asyncio.gather(self._worker, return_exceptions=True)
+        for worker in self._workers:
+            worker.cancel()
+        await asyncio.gather(*self._workers, return_exceptions=True)
 
 
 @contextlib.contextmanager
-def scripted(folder, context=65536, **options):
-    server, loop = ScriptedServer(folder, context, **options), asyncio.new_event_loop()
+def scripted(folder, context=65536, keys=None, **options):
+    """`keys` are secrets by name, of which the server's own calls use the first."""
+    server = ScriptedServer(folder, context, keys or {}, **options)
+    loop = server.loop
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
-    Endpoint.__init__(server, asyncio.run_coroutine_threadsafe(server.start(), loop).result())
+    Endpoint.__init__(server, server.run(server.start()), keys and next(iter(keys.values())))
     try:
         yield server
     finally:
-        asyncio.run_coroutine_threadsafe(server.stop(), loop).result()
+        server.run(server.stop())
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()

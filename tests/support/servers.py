@@ -65,12 +65,10 @@ class Endpoint:
     def worker(self):
         return self.workers()[0]
 
-    def metric(self, name):
-        """The sum of the series whose lines hold that text."""
-        lines = self.call("/metrics")[1].splitlines()
-        return sum(
-            float(line.split()[-1]) for line in lines if name in line and not re.match(r"#|[\w:]+_created", line)
-        )
+    def metric(self, *texts):
+        """The sum of the series whose lines hold all those texts."""
+        lines = [line for line in self.call("/metrics")[1].splitlines() if all(text in line for text in texts)]
+        return sum(float(line.split()[-1]) for line in lines if not re.match(r"#|[\w:]+_created", line))
 
     def total(self, field, role=None):
         return sum(one[field] for one in self.workers() if role in (None, one["role"]))

@@ -12,6 +12,9 @@ Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub name o
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")]
 ApiKey = Annotated[str | None, Option(envvar="SPLITFIRE_API_KEY", metavar="KEY", help="The key that clients send.")]
+KeyFile = Annotated[
+    str | None, Option(metavar="FILE", help="More keys, each with its own cache and usage: NAME SECRET on each line.")
+]
 Name = Annotated[str | None, Option(help="The model's name in the API. Default: MODEL.")]
 TokenReuse = Annotated[bool, Option(help="Keep earlier turns' token ids instead of tokenising again.")]
 MaxRequests = Annotated[

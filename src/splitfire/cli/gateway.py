@@ -5,6 +5,7 @@ import asyncio
 from splitfire.cli import flags
 from splitfire.errors import SplitfireError
 from splitfire.gateway.fleet import Fleet, Limits
+from splitfire.gateway.keys import read_keys
 from splitfire.sockets import bind, is_loopback
 
 
@@ -13,6 +14,7 @@ def gateway(
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8000,
     api_key: flags.ApiKey = None,
+    key_file: flags.KeyFile = None,
     secret: flags.Secret = None,
     name: flags.Name = None,
     max_requests: flags.MaxRequests = None,
@@ -21,10 +23,13 @@ def gateway(
 ) -> None:
     """Serve the APIs for workers that join from any machine. It needs no GPU, and downloads no weights."""
     flags.check_not_blank("--api-key", api_key)
+    flags.check_not_blank("--key-file", key_file)
+    keys = read_keys(api_key, key_file)
     flags.check_not_blank("--secret", secret)
-    if secret is None and (api_key or not is_loopback(host)):
+    if secret is None and (api_key or key_file or not is_loopback(host)):
+        flag = "--api-key" if api_key else "--key-file" if key_file else f"--host {host}"
         raise SplitfireError(
-            f"{'--api-key' if api_key else f'--host {host}'} needs --secret (or SPLITFIRE_SECRET) too: "
+            f"{flag} needs --secret (or SPLITFIRE_SECRET) too: "
             "without one, anyone who reaches the port could join as a worker and read prompts"
         )
     listener = bind(host, port)
@@ -38,6 +43,6 @@ def gateway(
     from splitfire.text.model import TextModel
 
     text_model = TextModel(locate_text(model), token_reuse=token_reuse)
-    service = Gateway(name or model, text_model, Fleet(Limits(max_requests, drain_seconds)))
-    app = build_app(service, api_key, Door(service.fleet, text_model.folder, secret or ""))
+    service = Gateway(name or model, text_model, Fleet(Limits(max_requests, drain_seconds)), keys)
+    app = build_app(service, Door(service.fleet, text_model.folder, secret or ""))
     uvloop.run(run_server(service, app, listener, asyncio.Event()))

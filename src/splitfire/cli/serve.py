@@ -7,6 +7,8 @@ from typer import Option
 from splitfire.cli import flags
 from splitfire.errors import SplitfireError
 from splitfire.gateway.fleet import Fleet, Limits
+from splitfire.gateway.keys import read_keys
+from splitfire.gateway.logs import log_can_fill
 from splitfire.gateway.options import tier_options, with_ranks, worker_options
 from splitfire.gateway.supervisor import Supervisor
 from splitfire.protocol.messages import Role
@@ -22,6 +24,7 @@ def serve(
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8000,
     api_key: flags.ApiKey = None,
+    key_file: flags.KeyFile = None,
     name: flags.Name = None,
     context: flags.Context = None,
     device: flags.Device = "auto",
@@ -57,8 +60,10 @@ def serve(
     options = with_ranks(options, tp, pp, ep, ray)
     roles = _roles(workers, prefill, decode)
     flags.check_not_blank("--api-key", api_key)
+    flags.check_not_blank("--key-file", key_file)
+    keys = read_keys(api_key, key_file)
     listener = bind(host, port)  # now, so that a busy port is reported before the model loads
-    supervisor = Supervisor(roles)
+    supervisor = Supervisor(roles, relay_logs=log_can_fill())
     try:
         import uvloop
 
@@ -69,11 +74,11 @@ def serve(
         from splitfire.text.model import TextModel
 
         text_model = TextModel(locate(model), token_reuse=token_reuse)
-        gateway = Gateway(name or model, text_model, Fleet(Limits(max_requests, drain_seconds)))
+        gateway = Gateway(name or model, text_model, Fleet(Limits(max_requests, drain_seconds)), keys)
 
         async def run() -> None:
             await supervisor.start(gateway.fleet, start_message(text_model, options))
-            await run_server(gateway, build_app(gateway, api_key), listener, supervisor.defeated)
+            await run_server(gateway, build_app(gateway), listener, supervisor.defeated)
 
         uvloop.run(run())
     finally:

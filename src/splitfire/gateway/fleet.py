@@ -40,13 +40,15 @@ class Fleet:
         self.answering = 0  # jobs whose answers are still being made or sent
         self.homes = Homes()
         self.moves: Counter[str] = Counter()  # of requests, by cause
+        self.departures = 0  # of workers
         self.context: int | None = None  # the least of any worker's
         self.closing = False
         self.limits = limits
         self.weights: str | None = None  # the digests that every worker must have, once they are known
         self.tokenizer: str | None = None
         self.permanent: set[str] = set()  # the ids of workers that are listed even while they are being restarted
-        self._shared: defaultdict[tuple[str, str], MutableMapping[int, None]] = defaultdict(new_index)
+        # The index of each tier that workers share, by its name and scope.
+        self.shared: defaultdict[tuple[str, str], MutableMapping[int, None]] = defaultdict(new_index)
         self._keying: tuple[bytes, int] | None = None  # the namespace and the page size
 
     @property
@@ -76,7 +78,7 @@ class Fleet:
         if earlier := self.workers.get(ready.id):
             earlier.close("it has connected again")
         ledger = Ledger(
-            {name: self._shared[name, scope] if scope else new_index() for name, scope in ready.tiers.items()}
+            {name: self.shared[name, scope] if scope else new_index() for name, scope in ready.tiers.items()}
         )
         self.workers[ready.id] = link = WorkerLink(ready, ledger, reader, writer, self._changed)
         link.send(Welcome())
@@ -126,10 +128,18 @@ class Fleet:
     def _present(self) -> list[WorkerLink]:
         return [worker for worker in self.workers.values() if not worker.closed.is_set()]
 
+    def _forget_disk(self, departed: Ready) -> None:
+        """Machines come and go. Unlike a store, a disk is surveyed again by the next worker that has it."""
+        scope = departed.tiers.get("disk")
+        if scope and all(worker.ready.tiers.get("disk") != scope for worker in self.workers.values()):
+            self.shared.pop(("disk", scope), None)
+
     def _changed(self, link: WorkerLink) -> None:
         if link.closed.is_set():
+            self.departures += 1
             if link.id not in self.permanent:
                 del self.workers[link.id]
+                self._forget_disk(link.ready)
         elif link.ready.identity.known:
             self.weights = self.weights or link.ready.identity.weights
             self.tokenizer = self.tokenizer or link.ready.identity.tokenizer

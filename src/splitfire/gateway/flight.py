@@ -25,6 +25,8 @@ class Party:
     session: Session = field(default_factory=Session)
     worker: str | None = None
     downed: set[tuple[str, int]] = field(default_factory=set)  # the id and pid of each that went down under them
+    workers: dict[str, None] = field(default_factory=dict)  # every one that has had a part in them, in order
+    moves: int = 0  # of the choice that has moved most
 
 
 class Flight:
@@ -88,6 +90,7 @@ class Flight:
                 self.fail("two workers went down while running it, so it was not sent to a third", "error")
                 return
             self._fleet.moves["failover" if down else "drain"] += 1
+            self._party.moves = max(self._party.moves, self._attempts)
             self._leave(abort=True)
             self._place()
 
@@ -111,6 +114,7 @@ class Flight:
         assert placement
         self._attempts, self._party.worker = self._attempts + 1, placement.worker.id
         self._id, self._home, self._claimed = f"{request.id}.{self._attempts}", placement.worker.id, [*placement.claims]
+        self._party.workers[placement.worker.id] = None
         if self._attempts == 1:
             self._cached_at_first = placement.cached_pages * size
         fleet.homes.put(*turn, placement.worker.id)
@@ -127,6 +131,7 @@ class Flight:
         self._started_on.add(link)
         self._prompt_logprobs += event.prompt_logprobs  # kept until the first token, since a move would repeat them
         if not event.tokens and not event.finish:
+            self._party.workers[link.id] = None  # which is how a prefiller shows that it was needed
             return
         if not self._decoding:
             self._decoding, event.prompt_logprobs, self._prompt_logprobs = True, self._prompt_logprobs, []

@@ -1,7 +1,6 @@
 """The life of a job: dispatched on entry, read as it runs, and aborted on exit if anything is left."""
 
 import asyncio
-import logging
 import time
 from functools import partial
 from itertools import pairwise
@@ -17,9 +16,8 @@ from splitfire.gateway.writer import ChoiceWriter
 from splitfire.protocol.request import Event
 from splitfire.text.model import TextModel
 
-log = logging.getLogger(__name__)
-
 _STATUS = {"refused": 400, "error": 500, "lost": 503}
+_ENDINGS = ("error", "abort", "length", "tool_calls", "stop")  # the most notable first
 
 
 class Generation:
@@ -34,13 +32,19 @@ class Generation:
     ) -> None:
         """There is a party for each prompt."""
         self.prompt_ids = prepared.prompt_ids
+        self.parties = parties
+        self.first_token_s: float | None = None  # on the monotonic clock
+        self.queued_s = 0.0  # how long the choice with that token waited on its worker
+        self._endings: set[str] = set()
         self._prepared = prepared
         self._encoder = model.encoder
         self._writers = [ChoiceWriter(prepared, index, model.tokenizer) for index in range(len(prepared.requests))]
         self._cache_miss: CacheMiss | None = None
         self._fleet = fleet
         self._metrics = metrics
+        self._tally = metrics.tally
         self._arrived_s = arrived_s
+        self._started_s: dict[ChoiceWriter, float] = {}
         self._last_token_s: dict[ChoiceWriter, float] = {}
         self._unfinished = {
             writer: Flight(writer.request, parties[n // prepared.job.options.n], fleet, partial(self._take, writer))
@@ -69,14 +73,22 @@ class Generation:
         return not self._unfinished and not self._unread
 
     @property
+    def finish_reason(self) -> str | None:
+        return min(self._endings, key=_ENDINGS.index, default=None)
+
+    @property
     def usage(self) -> Usage:
-        """A prompt counts once however many choices it has, and so do its cache hits."""
+        """A prompt counts from its first token, and once however many choices it has. So do its cache hits."""
         writers, n = self._writers, self._prepared.job.options.n
-        cached = sum(min(w.cached_tokens for w in writers[first : first + n]) for first in range(0, len(writers), n))
+        prompt = cached = 0
+        for first in range(0, len(writers), n):
+            if started := [writer for writer in writers[first : first + n] if writer in self._started_s]:
+                prompt += len(started[0].request.prompt)
+                cached += min(writer.cached_tokens for writer in started)
         generated = sum(len(writer.generated) for writer in writers)
         reasoning = sum(writer.reasoning_tokens for writer in writers)
         drafts = sum(writer.accepted_drafts for writer in writers), sum(writer.rejected_drafts for writer in writers)
-        return Usage(sum(map(len, self.prompt_ids)), generated, cached, reasoning, self._cache_miss, *drafts)
+        return Usage(prompt, generated, cached, reasoning, self._cache_miss, *drafts)
 
     async def read(self) -> list[Choice]:
         """Wait for what is new, which after `wake` may be nothing. Raises RequestError if the job has failed."""
@@ -115,20 +127,23 @@ class Generation:
         now_s, last_s = time.monotonic(), self._last_token_s.get(writer)
         self._last_token_s[writer] = now_s
         if last_s is None:
+            self._started_s[writer] = now_s
             hits = _by_tier(event.hits, writer.cached_tokens)
-            if len(self._last_token_s) == 1:
+            if self.first_token_s is None:
+                self.first_token_s, self.queued_s = now_s, event.queued_s or 0.0
                 self._explain_miss(hits)
             prompt_tokens, waited_s = len(writer.request.prompt), now_s - self._arrived_s
             self._metrics.first_token(waited_s, event.queued_s or 0, prompt_tokens, hits)
+        else:
+            self._tally.gaps.add(now_s - last_s)
         if event.handoff_s is not None:
             self._metrics.handoff(event.handoff_s)
-        self._metrics.tokens(tokens, None if last_s is None else now_s - last_s)
+        self._tally.generated_tokens += tokens
 
     def _explain_miss(self, hits: dict[str, int]) -> None:
         if (chat := self._prepared.chat) and (miss := chat.turn.explain(hits)):
             self._cache_miss = miss
             self._metrics.cache_miss(miss.cause)
-            log.info("Cache miss (%s). %s", miss.cause, miss.message)
 
     def _finish(self, writer: ChoiceWriter, reason: str) -> None:
         flight = self._unfinished.pop(writer)
@@ -138,6 +153,10 @@ class Generation:
         if (chat := self._prepared.chat) and writer.generated:
             self._encoder.remember(chat.encoded, writer.generated)
             chat.turn.end(writer.generated, writer.answer())
+        if writer in self._started_s:
+            decoding_s = self._last_token_s[writer] - self._started_s[writer]
+            self._metrics.decoded(len(writer.generated), decoding_s, writer.accepted_drafts, writer.rejected_drafts)
+        self._endings.add(reason)
         self._metrics.finished(reason, time.monotonic() - self._arrived_s)
 
 

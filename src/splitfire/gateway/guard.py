@@ -1,6 +1,5 @@
 """What stands before every route: the API key, and each API's one shape for every error."""
 
-import hmac
 import logging
 from collections.abc import Collection
 from typing import Any
@@ -12,6 +11,8 @@ from aiohttp.typedefs import Handler, Middleware
 from splitfire.api import openai
 from splitfire.api.messages import exchange as messages
 from splitfire.errors import RequestError
+from splitfire.gateway.journal import ENTRY, KEY
+from splitfire.gateway.keys import Keys
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +28,14 @@ def json_response(value: Any, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
 
 
-def guard(api_key: str | None, open_paths: Collection[str]) -> Middleware:
+def guard(keys: Keys, open_paths: Collection[str]) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if api_key and request.path not in open_paths and not _carries_key(request, api_key):
-                raise RequestError("The API key is missing or wrong.", code="invalid_api_key", status=401)
+            if request.path not in open_paths:
+                if not (key := keys.find(request.headers)):
+                    raise RequestError("The API key is missing or wrong.", code="invalid_api_key", status=401)
+                request[KEY] = key
             return await handler(request)
         except RequestError as refusal:
             error = refusal
@@ -43,6 +46,8 @@ def guard(api_key: str | None, open_paths: Collection[str]) -> Middleware:
         except Exception:
             log.exception("A request to %s failed", request.path)
             error = RequestError("The server failed: its log says why.", status=500)
+        if entry := request.get(ENTRY):
+            entry.fail(error)
         api = messages if request.path.startswith("/v1/messages") else openai
         response = json_response(api.error_body(error), error.status)
         if error.status in (429, 503):
@@ -50,10 +55,3 @@ def guard(api_key: str | None, open_paths: Collection[str]) -> Middleware:
         return response
 
     return middleware
-
-
-def _carries_key(request: web.Request, api_key: str) -> bool:
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    offered = (token.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
-    wanted = api_key.encode(errors="surrogateescape")
-    return any(hmac.compare_digest(key.encode(errors="surrogateescape"), wanted) for key in offered)

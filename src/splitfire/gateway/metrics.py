@@ -1,65 +1,67 @@
 """Prometheus metrics, under vLLM's names so that existing dashboards need only a new prefix."""
 
-from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import product
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from splitfire.gateway.accounts import Accounts
+from splitfire.gateway.census import PREFIX, census, family
 from splitfire.gateway.fleet import Fleet
+from splitfire.gateway.tally import SECONDS, Tally, Times
 
-_PREFIX = "splitfire:"
-_SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
+_TOKENS = [step * 10.0**power for power in range(7) for step in (1, 2, 5)]
+_USAGE = {
+    "requests": "Requests ended, whether answered or not.",
+    "uncached_input_tokens": "Prompt tokens that were computed.",
+    "cached_input_tokens": "Prompt tokens that came from a cache.",
+    "output_tokens": "Tokens generated.",
+}
 
 
 class Metrics(Collector):
-    def __init__(self, model_name: str, fleet: Fleet) -> None:
+    def __init__(self, model_name: str, fleet: Fleet, accounts: Accounts) -> None:
+        self.tally = Tally()
         self._model_name = model_name
         self._fleet = fleet
-        # These change with every token, too often for the library's locks.
-        self._generated, self._gaps, self._gaps_s = 0, [0] * (len(_SECONDS) + 1), 0.0
+        self._accounts = accounts
         self._registry = registry = CollectorRegistry()
         registry.register(self)
+        ProcessCollector(registry=registry)
 
-        def counter(name: str, about: str) -> Counter:
-            return Counter(_PREFIX + name, about, ["model_name"], registry=registry).labels(model_name)
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(PREFIX + name, about, ["model_name", *labels], registry=registry)
 
-        def seconds(name: str, about: str) -> Histogram:
-            histogram = Histogram(
-                f"{_PREFIX}{name}_seconds", about, ["model_name"], registry=registry, buckets=_SECONDS
-            )
-            return histogram.labels(model_name)
+        def histogram(name: str, about: str) -> Histogram:
+            bounds = SECONDS if name.endswith("_seconds") else _TOKENS
+            return Histogram(PREFIX + name, about, ["model_name"], registry=registry, buckets=bounds).labels(model_name)
 
-        self._prompt = counter("prompt_tokens", "Prompt tokens, cached or not.")
-        self._queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
-        self._hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self._first_token = seconds("time_to_first_token", "From a request's arrival to its first token.")
-        self._queued = seconds("request_queue_time", "From reaching a worker to being scheduled.")
-        self._whole = seconds("e2e_request_latency", "From a request's arrival to its end.")
-        self._handoff = seconds("kv_handoff", "From the end of a prefill to the first step on the decoder.")
-        labels = ["model_name", "finished_reason"]
-        self._finished = Counter(_PREFIX + "request_success", "Requests ended.", labels, registry=registry)
-        about = "Prompt tokens found in the prefix cache, by where they were."
-        self._tier_hits = Counter(_PREFIX + "prefix_cache_tier_hits", about, ["model_name", "tier"], registry=registry)
-        about = "Turns that reused much less than they could have."
-        self._misses = Counter(_PREFIX + "cache_misses", about, ["model_name", "cause"], registry=registry)
+        self._queued = histogram("request_queue_time_seconds", "From reaching a worker to being scheduled.")
+        self._whole = histogram("e2e_request_latency_seconds", "From a request's arrival to its end.")
+        self._pace = histogram("request_time_per_output_token_seconds", "A request's mean time for a later token.")
+        self._handoff = histogram("kv_handoff_seconds", "From the end of a prefill to the first step on the decoder.")
+        self._prompts = histogram("request_prompt_tokens", "A request's prompt tokens.")
+        self._answers = histogram("request_generation_tokens", "A request's generated tokens.")
+        self._finished = counter("request_success", "Requests ended.", "finished_reason")
+        self._answered = counter("http_requests", "Generation requests, by how they ended.", "route", "status")
+        self._misses = counter("cache_misses", "Turns that reused much less than they could have.", "cause")
+        self._dropped = counter("log_lines_dropped", "Lines that the log's reader did not take.").labels(model_name)
+
+    def expect(self, routes: Iterable[str]) -> None:
+        """Start at zero the series that alerts watch: Prometheus sees no increase in one that first appears as 1."""
+        for route, status in product(routes, (200, 429, 500, 503)):
+            self._answered.labels(self._model_name, route, status)
+        self._misses.labels(self._model_name, "evicted")
 
     def first_token(self, waited_s: float, queued_s: float, prompt_tokens: int, hits: dict[str, int]) -> None:
-        self._first_token.observe(waited_s)
+        self.tally.first_tokens.add(waited_s)
+        self.tally.prompt_tokens += prompt_tokens
+        self.tally.hits.update(hits)
         self._queued.observe(queued_s)
-        self._prompt.inc(prompt_tokens)
-        self._queries.inc(prompt_tokens)
-        self._hits.inc(sum(hits.values()))
-        for tier, tokens in hits.items():
-            self._tier_hits.labels(self._model_name, tier).inc(tokens)
-
-    def tokens(self, count: int, gap_s: float | None) -> None:
-        self._generated += count
-        if gap_s is not None:
-            self._gaps[bisect_left(_SECONDS, gap_s)] += 1
-            self._gaps_s += gap_s
+        self._prompts.observe(prompt_tokens)
 
     def handoff(self, seconds: float) -> None:
         self._handoff.observe(seconds)
@@ -67,44 +69,48 @@ class Metrics(Collector):
     def cache_miss(self, cause: str) -> None:
         self._misses.labels(self._model_name, cause).inc()
 
+    def decoded(self, tokens: int, decoding_s: float, accepted_drafts: int, rejected_drafts: int) -> None:
+        """A choice that had its first token has ended."""
+        self.tally.drafts += accepted_drafts + rejected_drafts
+        self.tally.accepted_drafts += accepted_drafts
+        self._answers.observe(tokens)
+        if tokens > 1:
+            self._pace.observe(decoding_s / (tokens - 1))
+
     def finished(self, reason: str, total_s: float) -> None:
         self._finished.labels(self._model_name, reason).inc()
         self._whole.observe(total_s)
 
+    def answered(self, route: str, status: int) -> None:
+        self.tally.statuses[status] += 1
+        self._answered.labels(self._model_name, route, status).inc()
+
+    def log_line_dropped(self) -> None:
+        """From any thread."""
+        self._dropped.inc()
+
     def collect(self) -> Iterator[Metric]:
-        labels = ["model_name", "worker"]
-        running = GaugeMetricFamily(_PREFIX + "num_requests_running", "Requests running.", labels=labels)
-        waiting = GaugeMetricFamily(_PREFIX + "num_requests_waiting", "Requests queued.", labels=labels)
-        usage = GaugeMetricFamily(_PREFIX + "kv_cache_usage_perc", "Share of KV pages leased, 0 to 1.", labels=labels)
-        preemptions = CounterMetricFamily(_PREFIX + "num_preemptions", "Requests pre-empted.", labels=labels)
-        healthy = GaugeMetricFamily(_PREFIX + "worker_healthy", "1 while a worker responds.", labels=[*labels, "role"])
-        received = CounterMetricFamily(_PREFIX + "kv_received_pages", "Pages from other workers.", labels=labels)
-        about = "Requests moved to another worker."
-        moves = CounterMetricFamily(_PREFIX + "request_moves", about, labels=["model_name", "cause"])
-        for cause in ("failover", "drain"):
-            moves.add_metric([self._model_name, cause], self._fleet.moves[cause])
-        drafted, accepted = (
-            CounterMetricFamily(f"{_PREFIX}spec_decode_num_{name}_tokens", about, labels=[*labels, "drafter"])
-            for name, about in (("draft", "Drafts checked."), ("accepted", "Drafts that held."))
-        )
-        for worker in self._fleet.workers.values():
-            names, load = [self._model_name, worker.id], worker.load
-            running.add_metric(names, load.running)
-            waiting.add_metric(names, load.waiting)
-            usage.add_metric(names, load.pages_leased / worker.ready.pages)
-            preemptions.add_metric(names, load.preemptions)
-            healthy.add_metric([*names, worker.ready.role], worker.healthy)
-            received.add_metric(names, load.received_pages)
-            for drafter, (checked, held) in load.drafts.items():
-                drafted.add_metric([*names, drafter], checked)
-                accepted.add_metric([*names, drafter], held)
-        generated = CounterMetricFamily(_PREFIX + "generation_tokens", "Tokens generated.", labels=labels[:1])
-        generated.add_metric([self._model_name], self._generated)
-        about = "Between one step's tokens and the next."
-        gaps = HistogramMetricFamily(_PREFIX + "inter_token_latency_seconds", about, labels=labels[:1])
-        bounds = [*map(str, _SECONDS), "+Inf"]
-        gaps.add_metric([self._model_name], list(zip(bounds, accumulate(self._gaps), strict=True)), self._gaps_s)
-        yield from (generated, gaps, running, waiting, usage, preemptions, healthy, received, moves, drafted, accepted)
+        tally, counter = self.tally, partial(family, self._model_name)
+        for name, about, total in (
+            ("prompt_tokens", "Prompt tokens, cached or not.", tally.prompt_tokens),
+            ("generation_tokens", "Tokens generated.", tally.generated_tokens),
+            ("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.", tally.prompt_tokens),
+            ("prefix_cache_hits", "Prompt tokens found in the prefix cache.", tally.hits.total()),
+        ):
+            yield counter(f"{name}_total", about, [], [(total,)])
+        about = "Prompt tokens found in the prefix cache, by where they were."
+        yield counter("prefix_cache_tier_hits_total", about, ["tier"], tally.hits.items())
+        yield self._times("time_to_first_token", "From a request's arrival to its first token.", tally.first_tokens)
+        yield self._times("inter_token_latency", "Between one step's tokens and the next.", tally.gaps)
+        for field, about in _USAGE.items():
+            rows = ((key, getattr(totals, field)) for key, totals in self._accounts.totals.items())
+            yield counter(f"usage_{field}_total", about, ["key"], rows)
+        yield from census(self._model_name, self._fleet)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+    def _times(self, name: str, about: str, times: Times) -> Metric:
+        histogram = HistogramMetricFamily(f"{PREFIX}{name}_seconds", about, labels=["model_name"])
+        histogram.add_metric([self._model_name], times.buckets(), times.sum_s)
+        return histogram

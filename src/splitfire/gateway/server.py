@@ -11,6 +11,7 @@ from aiohttp import web
 
 from splitfire.collector import calm_collector
 from splitfire.errors import SplitfireError
+from splitfire.gateway.logs import background_log
 from splitfire.gateway.service import Gateway
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,11 @@ log = logging.getLogger(__name__)
 
 async def run_server(gateway: Gateway, app: web.Application, listener: socket.socket, doom: asyncio.Event) -> None:
     """A signal drains the server, and a second one cuts that short. Setting `doom` ends it at once."""
+    with background_log(gateway.metrics.log_line_dropped):
+        await _serve(gateway, app, listener, doom)
+
+
+async def _serve(gateway: Gateway, app: web.Application, listener: socket.socket, doom: asyncio.Event) -> None:
     signals = asyncio.Semaphore(0)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)

@@ -8,10 +8,12 @@ from msgspec.structs import asdict, replace
 
 from splitfire.api.job import Job
 from splitfire.checkpoint.hub import locate_draft
+from splitfire.gateway.accounts import Accounts
 from splitfire.gateway.affinity import Chain, Session
 from splitfire.gateway.fleet import Fleet
 from splitfire.gateway.flight import Party
 from splitfire.gateway.generation import Generation
+from splitfire.gateway.keys import Key, Keys
 from splitfire.gateway.link import WorkerLink
 from splitfire.gateway.metrics import Metrics
 from splitfire.gateway.misses import Turns
@@ -27,11 +29,13 @@ def start_message(model: TextModel, options: WorkerOptions) -> Start:
 
 
 class Gateway:
-    def __init__(self, name: str, model: TextModel, fleet: Fleet) -> None:
+    def __init__(self, name: str, model: TextModel, fleet: Fleet, keys: Keys | None = None) -> None:
         self.name = name
         self.model = model
         self.fleet = fleet
-        self.metrics = Metrics(name, fleet)
+        self.keys = keys or Keys({})
+        self.accounts = Accounts(self.keys.names)
+        self.metrics = Metrics(name, fleet, self.accounts)
         self._turns = Turns()
 
     @property
@@ -46,8 +50,10 @@ class Gateway:
         parties = [Party(chain, session or Session()) for chain in chains]
         return Generation(prepared, parties, self.model, self.fleet, self.metrics, arrived_s)
 
-    def status(self) -> dict[str, Any]:
-        return {"model": self.name, "context": self.context, "workers": list(map(_status, self.fleet.workers.values()))}
+    def status(self, viewer: Key) -> dict[str, Any]:
+        """The workers' totals would tell one key of the others' traffic."""
+        workers = {"workers": list(map(_status, self.fleet.workers.values()))} if viewer.sees_all else {}
+        return {"model": self.name, "context": self.context, **workers, "usage": self.accounts.usage(viewer)}
 
     def _prepare(self, job: Job) -> tuple[Prepared, list[Chain]]:
         prepared = prepare(job, self.model, self._turns, self.context)
@@ -77,6 +83,7 @@ def _status(worker: WorkerLink) -> dict[str, Any]:
         "pages_leased": load.pages_leased,
         "pages_cached": load.pages_cached,
         "tiers": list(ready.tiers),
+        "tiers_down": load.tiers_down,
         "host_pages": load.host_pages,
         "host_pages_cached": load.host_pages_cached,
         "saves": load.saves,

@@ -23,14 +23,15 @@ _STARTING_SILENCE_S = 120  # loading a library from a cold disk holds up even a 
 class Supervisor:
     """It starts the processes at once, so that they import torch while this one finds the model."""
 
-    def __init__(self, roles: list[Role]) -> None:
+    def __init__(self, roles: list[Role], *, relay_logs: bool = False) -> None:
         secret, stand_in = secrets.token_hex() if len(roles) > 1 else None, secrets.token_hex()
         names = ["worker" if role == "both" else role for role in roles]
         self._seats = [
             Seat(f"{names[n]}-{names[:n].count(names[n])}", role, (n, len(roles)), secret, stand_in)
             for n, role in enumerate(roles)
         ]
-        self._processes = {seat.id: WorkerProcess() for seat in self._seats}
+        self._relay_logs = relay_logs
+        self._processes = {seat.id: WorkerProcess(relay_log=relay_logs) for seat in self._seats}
         self._stopped = False
         self._hopeless: set[str] = set()
         self.defeated = asyncio.Event()  # no worker is left, and none can be restarted
@@ -84,7 +85,7 @@ class Supervisor:
             ending = await asyncio.to_thread(self._processes[name].describe_exit)
             log.warning("Restarting %s: %s", name, cause or f"it {ending}")
             try:
-                self._processes[name] = WorkerProcess()
+                self._processes[name] = WorkerProcess(relay_log=self._relay_logs)
                 link = await self._connect(fleet, start)
             except (SplitfireError, OSError) as error:
                 cause, failures = f"the last try failed, since {error}", failures + 1

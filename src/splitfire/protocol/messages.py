@@ -100,6 +100,7 @@ class Load(Struct, frozen=True):
     host_pages: int = 0
     host_pages_cached: int = 0
     saves: int = 0  # runs of pages on their way to the disk or the store
+    tiers_down: list[str] = []  # those of the two that it is going on without
     prefilled_tokens: int = 0
     generated_tokens: int = 0
     received_pages: int = 0
