@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 import torch
 
+from splitfire.collector import calm_collector
 from splitfire.protocol.request import Request, Sampling
 
 from support.checkpoints import REAL_MODEL, download, write_checkpoint
@@ -29,6 +30,7 @@ def pytest_collection_modifyitems(config, items):
     if config.option.markexpr != "mooncake" or not is_isolated():
         items[:] = [item for item in items if not item.get_closest_marker("mooncake")]
     items.sort(key=lambda item: item.path.stem not in SLOWEST)
+    calm_collector()  # or it walks all of torch and transformers again and again
 
 
 @pytest.fixture(scope="session", autouse=True)

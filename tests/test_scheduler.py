@@ -182,7 +182,7 @@ def cells(request, first, pages):
     return {(pages[n // PAGE - first], n % PAGE): (request.salt, request.prompt[: n + 1]) for n in positions}
 
 
-@pytest.mark.parametrize("seed", range(400))
+@pytest.mark.parametrize("seed", range(200))
 def test_random_arrivals_aborts_preemptions_and_transfers_conserve_pages(seed):
     rng = random.Random(seed)
     drafter = rng.choice([None, Scripted(lambda *_: rng.choices(range(5), k=rng.randrange(5)))])

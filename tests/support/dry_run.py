@@ -24,6 +24,7 @@ from triton.backends.compiler import GPUTarget
 from splitfire.checkpoint.config import ModelConfig, RopeConfig
 from splitfire.checkpoint.draft import DraftConfig
 from splitfire.checkpoint.quantization import Quantization
+from splitfire.collector import calm_collector
 from splitfire.engine import runner as runner_module
 from splitfire.engine.build import warm_up
 from splitfire.engine.memory import Tuning, plan_memory
@@ -64,19 +65,20 @@ class Memory(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.alive, self.peak = weakref.WeakKeyDictionary(), 0
+        self.alive, self.total, self.peak = weakref.WeakSet(), 0, 0
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         result = operation(*arguments, **options or {})
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.is_meta:
-                self.alive[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+            if isinstance(tensor, torch.Tensor) and tensor.is_meta and tensor.untyped_storage() not in self.alive:
+                self.alive.add(storage := tensor.untyped_storage())
+                self.total += storage.nbytes()
+                weakref.finalize(storage, self._free, storage.nbytes())
         self.peak = max(self.peak, self.total)
         return result
 
-    @property
-    def total(self):
-        return sum(self.alive.values())
+    def _free(self, size):
+        self.total -= size
 
 
 def spilled_bytes(kernel):
@@ -204,4 +206,5 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
 
 
 if __name__ == "__main__":
+    calm_collector()
     main(*sys.argv[1:])

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from dataclasses import dataclass, field
+from functools import cache
 
 import pytest
 import torch
@@ -36,6 +37,25 @@ TRITON_HALF = torch.bfloat16 if HAS_GPU else torch.float16  # the interpreter's 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
 
 
+@cache
+def hasten_interpreter():
+    """Its checks for overflow report nothing, and at each call within a kernel it patches Triton's language anew."""
+    from triton.runtime import interpreter
+
+    def launch(*given, run=interpreter.GridExecutor.__call__, **options):
+        patched.clear()  # the last launch has undone its own
+        return run(*given, **options)
+
+    def patch(function, patch=interpreter._patch_lang):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    builder, patched = interpreter.interpreter_builder, {}
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch, patch
+
+
 def make_kernels(name, dtype, head_size=16, group=2):
     """`name` is torch, triton, native (the best build) or one build's name."""
     if name == "torch":
@@ -44,10 +64,8 @@ def make_kernels(name, dtype, head_size=16, group=2):
         pytest.importorskip("triton")
         from splitfire.kernels.gpu.kernels import GpuKernels
 
-        if not HAS_GPU:  # its checks for overflow take half of the interpreter's time, and report nothing
-            from triton.runtime.interpreter import interpreter_builder as builder
-
-            builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+        if not HAS_GPU:
+            hasten_interpreter()
         return GpuKernels(TRITON_DEVICE, dtype, head_size, group)
     builds = [build for build in usable_builds() if name in ("native", build)]
     if not builds:
