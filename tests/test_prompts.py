@@ -109,6 +109,14 @@ def test_kimi_ids_are_numbered_across_the_conversation(text_folder):
         assert f"## Return of functions.{result}" in text
 
 
+def test_results_with_repeated_or_missing_ids_answer_their_calls_in_order(text_folder):
+    calls = [{"id": one, "function": {"name": "f"}} for one in "abab"]
+    results = [{"role": "tool", "tool_call_id": one} for one in ("b", None, "a", "a", None, None)]
+    text = render(text_folder("kimi"), [{"role": "assistant", "tool_calls": calls}, *results])
+    shown = [part.partition("\n")[0].removeprefix("functions.f:") for part in text.split("Return of ")[1:]]
+    assert shown == ["1", "0", "2", "a", "3", ""]
+
+
 def test_kimi_tools_are_declared_in_typescript_or_else_as_sorted_json(text_folder):
     seats = WHOLE | {"minimum": 1, "maximum": 9, "default": 2}
     find = tool("find", record(["city"], seats=seats, city=TEXT | {"description": "Destination"}), "Find a train")

@@ -2,6 +2,8 @@
 
 import json
 import re
+from array import array
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,21 +13,46 @@ from splitfire.text.conversation import mend_surrogates
 
 T = TypeVar("T")
 
+MAX_DEPTH = 128
+MAX_CONTAINERS = 1 << 19  # once decoded, each takes some 30 times the memory that it takes in a body
 
-def decode(body: bytes) -> dict[str, Any]:
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # signed: what each bracket adds to the depth
+_BLOCK_BYTES = 1 << 16
+_FILLING = bytes(set(range(256)) - set(b'"[{]}'))
+
+
+def decode(body: bytes, what: str = "The body") -> dict[str, Any]:
+    _check_structure(body, what)
     try:
         try:
             value = msgspec.json.decode(body)
         except ValueError:
             # The standard parser also takes a byte-order mark, NaN (so that its field can be named) and half an emoji.
-            value = json.loads(mend_surrogates(json.dumps(json.loads(body), ensure_ascii=False)))
-    except RecursionError:
-        raise RequestError("The body is nested too deeply.") from None
+            value = json.loads(body.decode("utf-8-sig", "surrogatepass"))
+            value = json.loads(mend_surrogates(json.dumps(value, ensure_ascii=False)))
     except ValueError as error:
-        raise RequestError(f"The body is not valid JSON: {getattr(error, 'msg', 'it is not UTF-8 text')}.") from None
+        cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else "a number has too many digits"
+        raise RequestError(f"{what} is not valid JSON: {getattr(error, 'msg', cause)}.") from None
     if not isinstance(value, dict):
-        raise RequestError("The body should be a JSON object.")
+        raise RequestError(f"{what} should be a JSON object.")
     return value
+
+
+def _check_structure(body: bytes, what: str) -> None:
+    """From the brackets outside its strings, so before anything is built."""
+    if body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
+        return
+    marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _FILLING)
+    quoted = opened = depth = 0
+    for first in range(0, len(marks), _BLOCK_BYTES):
+        runs = marks[first : first + _BLOCK_BYTES].replace(b'""', b"").split(b'"')
+        steps = b"".join(runs[quoted::2])
+        depths = list(accumulate(array("b", steps), initial=depth))
+        quoted, opened, depth = (quoted + len(runs) - 1) % 2, opened + steps.count(1), depths[-1]
+        if max(depths) > MAX_DEPTH:
+            raise RequestError(f"{what} is nested more than {MAX_DEPTH} levels deep.")
+        if opened > MAX_CONTAINERS:
+            raise RequestError(f"{what} should have at most {MAX_CONTAINERS} arrays and objects.")
 
 
 def convert(values: dict[str, Any], shape: type[T]) -> T:

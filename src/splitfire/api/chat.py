@@ -76,6 +76,7 @@ class _Body(CommonBody, kw_only=True):
 
 def read_conversation(body: Json) -> Conversation:
     asked = convert(body, ConversationBody)
+    turn.check_counts(len(asked.messages), len(asked.tools))
     if body.get("functions"):
         raise RequestError("functions is not supported: use tools.", param="functions")
     messages = [_message(message, f"messages[{n}]") for n, message in enumerate(asked.messages)]

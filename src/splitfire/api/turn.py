@@ -11,8 +11,17 @@ from splitfire.text.conversation import Conversation, Message, Tool, ToolChoice
 from splitfire.text.schema import Schema, check_size
 
 MAX_TOOLS = 512
+MAX_MESSAGES = 1 << 15
 _TOOL_NAME = re.compile(r"[\w.:/@+-]{1,128}")
 _BILLING_LINE = re.compile(r"\s*x-anthropic-billing-header:[^\n]*\n*")
+
+
+def check_counts(messages: int, tools: int, param: str = "messages") -> None:
+    """Each API calls it before translating them too."""
+    if messages > MAX_MESSAGES:
+        raise RequestError(f"There should be at most {MAX_MESSAGES} messages: compact the history.", param=param)
+    if tools > MAX_TOOLS:
+        raise RequestError(f"There should be at most {MAX_TOOLS} tools.", param="tools")
 
 
 def function_tool(function: dict[str, Any], *, strict: object = False) -> Tool:
@@ -57,9 +66,8 @@ def not_text(kind: str, param: str) -> RequestError:
 def conversation(
     messages: list[Message], tools: Sequence[Tool], choice: ToolChoice, options: dict[str, Any], prefill: str = ""
 ) -> Conversation:
+    check_counts(len(messages), len(tools))
     names = [tool.name for tool in tools]
-    if len(names) > MAX_TOOLS:
-        raise RequestError(f"There should be at most {MAX_TOOLS} tools.", param="tools")
     if len(set(names)) < len(names):
         raise RequestError(f"Two tools are named {max(names, key=names.count)}.", param="tools")
     if unknown := set(choice.names or ()) - set(names):
@@ -70,6 +78,7 @@ def conversation(
         messages = [replace(messages[0], content=rest)] * bool(rest) + messages[1:]
     if not messages:
         raise RequestError("There is no message to answer.", param="messages")
+    choice = replace(choice, names=choice.names and tuple(dict.fromkeys(choice.names)))
     built = Conversation(messages, options, tuple(tools), choice, prefill)
     if choice.mode == "required" and not built.callable_tools:
         raise RequestError("tool_choice requires a call, but there is no tool to call.", param="tool_choice")

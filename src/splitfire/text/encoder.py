@@ -51,6 +51,7 @@ class PromptEncoder:
         self._answers: LRUCache[bytes, tuple[Written, ...]] = LRUCache(MEMORY_BYTES, _answer_bytes)
 
     def encode(self, rendered: str, salt: str) -> Encoded:
+        self._tokenizer.check_length(rendered)
         segments = self._controls.split(rendered) or [Segment("", "")]
         texts = [(control + text).encode() for control, text in segments]
         # The flag tells an opening control token from text that spells one.

@@ -18,7 +18,7 @@ class TextModel:
         self.max_context = config.max_context
         self.folder = folder
         self.defaults = read_generation_config(folder)
-        self.tokenizer = tokenizer = Tokenizer(folder)
+        self.tokenizer = tokenizer = Tokenizer(folder, config.max_context)
         template = ChatTemplate(folder, tokenizer)
         self.dialect = Dialect(template, tokenizer)
         controls = Controls(tokenizer, template.source, self.dialect.spellings)

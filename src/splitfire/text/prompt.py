@@ -1,7 +1,8 @@
 """Writes a conversation as a prompt: through the model's template, and in a fallback form where that falls short."""
 
 import json
-from collections.abc import Iterator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from typing import Any
@@ -69,7 +70,7 @@ class Prompter:
 
     def _history(self, messages: list[Message]) -> Iterator[Plain]:
         dialect, shield = self._dialect, self._controls.shield
-        count, unanswered = 0, []  # calls so far; the last turn's ids, as the client has them and as they are shown
+        count, unanswered = 0, _Unanswered((), ())  # calls so far, and the last turn's
         for role, run in groupby(messages, lambda message: message.role):
             if role == "tool" and not dialect.shows_results:
                 yield {"role": "user", "content": "\n".join(_RESULT.format(shield(one.content)) for one in run)}
@@ -91,9 +92,9 @@ class Prompter:
                     else:
                         plain["content"] += dialect.format.forms[0].write([call[1:] for call in calls], count)
                     count += len(calls)
-                    unanswered = [(call.id, shown[0]) for call, shown in zip(message.calls, calls, strict=True)]
+                    unanswered = _Unanswered([call.id for call in message.calls], [call[0] for call in calls])
                 if role == "tool":
-                    plain["tool_call_id"] = _claim(unanswered, message.call_id) or shield(message.call_id or "")
+                    plain["tool_call_id"] = unanswered.claim(message.call_id) or shield(message.call_id or "")
                 if message.reasoning is not None:  # templates differ in which they read
                     plain |= dict.fromkeys(("reasoning_content", "reasoning"), shield(message.reasoning))
                 yield plain | {"name": shield(message.name)} if message.name else plain
@@ -116,13 +117,22 @@ class Prompter:
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{declaration}"}, *messages[1:]]
 
 
-def _claim(unanswered: list[tuple[str, str]], call_id: str | None) -> str | None:
-    """The shown id of the call that a result answers: the one that it names, or without a name, the next."""
-    for pair in unanswered:
-        if pair[0] == call_id or not call_id:
-            unanswered.remove(pair)
-            return pair[1]
-    return None
+class _Unanswered:
+    """One turn's calls, by their ids as the client has them and as they are shown."""
+
+    def __init__(self, ids: Sequence[str], shown: Sequence[str]) -> None:
+        self._shown = shown
+        self._left = OrderedDict(enumerate(ids))
+        self._places: defaultdict[str, deque[int]] = defaultdict(deque)
+        for place, call_id in enumerate(ids):
+            self._places[call_id].append(place)
+
+    def claim(self, call_id: str | None) -> str | None:
+        """The shown id of the call that a result answers: the one that it names, or without a name, the next."""
+        if not (places := self._places.get(call_id or next(iter(self._left.values()), ""))):
+            return None
+        del self._left[place := places.popleft()]
+        return self._shown[place]
 
 
 def _alternating(messages: list[Plain], keep_system: bool) -> list[Plain]:

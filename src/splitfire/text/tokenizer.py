@@ -11,14 +11,16 @@ import tokenizers
 
 from splitfire.checkpoint.files import read_json
 from splitfire.checkpoint.vocabulary import BYTE_OF, tokenizer_file, tokenizer_source
-from splitfire.errors import SplitfireError, first_line
+from splitfire.errors import RequestError, SplitfireError, first_line
 
+_MILLION = 10**6
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _ANCHOR = secrets.token_hex(16)  # stands where a control token stood, since SentencePiece treats a start differently
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, context: int = 0) -> None:
+        self.most_characters = max(4, -(-8 * context // _MILLION)) * _MILLION  # a million take 1 s and 160 MB
         path, source = tokenizer_file(folder), tokenizer_source(folder)
         try:
             self._backend = tokenizers.Tokenizer.from_str(source)
@@ -53,7 +55,14 @@ class Tokenizer:
         found: int | None = self._backend.token_to_id(token)
         return found
 
+    def check_length(self, text: str) -> None:
+        """Coding agents recognise this code and wording, and compact their history."""
+        if len(text) > self.most_characters:
+            code, millions = "context_length_exceeded", self.most_characters // _MILLION
+            raise RequestError(f"The prompt is too long: over {millions} million characters ({code}).", code=code)
+
     def encode(self, text: str, *, add_bos: bool) -> list[int]:
+        self.check_length(text)
         # The batch call, unlike the plain one, lets other threads run.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_bos)[0].ids
         if add_bos and len(ids) > 1 and ids[0] == ids[1] and self._starts_with_added_bos:

@@ -74,6 +74,7 @@ class Body(Options, kw_only=True):
 
 def read_request(body: Json) -> tuple[Body, Job]:
     asked = convert(body | {"n": None}, Body)
+    turn.check_counts(len(asked.messages), len(asked.tools))
     asked.stop = asked.stop_sequences
     if form := (asked.output_config and asked.output_config.format) or asked.output_format:
         asked.response_format = ResponseFormat("json_schema", JsonSchema(form.schema))

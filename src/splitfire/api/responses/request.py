@@ -97,7 +97,9 @@ def read_request(body: Json) -> tuple[Body, Job, dict[str, Declared]]:
     )
     items = [_Item(role="user", content=asked.input)] if isinstance(asked.input, str) else asked.input
     added = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
-    declared = _declare([*asked.tools, *added])
+    tools = [*asked.tools, *added]
+    turn.check_counts(len(items), sum(len(one.tools or ()) if one.type == "namespace" else 1 for one in tools), "input")
+    declared = _declare(tools)
     if form := asked.text and asked.text.format:
         if form.type == "json_schema" and form.schema is None:
             raise RequestError("text.format needs a schema.", param="text.format")
@@ -150,23 +152,27 @@ def _choice(asked: Body) -> ToolChoice:
 
 
 def _messages(instructions: str | None, items: list[_Item]) -> list[Message]:
-    messages = [Message("system", instructions, origin="instructions")] if instructions else []
+    turns = [[Message("system", instructions, origin="instructions")]] if instructions else []
     for n, item in enumerate(items):
         if (message := _message(item, f"input[{n}]")) is None:
             continue
-        last = messages[-1] if messages else None
-        if last and len(messages) == 1 and last.role == message.role == "system":  # templates expect one
-            messages[0] = replace(last, content=f"{last.content}\n\n{message.content}")
-        elif last and last.role == message.role == "assistant" and _continues(last, message):
-            messages[-1] = replace(last, content=last.content + message.content, calls=last.calls + message.calls)
+        if turns and _continues(turns[-1][-1], message, opening=len(turns) == 1):
+            turns[-1].append(message)
         else:
-            messages.append(message)
-    return messages
+            turns.append([message])
+    return list(map(_joined, turns))
 
 
-def _continues(turn_so_far: Message, item: Message) -> bool:
-    """One turn comes as separate items: its reasoning, its text, then each call."""
-    return bool(item.calls) or (item.reasoning is None and not turn_so_far.content and not turn_so_far.calls)
+def _continues(last: Message, item: Message, *, opening: bool) -> bool:
+    """One turn comes as separate items: its reasoning, its text, then each call. Templates expect one system turn."""
+    if last.role == item.role == "assistant":
+        return bool(item.calls) or (item.reasoning is None and not last.content and not last.calls)
+    return opening and last.role == item.role == "system"
+
+
+def _joined(items: list[Message]) -> Message:
+    content = ("\n\n" if items[0].role == "system" else "").join(item.content for item in items)
+    return replace(items[0], content=content, calls=tuple(call for item in items for call in item.calls))
 
 
 def _message(item: _Item, origin: str) -> Message | None:

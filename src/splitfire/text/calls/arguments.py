@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
@@ -19,6 +20,9 @@ from splitfire.text.schema import Schema, json_rule
 from splitfire.text.trial import GrammarTrials
 
 _DEADLINE_S = 20
+# An argument that has a reference gets its own copy of the schema, so a grammar can be far larger than its tools.
+MAX_TOOL_GRAMMAR = 4 << 20  # characters
+MAX_GRAMMAR = 16 << 20
 _MOST_UNORDERED = 64  # a rule's parameter has this many bits
 _BEYOND_FIELDS = {"allOf", "enum", "minProperties", "maxProperties", "patternProperties"}
 # JSON Schema's classes are ASCII, and Lark's are not.
@@ -37,6 +41,7 @@ class Arguments:
         self._schema = schema
         self._syntax = syntax
         self._shapes = Shapes(schema)
+        self._room = MAX_TOOL_GRAMMAR
         shapes = self._shapes.of(schema)
         if syntax is JSON and not all(map(_is_just_fields, shapes)):  # then keys have to come in the schema's order
             self.rules.append(f"{name}: {json_rule(schema, fixed_spacing=True)}")
@@ -99,6 +104,13 @@ class Arguments:
         return f"{name}_first::0"
 
     def _value(self, name: str, field: Any) -> str:
+        rule = self._value_rule(name, field)
+        self._room -= len(rule)
+        if self._room < 0:
+            raise ValueError("its grammar is too large")
+        return rule
+
+    def _value_rule(self, name: str, field: Any) -> str:
         syntax, after = self._syntax, literal(self._syntax.after_value)
         if syntax is JSON:
             return self._json(field)
@@ -165,11 +177,13 @@ def constrain(
                 break
         raise RequestError(f"The schema of the strict tool {tool.name} cannot be enforced: {reason}", param="tools")
 
-    return {
-        (tool.name, syntax): fit(f"{syntax.name}{n}", tool, syntax)
-        for n, tool in enumerate(tools)
-        for syntax in sorted(syntaxes, key=lambda syntax: syntax.name)
-    }
+    fitted, size = {}, 0
+    for (n, tool), syntax in product(enumerate(tools), sorted(syntaxes, key=lambda syntax: syntax.name)):
+        fitted[tool.name, syntax] = arguments = fit(f"{syntax.name}{n}", tool, syntax)
+        if (size := size + sum(map(len, arguments.rules))) > MAX_GRAMMAR:
+            message = f"The tools' grammar is larger than {MAX_GRAMMAR >> 20} MiB: send fewer or smaller tools."
+            raise RequestError(message, param="tools")
+    return fitted
 
 
 def _named_keys(shape: Schema) -> list[str]:
