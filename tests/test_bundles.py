@@ -11,6 +11,7 @@ import tracemalloc
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import save_file
 
 from splitfire import SplitfireError
@@ -138,6 +139,22 @@ def test_shards_may_lie_in_a_subfolder(folder, tmp_path):
     (tmp_path / "bundle/chat_template.jinja").write_text("added")
     with pytest.raises(SplitfireError, match="jinja is not part of its bundle"):
         load(tmp_path / "bundle")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_manifest_that_an_editor_saved_reads_the_same(bundle, encoding):
+    before, path = read_manifest(bundle), bundle / MANIFEST
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2) + "\n\n", encoding=encoding, newline="\r\n")
+    assert read_manifest(bundle) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"size": 1}, "wrong size for config"), ({"name": "x" * 300}, "missing")]
+)
+def test_a_manifest_that_was_written_wrongly(bundle, tmp_path, change, cause):
+    (bundle / MANIFEST).write_bytes(encode_manifest([replace(read_manifest(bundle)["config.json"], **change)]))
+    with pytest.raises(SplitfireError, match=cause):
+        decompress(bundle, tmp_path / "back", quietly)
 
 
 def test_a_bundle_of_version_1_opens(tmp_path):

@@ -1,31 +1,42 @@
 """Model folders as people save and break them, their identity, and the memory plan's refusals."""
 
+import contextlib
+import dataclasses
 import hashlib
 import json
 import os
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
 from splitfire import SplitfireError
 from splitfire.api.job import Job, Options
 from splitfire.checkpoint import identity
 from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.files import INDEX
 from splitfire.checkpoint.hub import locate
 from splitfire.engine.memory import Tuning, plan_memory
 from splitfire.gateway.misses import Turns
 from splitfire.gateway.prepare import prepare
+from splitfire.kv.spec import KvPart, KvSpec
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model
-from splitfire.protocol.messages import WorkerOptions
+from splitfire.protocol.messages import Identity, WorkerOptions
 from splitfire.sizes import parse_size
 from splitfire.text.conversation import Conversation, Message
 from splitfire.text.model import TextModel
+from splitfire.training.prompts import _read
 
 from support.checkpoints import TEMPLATE, edit_json, write_checkpoint
 from support.engines import make_engine, make_kernels
+from support.heads import write_head
+
+LONG_NAME = json.dumps({"weight_map": {"a": "x" * 300}})
 
 
 def config(**values):
@@ -63,10 +74,17 @@ def lose_a_shard(folder):
         (lose_a_shard, r"shard model-00001-of-\d+.safetensors is missing"),
         (write("config.json", b'{\n"a": 1,\n}'), r"config.json is not valid JSON.*line 3"),
         (write("config.json", b"[]"), "should hold a JSON object"),
-        (write("config.json", b'{"a": "\xe9"}'), "not UTF-8"),
+        (write("config.json", b'{\n"a": "\xe9"}'), r"not UTF-8 text \(line 2\)"),
+        (write("config.json", b"[" * 9999), "nested too deeply"),
+        (write("tokenizer_config.json", b'{"bos_token": "\\ud83d"}'), "half of a character"),
+        (config(rope_scaling={"type": "yarn", "factor": float("inf")}), "rope.factor"),
         (write("tokenizer.json", b"{}"), "is not a tokenizer"),
         (write("generation_config.json", b'{"top_p": 3}'), "generation_config.json.*top_p"),
         (write("chat_template.jinja", b"\n{% if %}"), "template.*line 2"),
+        (
+            lambda folder: (folder / "model.safetensors").rename(folder / INDEX).write_text(LONG_NAME),
+            "shard x+ is miss",
+        ),
         (write("model.safetensors", b"version https://git-lfs"), "damaged or incomplete"),
         (lambda folder: os.truncate(folder / "model.safetensors", 50_000), "damaged or incomplete"),
         (config(model_type="gpt2"), "'gpt2' is not supported"),
@@ -93,10 +111,17 @@ def test_a_bad_folder_is_refused_in_one_line(folder, damage, cause):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_read_the_same(tiny, folder, encoding):
+def test_files_saved_on_windows_read_the_same_and_keep_their_identity(tiny, folder, tmp_path, encoding):
+    def identities():
+        return identity.fingerprint(folder), identity.tokenizer_fingerprint(folder), identity.draft_fingerprint(head)
+
+    write_head(head := tmp_path / "head", "speculators")
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
-        path.write_text(path.read_text() + "\n", encoding=encoding, newline="\r\n")
+    before = identities()
+    for path in [*tmp_path.glob("*/*.json"), folder / "chat_template.jinja"]:
+        text = path.read_text().replace(",\n", ",\n\n\t") if path.suffix == ".json" else path.read_text()
+        path.write_text(f"\n\n{text}\n \n\n", encoding=encoding, newline="\r\n")
+    assert identities() == before
     job = Job([Conversation([Message("user", "hi")])], Options())
     assert (
         prepare(job, TextModel(folder), Turns(), 99).prompt_ids == prepare(job, TextModel(tiny), Turns(), 99).prompt_ids
@@ -142,6 +167,55 @@ def test_a_models_identity_is_the_same_in_every_release(tmp_path):
     )
     described = f'[{config},["{hashlib.sha256(b"weights").hexdigest()}"]]'
     assert identity.fingerprint(tmp_path) == hashlib.sha256(described.encode()).hexdigest()
+
+
+def test_a_heads_identity_is_the_same_in_every_release_and_follows_its_content(tmp_path):
+    config, weights = tmp_path / "config.json", tmp_path / "model.safetensors"
+    config.write_text('{\n  "b": 1e-05,\n  "a": [\n    1\n  ]\n}\n')
+    weights.write_bytes(b"weights")
+    digests = "".join(hashlib.sha256(path.read_bytes()).hexdigest() for path in (config, weights))
+    assert (original := identity.draft_fingerprint(tmp_path)) == hashlib.sha256(digests.encode()).hexdigest()
+    edit_json(config, a=[2])
+    configured = identity.draft_fingerprint(tmp_path)
+    weights.write_bytes(b"retrained")
+    assert len({original, configured, identity.draft_fingerprint(tmp_path)}) == 3
+
+
+def test_a_tokenizers_identity_follows_the_blanks_within_its_tokens(tmp_path):
+    def digest(name, text):
+        (tmp_path / name).write_text(text)
+        return identity.tokenizer_fingerprint(tmp_path)
+
+    ranks = partial(digest, "tiktoken.model")
+    assert ranks("YQ== 0\nYg== 1\n") == ranks("\ufeffYQ== 0 \r\n\r\nYg== 1") != ranks("YQ== 1\nYg== 0\n")
+    assert digest("tokenizer.json", '{"a b": 0}') != digest("tokenizer.json", '{"a  b": 0}')
+
+
+def test_stored_pages_miss_under_another_dtype_page_size_or_head():
+    spec = KvSpec((KvPart("gqa", 2, 2, 16, range(2)),), 32, torch.float16, False)
+    fleet = Identity("weights", "tokenizer", "", "bfloat16", spec.layout)
+    layouts = [dataclasses.replace(spec, **change).layout for change in ({"page_size": 64}, {"dtype": torch.bfloat16})]
+    changes = [{}, {"weights": "tuned"}, {"draft": "head"}, {"dtype": "float16"}, *({"kv_layout": x} for x in layouts)]
+    assert len({replace(fleet, **change).space for change in changes}) == 6
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (b"\r\n[\r\n{}]", "line 2: no conversation; each line should be"),
+        (b'LINE\r\n\r\n{"messages": [}', "line 3: It is not valid JSON"),
+        (b'LINE\n{"messages": "caf\xe9"}', r"not UTF-8 text \(line 2\)"),
+        (b"\xef\xbb\xbfLINE\r\n \r\n\xef\xbb\xbfLINE\r", None),  # two files, joined
+    ],
+)
+def test_training_data_reads_as_clean_data_does_or_names_its_line(text_folder, tmp_path, text, cause):
+    def read(data):
+        (path := tmp_path / "data").write_bytes(data.replace(b"LINE", line))
+        return _read(path, SimpleNamespace(temperature=0, max_tokens=9), TextModel(text_folder("plain")), 99)
+
+    line = '{"messages": [{"role": "user", "content": "é\u2028"}]}'.encode()
+    with pytest.raises(SplitfireError, match=cause) if cause else contextlib.nullcontext():
+        assert read(text) == read(b"LINE")
 
 
 def test_weights_are_hashed_once_and_hub_downloads_never(real, tmp_path, monkeypatch):

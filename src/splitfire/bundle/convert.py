@@ -15,7 +15,7 @@ from splitfire.bundle.coder import encode
 from splitfire.bundle.reader import CodedFile
 from splitfire.bundle.staging import PARTIAL, new_file, staged
 from splitfire.bundle.threads import in_order
-from splitfire.checkpoint.files import read_header, weight_files
+from splitfire.checkpoint.files import is_file, read_header, weight_files
 from splitfire.checkpoint.manifest import (
     CHUNK_BYTES,
     MANIFEST,
@@ -66,6 +66,8 @@ def decompress(bundle: Path, out: Path, progress: Progress) -> list[File]:
         for file in files:
             with _original(bundle, file) as chunks, new_file(stage / file.name) as target:
                 check_digest(bundle, file, _write(chunks, target, advance))
+                if target.tell() != file.size:
+                    raise SplitfireError(f"{bundle / MANIFEST} is damaged: it has the wrong size for {file.name}")
     return files
 
 
@@ -134,7 +136,7 @@ def _original(bundle: Path, file: File) -> Iterator[Iterable[bytes | memoryview]
     if file.segments:
         with CodedFile(bundle, file) as coded:
             yield (chunk.data for chunk in coded.stream())
-    elif not (bundle / file.path).is_file():
+    elif not is_file(bundle / file.path):
         raise SplitfireError(f"the bundle {bundle} is damaged: {file.path} is missing")
     else:
         with (bundle / file.path).open("rb") as copy:

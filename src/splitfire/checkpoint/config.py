@@ -10,9 +10,10 @@ from splitfire.checkpoint.files import read_json, typed
 from splitfire.checkpoint.quantization import Quantization, read_quantization
 from splitfire.errors import SplitfireError
 
-Count = Annotated[int, Meta(gt=0)]
-Size = Annotated[int, Meta(ge=0)]
-Positive = Annotated[float, Meta(gt=0)]
+Count = Annotated[int, Meta(gt=0, le=2**40)]
+Size = Annotated[int, Meta(ge=0, le=2**40)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+Finite = Annotated[float, Meta(ge=-1e30, le=1e30)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 _ROPE_NEEDS = {
@@ -28,15 +29,15 @@ class RopeConfig(Struct, frozen=True, omit_defaults=True):
     rope_type: str = "default"
     rope_theta: Positive = 10000.0
     factor: Positive = 1.0
-    original_max_position_embeddings: int = 0
+    original_max_position_embeddings: Size = 0
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 1.0
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     truncate: bool = True
-    attention_factor: float | None = None
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
+    attention_factor: Finite | None = None
+    mscale: Finite = 0.0
+    mscale_all_dim: Finite = 0.0
 
 
 class ModelConfig(Struct, frozen=True, omit_defaults=True):
@@ -88,7 +89,7 @@ class ModelConfig(Struct, frozen=True, omit_defaults=True):
     use_qk_norm: bool = False
     attention_chunk_size: Size = 0
     attn_temperature_tuning: bool = False
-    attn_scale: float = 0.1
+    attn_scale: Finite = 0.1
     floor_scale: Count = 8192
 
     @property

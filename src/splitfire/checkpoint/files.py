@@ -1,6 +1,7 @@
 """Reads a model folder's files, however an editor saved them, or says what is wrong with them."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -12,29 +13,42 @@ from splitfire.errors import SplitfireError
 
 T = TypeVar("T")
 INDEX = "model.safetensors.index.json"
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_text(path: Path) -> str:
     """The file's text, without a byte-order mark and with plain line ends."""
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except FileNotFoundError:
         raise SplitfireError(f"{path.parent} has no {path.name}") from None
     except OSError as error:
         raise SplitfireError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SplitfireError(f"{path} is not UTF-8 text") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SplitfireError(f"{path} is not UTF-8 text (line {line}): save it as UTF-8") from None
     return re.sub(r"\r\n?", "\n", text) if "\r" in text else text
+
+
+def is_file(path: Path) -> bool:
+    """For a name from a file, which may be one that `Path.is_file` would raise an error for."""
+    return os.path.isfile(path)  # noqa: PTH113
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(text := read_text(path))
+        if _SURROGATE.search(text):
+            json.dumps(value, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise SplitfireError(f"{path} is not valid JSON: {error.msg} (line {error.lineno})") from None
+    except UnicodeEncodeError as error:
+        raise SplitfireError(f"{path} has half of a character, {error.object[error.start]!a}: remove it") from None
+    except (ValueError, RecursionError):
+        raise SplitfireError(f"{path} is nested too deeply, or has a number with too many digits") from None
     if not isinstance(value, dict):
         raise SplitfireError(f"{path} should hold a JSON object")
     return value
@@ -72,11 +86,11 @@ def weight_files(folder: Path) -> list[Path]:
         return [single]
     paths = [folder / (name + suffix) for name in indexed_shards(folder)]
     paths = paths or sorted(folder.glob(f"*.safetensors{suffix}"))
-    if not suffix and not any(path.exists() for path in paths) and any(folder.glob(f"*{SUFFIX}")):
+    if not suffix and not any(map(is_file, paths)) and any(folder.glob(f"*{SUFFIX}")):
         read_manifest(folder)  # which says that it is missing
     if not paths:
         raise SplitfireError(f"{folder} has no .safetensors{suffix} weights, and other formats are not read")
     for path in paths:
-        if not path.is_file():
+        if not is_file(path):
             raise SplitfireError(f"the weight shard {path.name} is missing from {folder}")
     return paths

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import json
 import os
 import re
 from pathlib import Path
@@ -11,9 +12,10 @@ import msgspec
 
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import draft_files
-from splitfire.checkpoint.files import read_text, weight_files
+from splitfire.checkpoint.files import read_json, read_text, weight_files
 from splitfire.checkpoint.manifest import SUFFIX, entry_of
 from splitfire.checkpoint.vocabulary import tokenizer_file
+from splitfire.errors import SplitfireError
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -25,12 +27,24 @@ def fingerprint(folder: Path) -> str:
 
 
 def draft_fingerprint(folder: Path) -> str:
-    files = [folder / "config.json", *draft_files(folder)]
-    return hashlib.sha256("".join(map(_content_digest, files)).encode()).hexdigest()
+    """Its config counts as its writers lay it out, however it has been saved since."""
+    config = _text_digest(json.dumps(read_json(folder / "config.json"), indent=2) + "\n")
+    return _text_digest(config + "".join(map(_content_digest, draft_files(folder))))
 
 
 def tokenizer_fingerprint(folder: Path) -> str:
-    return hashlib.sha256(read_text(tokenizer_file(folder)).encode()).hexdigest()
+    """Likewise. The file is large, so it is laid out again without being decoded."""
+    text = read_text(path := tokenizer_file(folder))
+    if path.suffix != ".json":
+        return _text_digest("".join(f"{' '.join(words)}\n" for words in map(str.split, text.split("\n")) if words))
+    try:
+        return _text_digest(msgspec.json.format(text, indent=2))
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise SplitfireError(f"{path} is not a tokenizer: {error}") from None
+
+
+def _text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _content_digest(path: Path) -> str:

@@ -1,6 +1,7 @@
 """A bundle's manifest: which files it holds, and where each tensor is in them. docs/compression.md has the format."""
 
 import hashlib
+import json
 from collections.abc import Collection
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
@@ -93,13 +94,16 @@ def check_copies(folder: Path, names: Collection[str]) -> None:
 
 def check_digest(folder: Path, file: File, sha256: str) -> None:
     if sha256 != file.sha256:
-        raise SplitfireError(f"the bundle {folder} is damaged: {file.name} is not as it was when it was compressed")
+        raise SplitfireError(
+            f"the bundle {folder} is damaged: {file.name} is not as it was when it was compressed; "
+            "copy it again, byte for byte (git may change line ends)"
+        )
 
 
 @lru_cache(2)
 def _decode(data: bytes, path: Path) -> dict[str, File]:
     try:
-        envelope = msgspec.json.decode(data, type=_Envelope)
+        envelope = msgspec.json.decode(data.decode(json.detect_encoding(data)), type=_Envelope)
         if envelope.version > VERSION:
             raise SplitfireError(f"{path.parent} is a bundle of version {envelope.version}: upgrade splitfire")
         files = msgspec.json.decode(envelope.files, type=list[File])

@@ -1,6 +1,7 @@
 """A model's own chat template, rendered in a sandbox as transformers would."""
 
 import json
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -51,13 +52,19 @@ class ChatTemplate:
 
 def _find_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
     paths = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-    named: Plain = {name: read_text(folder / path) for name, path in paths.items() if (folder / path).exists()}
+    named: Plain = {name: _read_template(folder / path) for name, path in paths.items() if (folder / path).exists()}
     if "default" not in named:
         source = tokenizer.config.get("chat_template")
         source = source or read_json(folder / "chat_template.json", optional=True).get("chat_template")
         entries = source if isinstance(source, list) else [{"name": "default", "template": source}]
         named |= {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
     return {name: named[name] for name in paths if named.get(name) and isinstance(named[name], str)}
+
+
+def _read_template(path: Path) -> str:
+    """Blank lines that an editor left outside its first and last tags would be written into every prompt."""
+    text = re.sub(r"^(\s+)(?=\{[%{#])", r"{#\1#}", read_text(path))  # as a comment, so lines keep their numbers
+    return text.rstrip() if text.rstrip().endswith(("%}", "}}", "#}")) else text
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

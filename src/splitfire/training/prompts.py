@@ -35,7 +35,10 @@ def read_requests(settings: Settings, model: TextModel, context: int) -> tuple[l
 
 def _read(path: Path, settings: Settings, model: TextModel, context: int) -> list[Request]:
     requests, too_long = {}, 0
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    if not (text := read_text(path)).lstrip().startswith("{"):
+        number = text[: len(text) - len(text.lstrip())].count("\n") + 1
+        raise SplitfireError(f'{path}, line {number}: no conversation; each line should be {{"messages": [...]}}')
+    for number, line in enumerate(text.split("\n"), 1):
         try:
             if line.strip():
                 request = _request(line, settings, model, context)
@@ -52,7 +55,7 @@ def _read(path: Path, settings: Settings, model: TextModel, context: int) -> lis
 
 
 def _request(line: str, settings: Settings, model: TextModel, context: int) -> Request:
-    conversation = read_conversation(decode(line.encode()))
+    conversation = read_conversation(decode(line.encode(), "It"))
     messages = list(conversation.messages)
     while len(messages) > 1 and messages[-1].role == "assistant":  # the target gives its own answer
         messages.pop()
