@@ -36,10 +36,11 @@ class Peers:
         """Each answer once its pages have arrived, with the time at which it was announced."""
         transport = next(one for one in self._transports if one.reaches(peer, partial(self._dial, reading=reading)))
         with self._dial(peer, reading) as channel, reading.interrupted_by(channel.interrupt):
-            channel.send(question(transport.name))
+            channel.send(asked := question(transport.name))
+            left = len(asked.keys if isinstance(asked, Want) else reading.pages)
             while True:
                 answer, announced_s = channel.receive(decode_pages), time.monotonic()
-                if len(answer.places) > len(reading.pages):
+                if (left := left - len(answer.places)) < 0:
                     raise ConnectionError("the peer sent more pages than it was asked for")
                 if answer.places:
                     transport.receive(channel, peer, answer.places, reading.pages[: len(answer.places)])

@@ -1,9 +1,13 @@
 """The messages between two workers. A connection carries one question and its answers, and closing it takes it back."""
 
+from typing import Annotated
+
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from splitfire.protocol.request import Request
+
+_Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 
 class Want(Struct, tag=True):
@@ -13,6 +17,10 @@ class Want(Struct, tag=True):
     keys: list[bytes]
     following: list[int]  # the token after each page
 
+    def __post_init__(self) -> None:
+        if len(self.keys) != len(self.following):
+            raise ValueError("each page needs the token after it")
+
 
 class Prefill(Struct, tag=True):
     """Asks for the KV of all of a request's tokens but the last, from page `first` on."""
@@ -20,7 +28,14 @@ class Prefill(Struct, tag=True):
     transport: str
     space: bytes
     request: Request
-    first: int
+    first: _Count
+
+    def __post_init__(self) -> None:
+        asked = self.request
+        if not asked.id or asked != Request(asked.id, asked.prompt, 1, salt=asked.salt, sources=asked.sources):
+            raise ValueError("a prefill is of a named prompt, and samples nothing")
+        if len(asked.prompt) < 2 or not 0 <= min(asked.prompt) <= max(asked.prompt) < 2**31:
+            raise ValueError("a prefill needs two or more token ids")
 
 
 class Attach(Struct, tag=True):
@@ -36,10 +51,10 @@ class Handle(Struct):
 class Pages(Struct):
     """The next pages, by their places in the sender's memory; the transport's part follows. None is a heartbeat."""
 
-    places: list[int] = []
-    cached_tokens: int = 0
+    places: list[_Count] = []
+    cached_tokens: _Count = 0
     last: bool = False
-    age_s: float = 0.0  # since they were computed
+    age_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0  # since they were computed
 
 
 Question = Want | Prefill | Attach

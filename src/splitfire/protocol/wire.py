@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 HEADER = struct.Struct("<I")
 _MOST_BYTES = 256 << 20
+_PIECE_BYTES = 1 << 20
 
 # The listener sends a challenge. The caller answers with a nonce and its proof, and only then gets the listener's.
 _GREETING = b"splitfire link 1"  # the number changes with any message that an earlier release would misread
@@ -86,7 +87,11 @@ class Channel:
         return unpack(self.read(body_size(self.read(HEADER.size))), decode)
 
     def read(self, size: int) -> bytearray:
-        self.fill(memoryview(data := bytearray(size)))
+        """Memory is taken as the bytes come, since a damaged length could be any."""
+        data = bytearray()
+        while len(data) < size:
+            self.fill(memoryview(piece := bytearray(min(size - len(data), _PIECE_BYTES))))
+            data += piece
         return data
 
     def fill(self, buffer: memoryview) -> None:

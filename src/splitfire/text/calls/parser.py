@@ -52,7 +52,10 @@ class _Trimmed:
 
 
 class AnswerParser:
-    """A call is given out only once it is whole, since some clients would complete a part of one and run it."""
+    """A call is given out only once it is whole, since some clients would complete a part of one and run it.
+
+    One that names no tool or is not JSON, which the grammar should have prevented, ends the answer as if cut short.
+    """
 
     def __init__(self, plan: AnswerPlan) -> None:
         markers = plan.dialect.markers
@@ -138,7 +141,8 @@ class AnswerParser:
         else:
             return
         while True:
-            call = yield from self._call(form)
+            if not (call := (yield from self._call(form))):
+                return
             self._parsed.calls.append(call)
             self.in_call = False
             while not self._rest:
@@ -150,16 +154,18 @@ class AnswerParser:
             if form.between is None or not (yield from self._accept(form.between + form.before_name)):
                 return
 
-    def _call(self, form: Form) -> Reading[ToolCall]:
+    def _call(self, form: Form) -> Reading[ToolCall | None]:
         before_index, indexed, name_end = form.after_name.rpartition("INDEX")
         name = yield from self._until(name_end)
         name = name.rpartition(before_index)[0] if indexed else name
+        if name not in self._plan.names:
+            return None
         if form.syntax is JSON:
             arguments = yield from self._json()
             yield from self._until(form.after_arguments)
         else:
             arguments = yield from self._fields(form, name)
-        return ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, arguments)
+        return ToolCall(f"call_{uuid.uuid4().hex[:24]}", name, arguments) if _is_object(arguments) else None
 
     def _fields(self, form: Form, name: str) -> Reading[str]:
         syntax, arguments = form.syntax, self._plan.arguments[name, form.syntax]
@@ -228,3 +234,10 @@ class AnswerParser:
             self._parsed.reasoning += text
         else:
             self._parsed.content += text
+
+
+def _is_object(text: str) -> bool:
+    try:  # `int` refuses NaN and Infinity, and `str` spares a number that has too many digits for it
+        return not _MARKED.search(text) and isinstance(json.loads(text, parse_constant=int, parse_int=str), dict)
+    except (ValueError, RecursionError):
+        return False
