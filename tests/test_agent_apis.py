@@ -2,10 +2,12 @@
 
 import json
 import re
+from functools import partial
 
 import anthropic
 import openai
 import pytest
+from msgspec.structs import replace
 
 from splitfire.gateway import routes
 
@@ -135,6 +137,37 @@ def test_a_call_cut_short_never_reaches_the_client(server, api, stream):
     for before, calls in (("Oslo", []), ("\n</tool_call>", []), ("get_time", CALLS[:1])):
         limit = len(server.text_model.tokenizer.encode(ANSWER.partition(before)[0], add_bos=False))
         assert api(server, USER, stream, limit)[1:4] == ("One moment 🙂", calls, ENDINGS[api][2])
+
+
+def test_each_streamed_call_opens_with_its_index_id_type_and_whole_name(server, monkeypatch):
+    server.script, expected = ANSWER, [(n, "function", name, arguments) for n, (name, arguments) in enumerate(CALLS)]
+    for tamper in (list, in_one_step):
+        monkeypatch.setattr(server, "tamper", tamper)
+        tools = [TOOLS[name] for name, _ in CALLS]
+        chunks = server.client.chat.completions.create(model="MODEL", messages=USER, tools=tools, stream=True)
+        calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+        assert [(c.index, c.type, c.function.name, json.loads(c.function.arguments)) for c in calls] == expected
+        assert len({call.id for call in calls} - {None}) == 2
+
+
+def in_one_step(events):
+    """As if all but the first token were drafts that held."""
+    tokens = [token for event in events for token in event.tokens]
+    return [replace(events[0], tokens=tokens, drafts=len(tokens) - 1, finish=events[-1].finish)]
+
+
+def test_a_stop_string_within_accepted_drafts_cuts_text_and_usage_there(server, monkeypatch):
+    monkeypatch.setattr(server, "tamper", in_one_step)
+    server.script, used = "One two; three four", len(server.text_model.tokenizer.encode("One two;", add_bos=False))
+    reply = server.client.chat.completions.create(model="MODEL", messages=USER, stop=";")
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("One two", used)
+
+
+def test_only_a_markers_token_ends_reasoning_and_it_does_so_while_text_is_held(server):
+    encode = partial(server.text_model.tokenizer.encode, add_bos=False)
+    spelt = [token for character in "</think>" for token in encode(character)]
+    server.script = [*encode("<think>\nA"), *spelt, *encode(f"🙂</think>\n\nOk{NOW}")]
+    assert chat(server, USER, False, stop=["Ok!"])[:3] == ("A</think>🙂", "Ok", CALLS[1:])
 
 
 def test_the_worker_is_told_when_a_turn_ends_in_a_call_and_only_then(server):

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import socket
 import threading
 
 import pytest
@@ -51,6 +52,40 @@ def test_only_the_pages_that_the_decoder_lacks_are_sent(connect, answer):
     assert (reply.tokens, reply.cached_tokens) == (answer, 64)
     assert [one.scheduler.load().received_pages for one in (decoder, prefiller)] == [3, 2]
     assert [one.scheduler.load().prefilled_tokens for one in (decoder, prefiller)] == [70 + 1, 149 - 64]
+
+
+def test_a_prefix_that_both_sides_hold_counts_once(connect, answer):
+    decoder, prefiller = connect(), connect()
+    for engine, length in ((decoder, 70), (prefiller, 100)):
+        run(engine, [replace(REQUEST, prompt=REQUEST.prompt[:length], max_tokens=1)])
+    reply = hand_over(decoder, prefiller)
+    assert (reply.tokens, reply.cached_tokens, reply.hits) == (answer, 96, {"device": 64, "peer": 96})
+
+
+def test_a_peer_that_restarts_at_the_same_address_is_attached_anew(connect, answer, monkeypatch):
+    decoder, first, second = connect("mapped"), connect("mapped"), connect("mapped")
+    address, dial = first.peer, socket.create_connection
+    for prefiller in (first, second):
+        monkeypatch.setattr(socket, "create_connection", lambda _, s, to=prefiller.peer: dial((to.host, to.port), s))
+        peer = replace(address, instance=prefiller.peer.instance)
+        request = replace(REQUEST, salt=peer.instance, sources=Sources(prefiller=peer))
+        assert run(decoder, [request], peers=[prefiller])["a"].tokens == answer
+        first.runner.memory.pages.fill_(255)
+    assert decoder.scheduler.load().received_pages == 10
+
+
+def test_a_finished_transfer_does_not_wait_for_a_blocked_queue(connect, answer):
+    decoder, prefiller = connect(kv_tokens=256), connect()
+    blocked, waits = Request("blocked", prompt_of(200, 9), 1), []
+
+    def after_turn(turn, answers):
+        if answers["a"].tokens and not answers["a"].finish:
+            waits.append(decoder.scheduler.load().waiting)
+
+    requests = [replace(REQUEST, sources=Sources(prefiller=prefiller.peer)), blocked]
+    answers = run(decoder, requests, after_turn, [prefiller])
+    assert (answers["a"].tokens, answers["blocked"].finish, set(waits)) == (answer, "length", {1})
+    assert decoder.scheduler.load().received_pages == 5
 
 
 def test_a_stream_that_is_cut_anywhere_is_computed_from_there(connect, answer):

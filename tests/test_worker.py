@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+import time
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from splitfire.engine.link import GatewayLink
 from splitfire.gateway import link as link_module
 from splitfire.gateway.fleet import Fleet, Limits
 from splitfire.gateway.flight import Flight, Party
+from splitfire.protocol.messages import Abort, Submit
 from splitfire.protocol.request import Request
 from splitfire.protocol.wire import Channel
 
@@ -51,3 +53,22 @@ def test_health_survives_a_long_step_but_not_a_stuck_loop(tiny, monkeypatch):
     serving.join(60)
     assert engine.scheduler.idle and not serving.is_alive()
     theirs.close()
+
+
+def test_a_grammar_that_never_compiles_is_refused_and_holds_up_no_one(tiny, monkeypatch):
+    engine, stuck = make_engine(tiny, make_kernels("torch", torch.float32)), threading.Event()
+    engine.grammars.compile = lambda request: stuck.wait(60)
+    worker = worker_module.Worker(engine, make_ready(), SimpleNamespace(complete=lambda one: one), SimpleQueue())
+    endings, requests = [], [Request("slow", [5], 4, grammar="start: /a/"), Request("plain", [5], 4)]
+
+    def send(report):
+        for event in filter(lambda event: event.finish, report.events):
+            endings.append((event.id, event.finish, event.error))
+            monkeypatch.setattr(worker_module, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 99))
+            worker.deliver(None if event.id == "slow" else Abort("wake up"))
+
+    for request in requests:
+        worker.deliver(Submit(request))
+    worker.serve(SimpleNamespace(send=send))
+    stuck.set()
+    assert endings == [("plain", "length", None), ("slow", "refused", "the output format took too long to compile")]
