@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 _BACKLOG_LINES = 10_000
-_LAST_WORDS_S = 2.0
+_LAST_WORDS_S = 1.0
 
 
 def log_can_fill() -> bool:

@@ -1,6 +1,8 @@
 """Prometheus metrics, under vLLM's names so that existing dashboards need only a new prefix."""
 
+import asyncio
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
@@ -20,6 +22,14 @@ _USAGE = {
     "cached_input_tokens": "Prompt tokens that came from a cache.",
     "output_tokens": "Tokens generated.",
 }
+
+
+@dataclass
+class _Collected(Collector):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
 
 
 class Metrics(Collector):
@@ -107,8 +117,9 @@ class Metrics(Collector):
             yield counter(f"usage_{field}_total", about, ["key"], rows)
         yield from census(self._model_name, self._fleet)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    async def render(self) -> bytes:
+        """Writing a hundred workers' series takes as long as a few steps, so that part is done beside the streams."""
+        return await asyncio.to_thread(generate_latest, _Collected(list(self._registry.collect())))
 
     def _times(self, name: str, about: str, times: Times) -> Metric:
         histogram = HistogramMetricFamily(f"{PREFIX}{name}_seconds", about, labels=["model_name"])

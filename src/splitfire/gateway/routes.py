@@ -116,7 +116,7 @@ class _Routes:
             message = "The metrics cover every key, so they need the one named operator, which --api-key sets."
             raise RequestError(message, code="permission_denied", status=403)
         content_type = "text/plain; version=0.0.4; charset=utf-8"
-        return web.Response(body=self._gateway.metrics.render(), headers={"Content-Type": content_type})
+        return web.Response(body=await self._gateway.metrics.render(), headers={"Content-Type": content_type})
 
     async def _generate(self, request: web.Request, api: type[Exchange]) -> web.StreamResponse:
         body = await request.read()

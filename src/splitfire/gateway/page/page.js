@@ -171,7 +171,8 @@ function workerRow(worker) {
   );
   const tiers = worker.tiers.map((tier) => {
     if (worker.tiers_down.includes(tier)) return make("span", "bad", `${tier} down`);
-    return make("span", "", tier === "host" ? `host ${percent(worker.host_pages_cached, worker.host_pages)}` : tier);
+    const full = tier === "host" && worker.host_pages ? ` ${percent(worker.host_pages_cached, worker.host_pages)}` : "";
+    return make("span", "", tier + full);
   });
   return make(
     "tr",
