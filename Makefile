@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --no-compile torch==2.13.0
 CLIENTS := opencode-ai@1.19.5 @openai/codex@0.177.3 @mariozechner/pi-coding-agent@0.73.1
 
-.PHONY: serve test lint clients
+.PHONY: serve test lint soak clients
 
 serve: .venv/.serve
 	$(BIN)/splitfire serve $(MODEL) $(FLAGS)
@@ -20,6 +20,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: .venv/.dev
+	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m soak $(FLAGS)
 
 # The clients get loopback and no other network, and whatever they start ends with the run.
 clients: .venv/.dev .clients/.installed
