@@ -1,11 +1,10 @@
 """What the router knows of one worker: the pages that it caches, and the work that it has been given."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Container, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
-
-from cachetools import FIFOCache
+from itertools import islice
 
 from splitfire.protocol.messages import Changes
 
@@ -22,7 +21,7 @@ class Claim:
 
 def new_index() -> MutableMapping[int, None]:
     """For a tier below the device. A store does not say what it evicts, so the oldest keys are assumed gone."""
-    return FIFOCache(_MOST_KEYS)
+    return OrderedDict()  # `Ledger.update` bounds it: a cache class would cost several calls for every page
 
 
 class Ledger:
@@ -40,6 +39,9 @@ class Ledger:
         for key in changes.evicted:
             index.pop(key, None)
         index.update(dict.fromkeys(changes.stored))
+        if index is not self._cached:
+            for key in list(islice(index, max(0, len(index) - _MOST_KEYS))):
+                del index[key]
 
     def holds(self, keys: Sequence[int]) -> int:
         """How many pages of a prompt its device has. Prefixes lose their ends first, so a search by halves will do."""
