@@ -152,6 +152,13 @@ def test_a_trace_gives_equal_tokens_for_equal_ids_and_does_not_wait_for_answers(
     prompts = {body["max_tokens"]: body["prompt"] for body in mock.bodies[1:]}
     assert {count: len(prompt) for count, prompt in prompts.items()} == {2: 600, 3: 1030, 4: 520}
     assert prompts[2] == prompts[3][:600] and prompts[4][:512] == prompts[2][:512] and prompts[4] != prompts[2][:520]
+    assert len(set(mock.sessions[1:]) - {None}) == 3
+    assert [one.conversation for one in replay([*read_trace(path), Record(9, 1600, 1, [0, 1, 4, 5])], 1)] == [
+        0,
+        1,
+        2,
+        1,
+    ]
     bench(f"trace.jsonl --url {mock.url} --requests 1")
     assert [body["max_tokens"] for body in mock.bodies[5:]] == [2]
 

@@ -10,7 +10,7 @@ from splitfire.bench.simulate.worker import Worker
 from splitfire.kv.tier import PEER, Reading
 from splitfire.kv.worth import Worth
 from splitfire.protocol.request import Request, Sources
-from splitfire.scheduler.transfers import Fetch, Offer, Save, Transfer
+from splitfire.scheduler.transfers import Cancel, Fetch, Offer, Transfer
 
 
 class _Loan:
@@ -23,15 +23,14 @@ class _Loan:
     def wait(self, resume: Action) -> None:
         self._waiting = resume
 
-    def deliver(self, offer: Offer) -> None:
-        self.offers.append(offer)
+    def wake(self) -> None:
         if resume := self._waiting:
             self._waiting = None
             resume()
 
 
 class Copies:
-    """Nothing fails, and no request is aborted. One that is pre-empted lets its fetch run to the end."""
+    """Each worker has a link to its host cache in either direction, and one from the network. Nothing fails."""
 
     def __init__(self, clock: Clock, profile: Profile, store: Store | None) -> None:
         self._clock, self._profile, self._store = clock, profile, store
@@ -39,6 +38,7 @@ class Copies:
         self._links: dict[tuple[Worker, str], Link] = {}
         self._worth: dict[tuple[Worker, str], Worth] = {}
         self._loans: dict[tuple[Worker, str], _Loan] = {}  # by the lender, and the request
+        self._readings: dict[Fetch, Reading] = {}
 
     def join(self, worker: Worker) -> None:
         times, size = self._profile.times, self._profile.page_size
@@ -54,23 +54,32 @@ class Copies:
         if isinstance(transfer, Fetch):
             self._clock.start(self._fetch(worker, transfer))
         elif isinstance(transfer, Offer):
-            self._loans[worker, transfer.name].deliver(transfer)
-        elif isinstance(transfer, Save) and transfer.slots:
+            (loan := self._loans[worker, transfer.name]).offers.append(transfer)
+            loan.wake()
+        elif isinstance(transfer, Cancel):
+            if reading := self._readings.get(transfer.fetch):
+                reading.cancel()
+        elif transfer.slots:
             spilled = partial(worker.scheduler.cache.spilled, transfer, whole=True)
             self._links[worker, "down"].copy(len(transfer.pages))(partial(worker.post, spilled))
-        elif isinstance(transfer, Save) and self._store:
-            self._store.save(transfer.keys)
+        elif self._store:
+            self._store.save(transfer.keys, worker.ledger)
 
     def _fetch(self, worker: Worker, fetch: Fetch) -> Process:
         scheduler = worker.scheduler
         reading = Reading(fetch, scheduler.capacity, lambda now: worker.post(partial(scheduler.fetched, fetch, now)))
+        self._readings[fetch] = reading
         for tier, read in ("host", self._from_host), (PEER, self._from_holder), ("store", self._from_store):
             token_s, worth = scheduler.pace.token_s, self._worth.setdefault((worker, tier), Worth())
-            if reading.pages and worth.pays(len(reading.keys), token_s and token_s * self._profile.page_size):
+            if reading.cancelled.is_set() or not reading.pages:
+                break
+            if worth.pays(len(reading.keys), token_s and token_s * self._profile.page_size):
                 before, started_s = reading.first, self._clock.now_s
                 yield from read(worker, reading)
                 worth.observe(reading.first - before, self._clock.now_s - started_s)
-        yield from self._from_prefiller(worker, reading)
+        else:
+            yield from self._from_prefiller(worker, reading)
+        del self._readings[fetch]
         reading.end()
 
     def _from_host(self, worker: Worker, reading: Reading) -> Process:
@@ -79,7 +88,7 @@ class Copies:
             reading.found("host", count)
 
     def _from_store(self, worker: Worker, reading: Reading) -> Process:
-        if self._store and (count := self._store.count(reading.keys)):
+        if self._store and (count := self._store.count(reading.keys, worker.ledger)):
             yield self._links[worker, "in"].copy(count)
             reading.found("store", count)
 
@@ -103,19 +112,31 @@ class Copies:
     def _borrow(
         self, worker: Worker, lender: Worker, name: str, question: Action, reading: Reading, *, computed: bool
     ) -> Process:
-        self._loans[lender, name] = loan = _Loan()
-        lender.post(question)
-        while True:
-            if not loan.offers:
-                yield loan.wait
-            offer = loan.offers.popleft()
-            if count := len(offer.pages):
-                yield self._links[worker, "in"].copy(count)
-                if computed:
-                    reading.arrived(PEER, count, offer.cached_tokens)
-                else:
-                    reading.found(PEER, count)
-            lender.post(partial(lender.scheduler.cache.settle, offer))
-            if offer.last:
-                del self._loans[lender, name]
-                return
+        loan, cache, last = _Loan(), lender.scheduler.cache, False
+
+        def begin() -> None:
+            self._loans[lender, name] = loan
+            question()
+
+        def end() -> None:
+            del self._loans[lender, name]
+            lender.scheduler.abort(name)
+            for offer in loan.offers:
+                cache.settle(offer)
+
+        lender.post(begin)
+        with reading.interrupted_by(lambda: self._clock.at(self._clock.now_s, loan.wake)):
+            while not last and not reading.cancelled.is_set():
+                if not loan.offers:
+                    yield loan.wait
+                    continue
+                offer = loan.offers.popleft()
+                if count := len(offer.pages):
+                    yield self._links[worker, "in"].copy(count)
+                    if computed:
+                        reading.arrived(PEER, count, offer.cached_tokens)
+                    else:
+                        reading.found(PEER, count)
+                lender.post(partial(cache.settle, offer))
+                last = offer.last
+        lender.post(end)

@@ -35,7 +35,7 @@ class Replay:
         self._setup, self._profile, self._clock = setup, profile, Clock()
         self._context = setup.context(profile)
         self._shared = new_index()
-        store = Store(setup.shared_tokens // profile.page_size, self._shared) if setup.shared_tokens else None
+        store = Store(setup.shared_tokens // profile.page_size) if setup.shared_tokens else None
         self._copies = Copies(self._clock, profile, store)
         self.workers = [self._start_worker(number) for number in range(setup.workers)]
         self._rotas = [
