@@ -16,10 +16,11 @@ from traffic import MODEL, fresh
 
 from splitfire.checkpoint.hub import locate
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.build import build_engine, default_tuning, warm_up
-from splitfire.engine.host import free_bytes, settle
+from splitfire.engine.build import build_engine
+from splitfire.engine.host import settle
 from splitfire.engine.loop import Engine
-from splitfire.engine.memory import plan_memory
+from splitfire.engine.tuning import default_tuning
+from splitfire.engine.warmup import warm_up
 from splitfire.gateway.service import start_message
 from splitfire.models.decoder import Decoder
 from splitfire.protocol.messages import WorkerOptions
@@ -38,24 +39,17 @@ SWITCH_ROWS = {"cpu": (1, 4, 8, 12, 16, 24, 96), "cuda": (1, 16, 32, 64, 96, 128
 
 
 def load(folder: Path) -> tuple[list[Engine], list[Decoder]]:
-    start, engines, models = start_message(TextModel(folder), WorkerOptions(speculate=False)), [], []
-    kernels, _ = settle(start, Place("auto"))
-    blueprint = Blueprint.read(start, kernels)
+    text, engines, models = TextModel(folder), [], []
+    kernels, _ = settle(start := start_message(text, WorkerOptions(speculate=False)), Place("auto"))
+    blueprint, workloads = Blueprint.read(start, kernels), WORKLOADS[kernels.device.type].values()
+    kv_bytes = blueprint.whole.kv_spec.bytes_for(max(n * (prompt + answer + 64) for n, prompt, answer in workloads))
+    step_tokens = default_tuning(blueprint.whole, start.options).step_tokens  # or smaller weights would get more
+    start = start_message(text, WorkerOptions(kv_bytes=kv_bytes, speculate=False, step_tokens=step_tokens))
     for model in (blueprint.whole, replace(blueprint, lossless=True).whole):
-        tokens = max(
-            count * (prompt + answer + 64) for count, prompt, answer in WORKLOADS[kernels.device.type].values()
-        )
-        options, tuning = (
-            WorkerOptions(kv_bytes=model.kv_spec.bytes_for(tokens)),
-            default_tuning(blueprint.whole, start.options),
-        )
-        capacity, started_s = (
-            plan_memory([model], tuning, options, [free_bytes(kernels.device)]).capacity,
-            time.perf_counter(),
-        )
-        engines.append(build_engine(model, start, capacity, tuning.depth))
+        started_s = time.perf_counter()
+        engines.append(build_engine(model, start))
         print(f"{model.weight_bytes / 2**20:,.1f} MiB, loaded in {time.perf_counter() - started_s:.2f} s")
-        warm_up(engines[-1].runner, capacity, model)
+        warm_up(engines[-1].runner, engines[-1].scheduler.capacity, model)
         models.append(model)
     return engines, models
 

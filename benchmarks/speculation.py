@@ -20,10 +20,9 @@ from splitfire.api.completions import CompletionsExchange
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import read_draft_config
 from splitfire.checkpoint.hub import locate, locate_draft
-from splitfire.engine.build import build_engine, default_tuning
-from splitfire.engine.host import free_bytes, usable_threads
+from splitfire.engine.build import build_engine
+from splitfire.engine.host import usable_threads
 from splitfire.engine.loop import Engine
-from splitfire.engine.memory import plan_memory
 from splitfire.gateway.misses import Turns
 from splitfire.gateway.prepare import prepare
 from splitfire.kernels.choose import choose_device, choose_dtype, choose_kernels
@@ -97,13 +96,10 @@ def start(text: TextModel, draft: str | None) -> list[Engine]:
     models = [plain := build_model(Builder(kernels), config), copy.copy(plain)]
     if draft:
         models[1].add_head(head := locate_draft(draft), read_draft_config(head, config))
-    options, engines = WorkerOptions(context=2048, kv_bytes=models[1].kv_spec.bytes_for(1 << 15)), []
-    for model in models:
-        tuning = default_tuning(model, WorkerOptions(speculate=model is not plain))
-        plan = plan_memory([model], tuning, options, [free_bytes(device)])
-        start = Start(str(text.folder), text.vocab_size, sorted(text.eos_ids), options)
-        engines.append(build_engine(model, start, plan.capacity, tuning.depth))
-    return engines
+    kv_bytes = models[1].kv_spec.bytes_for(1 << 15)
+    options = [WorkerOptions(context=2048, kv_bytes=kv_bytes, speculate=model is not plain) for model in models]
+    starts = [Start(str(text.folder), text.vocab_size, sorted(text.eos_ids), own) for own in options]
+    return list(map(build_engine, models, starts))
 
 
 def compare(name: str, engines: list[Engine], text: TextModel, rounds: int) -> None:

@@ -20,7 +20,8 @@ from splitfire.checkpoint import identity
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.files import INDEX
 from splitfire.checkpoint.hub import locate
-from splitfire.engine.memory import Tuning, plan_memory
+from splitfire.engine.memory import plan_memory
+from splitfire.engine.tuning import Tuning
 from splitfire.gateway.misses import Turns
 from splitfire.gateway.prepare import prepare
 from splitfire.kv.spec import KvPart, KvSpec

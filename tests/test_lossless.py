@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from splitfire import LLM, SplitfireError
 from splitfire.checkpoint.config import read_model_config
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.memory import Tuning
+from splitfire.engine.tuning import Tuning
 from splitfire.kernels.batch import Routing
 from splitfire.kernels.squeeze import squeeze
 from splitfire.protocol.layout import Layout

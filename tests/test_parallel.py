@@ -13,8 +13,8 @@ from splitfire import SplitfireError
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.hub import locate_copy
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.build import warm_up
 from splitfire.engine.placing import local_places
+from splitfire.engine.warmup import warm_up
 from splitfire.gateway.options import with_ranks
 from splitfire.kernels.reference import Kernels
 from splitfire.kv.spans import match, size_of

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from splitfire.engine.build import reach_every_kernel
 from splitfire.engine.readahead import read_ahead
+from splitfire.engine.warmup import reach_every_kernel
 from splitfire.protocol.messages import Start, WorkerOptions
 from splitfire.protocol.request import Request, Sampling
 from splitfire.scheduler.scheduler import Capacity, Scheduler

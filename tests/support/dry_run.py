@@ -26,9 +26,10 @@ from splitfire.checkpoint.draft import DraftConfig
 from splitfire.checkpoint.quantization import Quantization
 from splitfire.collector import calm_collector
 from splitfire.engine import runner as runner_module
-from splitfire.engine.build import warm_up
-from splitfire.engine.memory import Tuning, plan_memory
+from splitfire.engine.memory import plan_memory
 from splitfire.engine.sampler import Masks
+from splitfire.engine.tuning import Tuning
+from splitfire.engine.warmup import warm_up
 from splitfire.kernels.gpu.kernels import GpuKernels
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model, eagle

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from splitfire.checkpoint.config import read_model_config
 from splitfire.engine.assemble import assemble, order_to_settle
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.memory import Tuning
 from splitfire.engine.phases import Phases
+from splitfire.engine.tuning import Tuning
 from splitfire.kernels.cpu.kernels import CpuKernels
 from splitfire.kernels.cpu.library import usable_builds
 from splitfire.kernels.reference import Kernels

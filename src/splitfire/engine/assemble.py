@@ -5,14 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.build import engine_around, load_model, load_rank, reserve_step
+from splitfire.engine.build import engine_around
 from splitfire.engine.host import machine_id
 from splitfire.engine.lead import LeadRunner
+from splitfire.engine.loading import load_model, load_rank, reserve_step
 from splitfire.engine.loop import Engine
-from splitfire.engine.memory import Tuning, plan_memory
+from splitfire.engine.memory import plan_memory
 from splitfire.engine.orders import Allocate, Load, Settle
 from splitfire.engine.phases import Phases
 from splitfire.engine.runner import Runner
+from splitfire.engine.tuning import Tuning
 from splitfire.errors import SplitfireError
 from splitfire.kv.pages import WorkerPages
 from splitfire.parallel.crew import Crew

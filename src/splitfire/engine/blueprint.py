@@ -11,7 +11,8 @@ import torch
 
 from splitfire.checkpoint.config import ModelConfig, read_model_config
 from splitfire.checkpoint.draft import read_draft_config
-from splitfire.engine.memory import MemoryPlan, NoRoomError, Tuning, plan_memory
+from splitfire.engine.memory import MemoryPlan, NoRoomError, plan_memory
+from splitfire.engine.tuning import Tuning
 from splitfire.errors import SplitfireError
 from splitfire.kernels.reference import Kernels
 from splitfire.layers.builder import Builder

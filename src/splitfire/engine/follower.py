@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from splitfire.checkpoint.hub import locate_copy
 from splitfire.collector import calm_collector
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.build import load_rank, reserve_step, within_memory
 from splitfire.engine.host import machine_id, settle
 from splitfire.engine.identify import Digests
+from splitfire.engine.loading import load_rank, reserve_step, within_memory
 from splitfire.engine.memory import step_bytes
 from splitfire.engine.orders import Allocate, Begin, CatchUp, Compile, Load, Order, Pass, RunForward, Sample, Settle
 from splitfire.engine.runner import Begun, Runner

@@ -6,9 +6,9 @@ import torch
 
 from splitfire.checkpoint.config import ModelConfig
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.build import default_tuning
 from splitfire.engine.host import CUDA_CONTEXT_BYTES
 from splitfire.engine.memory import MemoryPlan
+from splitfire.engine.tuning import default_tuning
 from splitfire.errors import SplitfireError
 from splitfire.kernels.choose import choose_dtype
 from splitfire.kernels.gpu.shapes import GpuShapes

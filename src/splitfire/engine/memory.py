@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from splitfire.engine.sampler import BLOCK_ROWS
 from splitfire.engine.slots import SlotPages, Slots
+from splitfire.engine.tuning import Tuning
 from splitfire.errors import SplitfireError
 from splitfire.models.decoder import Decoder
 from splitfire.protocol.messages import WorkerOptions
@@ -18,20 +19,6 @@ _HOST_KV_BYTES = 4 << 30
 
 class NoRoomError(SplitfireError):
     """Smaller weights might help."""
-
-
-@dataclass(frozen=True)
-class Tuning:
-    slots: int
-    step_tokens: int
-    depth: int
-    drafts: int = 0  # for one request in a step
-    paced: bool = False
-
-    @property
-    def step_drafts(self) -> int:
-        """Each needs a row of logits, and a fuller step seldom gains from more."""
-        return max(self.slots, 4 * self.drafts) if self.drafts else 0
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,10 @@ class Pager:
         self.loans = Loans(engine.scheduler, self._post, self.dispatch)
         self._complaints: TTLCache[tuple[str, str], bool] = TTLCache(64, 60)
 
+    @property
+    def tiers_down(self) -> list[str]:
+        return [tier.name for tier in self._lasting if not tier.working]
+
     def add_host(self, tier: Keeper) -> None:
         self._host = tier
         self._add(tier)

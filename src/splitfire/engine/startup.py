@@ -7,12 +7,14 @@ from collections.abc import Callable
 from splitfire.collector import calm_collector
 from splitfire.engine.assemble import assemble, order_to_settle
 from splitfire.engine.blueprint import Blueprint
-from splitfire.engine.build import default_tuning, warm_up, within_memory
 from splitfire.engine.host import settle
 from splitfire.engine.identify import Digests
+from splitfire.engine.loading import within_memory
 from splitfire.engine.loop import Engine
 from splitfire.engine.phases import Phases
 from splitfire.engine.placing import place_worker
+from splitfire.engine.tuning import default_tuning
+from splitfire.engine.warmup import warm_up
 from splitfire.errors import SplitfireError
 from splitfire.parallel.crew import Crew
 from splitfire.protocol.messages import Identity, Ready, Start

@@ -98,8 +98,7 @@ class Worker:
 
     def _report(self, link: GatewayLink, events: list[Event], changes: dict[str, dict[bytes, bool]]) -> None:
         scheduler, identity = self.engine.scheduler, self._digests.complete(self.ready.identity)
-        down = [tier.name for tier in self.pager._lasting if not tier.working]
-        load = replace(scheduler.load(), saves=self.pager.saves, tiers_down=down)
+        load = replace(scheduler.load(), saves=self.pager.saves, tiers_down=self.pager.tiers_down)
         state = report = Report(load, draining=self.draining)
         if identity is not self.ready.identity:
             self.ready, scheduler.space = replace(self.ready, identity=identity), identity.space

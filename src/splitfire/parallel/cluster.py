@@ -112,7 +112,7 @@ def _connect(address: str) -> Any:
     try:
         ray = importlib.import_module("ray")
     except ImportError:
-        raise SplitfireError("--ray needs Ray: pip install 'splitfire[ray]'") from None
+        raise SplitfireError("--ray needs Ray: install splitfire with the extra ray") from None
     try:
         if address != "auto":  # Ray itself would keep trying for minutes
             host, port = parse_address(address, "--ray", 6379)

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.draft import default_taps
-from splitfire.engine.build import build_engine, default_tuning
+from splitfire.engine.build import build_engine
 from splitfire.engine.host import free_bytes, usable_threads
-from splitfire.engine.memory import plan_memory
 from splitfire.errors import SplitfireError
 from splitfire.kernels.choose import choose_device, choose_dtype, choose_kernels
 from splitfire.layers.builder import Builder
@@ -51,10 +50,8 @@ class Target:
         # The rest of the memory is for training.
         kv_bytes = max(min(_KV_TOKENS // spec.page_size * spec.page_bytes, free // 8), spec.bytes_for(context))
         options = WorkerOptions(context=context, kv_bytes=kv_bytes, speculate=False)
-        tuning = default_tuning(model, options)
-        start = Start(str(text.folder), text.vocab_size, sorted(text.eos_ids), options)
-        self._engine = build_engine(model, start, plan_memory([model], tuning, options, [free]).capacity, tuning.depth)
-        self._queue = 2 * tuning.slots
+        self._engine = build_engine(model, Start(str(text.folder), text.vocab_size, sorted(text.eos_ids), options))
+        self._queue = 2 * self._engine.scheduler.capacity.slots
         self._kept: dict[str, Tensor] = {}
         self._room = free_bytes(torch.device("cpu")) // 3
 

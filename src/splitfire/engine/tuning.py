@@ -1,0 +1,36 @@
+"""How large and how deeply queued a device's steps are."""
+
+from dataclasses import dataclass
+
+from splitfire.models.decoder import Decoder
+from splitfire.protocol.messages import WorkerOptions
+
+_MOST_DRAFTS = 15
+_CPU_STEP_WORK = 2e11  # weight bytes times tokens: a few seconds, however large the model
+
+
+@dataclass(frozen=True)
+class Tuning:
+    slots: int
+    step_tokens: int
+    depth: int
+    drafts: int = 0  # for one request in a step
+    paced: bool = False
+
+    @property
+    def step_drafts(self) -> int:
+        """Each needs a row of logits, and a fuller step seldom gains from more."""
+        return max(self.slots, 4 * self.drafts) if self.drafts else 0
+
+
+def default_tuning(whole: Decoder, options: WorkerOptions) -> Tuning:
+    # A longer row would be a long tile, which few graphs hold.
+    drafts = min(_MOST_DRAFTS, max(1, whole.tile_tokens[1] - 1)) if options.speculate else 0
+    paced = not options.step_tokens  # an operator who names a size gets that
+    if whole.kernels.device.type == "cuda":
+        return Tuning(slots=256, step_tokens=options.step_tokens or 8192, depth=2, drafts=drafts, paced=paced)
+    # The host's cores are the device, so there is nothing to overlap with.
+    tokens = int(_CPU_STEP_WORK / sum(weight.nbytes for weight in whole.weights))
+    return Tuning(
+        slots=64, step_tokens=options.step_tokens or min(max(tokens, 96), 576), depth=1, drafts=drafts, paced=paced
+    )
