@@ -33,10 +33,8 @@ def plan(
     weights: flags.Weights = "auto",
 ) -> None:
     """Compare the ways to divide a model among GPUs. It needs only the config: no weights, and no GPU."""
-    (count, size), options = (
-        _read_gpus(gpus),
-        worker_options("cuda", dtype, context, None, "auto", draft, step_tokens, weights=weights),
-    )
+    count, size = _read_gpus(gpus)
+    options = worker_options("cuda", dtype, context, None, "auto", draft, step_tokens, weights=weights)
 
     from splitfire.checkpoint.config import model_config
     from splitfire.checkpoint.files import read_json
@@ -48,11 +46,8 @@ def plan(
     best = recommend(compared, _MACHINE_GPUS)
     if as_json:
         summary = _describe(best) if best else {"fits": False, "kv_bytes": 0, "kv_tokens": 0}
-        print(
-            json.dumps(
-                summary | {"gpus": count, "gpu_bytes": size, "layouts": list(map(_describe, compared))}, indent=2
-            )
-        )
+        summary |= {"gpus": count, "gpu_bytes": size, "layouts": list(map(_describe, compared))}
+        print(json.dumps(summary, indent=2))
     else:
         _print_table(compared, best, f"{model} on {count} x {format_size(size)}, computed; sizes are for all GPUs")
     if not best:

@@ -140,9 +140,8 @@ class Kernels:
         if routing.top_groups < routing.groups:
             grouped = merits.unflatten(1, (routing.groups, -1))
             ranked = grouped.topk(2, dim=2).values.sum(dim=2).topk(routing.groups - routing.top_groups, largest=False)
-            merits = grouped.scatter(1, ranked.indices[..., None].expand(-1, -1, grouped.shape[2]), -math.inf).flatten(
-                1
-            )
+            worst = ranked.indices[..., None].expand(-1, -1, grouped.shape[2])
+            merits = grouped.scatter(1, worst, -math.inf).flatten(1)
         chosen = merits.topk(routing.top_k, dim=1).indices
         weights = scores.gather(1, chosen)
         if routing.normalise:

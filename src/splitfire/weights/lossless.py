@@ -41,11 +41,9 @@ class Lossless:
             self._dense.load(read)
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return (
-            self._dense.multiply(x, bias)
-            if self._dense
-            else self._kernels.squeezed_linear(x, self._squeezed, bias=bias)
-        )
+        if self._dense:
+            return self._dense.multiply(x, bias)
+        return self._kernels.squeezed_linear(x, self._squeezed, bias=bias)
 
     def multiply_routed(self, x: Tensor, routes: Routes) -> Tensor:
         if self._dense:

@@ -63,10 +63,8 @@ class Ring:
             values = torch.empty(tuple(map(len, ranges)), dtype=place.dtype, device=self._device)
             # The memory may have just been freed, with work on it still queued.
             freed = torch.cuda.current_stream(self._device).record_event() if values.is_cuda else None
-            offset, chunks = (
-                place.offset + first * place.dtype.itemsize,
-                values.view(-1).view(torch.uint8).split(_BUFFER_BYTES),
-            )
+            offset = place.offset + first * place.dtype.itemsize
+            chunks = values.view(-1).view(torch.uint8).split(_BUFFER_BYTES)
             copies = [
                 self._threads.submit(self._copy, piece, place.descriptor, offset + n * _BUFFER_BYTES, chunk, freed)
                 for n, chunk in enumerate(chunks)

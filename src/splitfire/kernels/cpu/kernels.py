@@ -112,11 +112,9 @@ class CpuKernels(Kernels):
     def squeezed_linear(
         self, x: Tensor, matrix: Squeezed, routes: Routes | None = None, bias: Tensor | None = None
     ) -> Tensor:
-        return (
-            self.routed_linear(x, matrix, matrix.outputs, routes)
-            if routes
-            else self.linear(x, matrix, matrix.outputs, bias)
-        )
+        if routes:
+            return self.routed_linear(x, matrix, matrix.outputs, routes)
+        return self.linear(x, matrix, matrix.outputs, bias)
 
     def _gathered_linear(
         self, x: Tensor, weights: tuple[Argument, ...], outputs: int, routes: Routes | None, bias: Tensor | None
