@@ -366,8 +366,8 @@ async function tryPrompt() {
       if (reasoning || text || choice?.finish_reason) first ??= elapsed();
       if (usage) {
         const cached = usage.prompt_tokens_details.cached_tokens;
-        $("#timing").textContent =
-          `first token ${first} · ${usage.completion_tokens} tokens in ${elapsed()} · ${cached} of ${usage.prompt_tokens} cached`;
+        const made = `${usage.completion_tokens} tokens in ${elapsed()}`;
+        $("#timing").textContent = `first token ${first} · ${made} · ${cached} of ${usage.prompt_tokens} cached`;
       }
     }
   } catch (error) {
