@@ -171,6 +171,8 @@ def test_only_a_markers_token_ends_reasoning_and_it_does_so_while_text_is_held(s
 
 
 def test_the_worker_is_told_when_a_turn_ends_in_a_call_and_only_then(server):
+    server.script = "Fine."
+    chat(server, USER, stream=False)  # what the worker is told of earlier turns arrives before this
     before = server.awaited
     for server.script in (ANSWER, "Fine.", "Fine."):
         chat(server, USER, stream=False)
