@@ -43,11 +43,8 @@ class Copies:
     def join(self, worker: Worker) -> None:
         times, size = self._profile.times, self._profile.page_size
         self._workers[worker.ready.id] = worker
-        for name, token_s in {
-            "up": times.host_token_s,
-            "down": times.host_token_s,
-            "in": times.network_token_s,
-        }.items():
+        for name in ("up", "down", "in"):
+            token_s = times.network_token_s if name == "in" else times.host_token_s
             self._links[worker, name] = Link(self._clock, token_s * size)
 
     def move(self, worker: Worker, transfer: Transfer) -> None:

@@ -38,9 +38,8 @@ class Replay:
         store = Store(setup.shared_tokens // profile.page_size) if setup.shared_tokens else None
         self._copies = Copies(self._clock, profile, store)
         self.workers = [self._start_worker(number) for number in range(setup.workers)]
-        self._rotas = [
-            itertools.cycle(own) for own in (self.workers[: setup.prefill], self.workers[setup.prefill :]) if own
-        ]
+        roles = self.workers[: setup.prefill], self.workers[setup.prefill :]
+        self._rotas = [itertools.cycle(workers) for workers in roles if workers]
         self._homes = Homes()
         self._pinned: dict[int, list[Worker]] = {}  # by conversation
         self._flights: dict[str, _Flight] = {}
@@ -51,8 +50,7 @@ class Replay:
         for number, arrival in enumerate(workload):
             self._clock.at(arrival.at_s + self._profile.times.request_s, partial(self._place, str(number), arrival))
         self._clock.run()
-        busiest = max(worker.busy_s for worker in self.workers) / (self._outcome.wall_s or 1)
-        return Result(self._setup, summarize(self._outcome), busiest)
+        return Result(self._setup, summarize(self._outcome))
 
     def _start_worker(self, number: int) -> Worker:
         setup, profile, name = self._setup, self._profile, str(number)
@@ -87,15 +85,14 @@ class Replay:
         return self._pinned[arrival.lineage.conversation]
 
     def _place(self, name: str, arrival: Arrival) -> None:
-        if (longest := arrival.longest) > self._context:
+        if arrival.longest > self._context:
             self._outcome.failures.append(f"longer than the context of {self._context:,} tokens")
             return
         prompt, size, fleet = arrival.prompt(), self._profile.page_size, self._candidates(arrival)
         keys = Chain().extended(prompt, "", _IDENTITY.space, size).short_keys if len(fleet) > 1 else []
         turn = Session(str(arrival.lineage.conversation)), "", prompt, keys, size
-        placement = route(
-            Demand(len(prompt), longest, keys[: (len(prompt) - 1) // size], self._homes.take(*turn)), fleet
-        )
+        demand = Demand(len(prompt), arrival.longest, keys[: (len(prompt) - 1) // size], self._homes.take(*turn))
+        placement = route(demand, fleet)
         assert placement
         self._homes.put(*turn, placement.worker.ready.id)
         reserve(name, placement, fleet)

@@ -50,7 +50,6 @@ def _cells(result: Result, study: Study, goal: Goal | None) -> dict[str, str]:
     for latency in (Latency(name, rank) for name in LATENCIES for rank in Spread.__struct_fields__):
         if latency in shown:
             cells[f"{latency.name.capitalize()}\n{latency.rank}, ms"] = format_number(latency.of(figures))
-    cells["Busiest\nworker"] = f"{result.busiest:.0%}"
     if any(one.figures.answered < figures.answered + figures.failed + figures.unfinished for one in study.simulated):
         cells["Not\nanswered"] = f"{figures.failed + figures.unfinished:,}"
     return cells | ({"Goal": "met" if goal.met(figures, ideal) else "missed"} if goal else {})

@@ -43,7 +43,6 @@ class Setup(Struct, frozen=True):
 class Result(Struct):
     fleet: Setup
     figures: Figures
-    busiest: float  # the share of the time that the busiest worker was running steps
 
 
 def format_tokens(tokens: int) -> str:

@@ -35,7 +35,6 @@ class Worker:
     ) -> None:
         """`listener` gets each event with the times of its tokens, and `move` each transfer."""
         self.ready, self.ledger = ready, ledger
-        self.busy_s = 0.0
         sizes = ready.pages, ready.page_size, profile.slots, ready.step_tokens, ready.context
         capacity = Capacity(*sizes, drafts=MOST_STEPS - 1, step_drafts=ready.step_tokens, paced=True)
         self._foresight = Foresight()
@@ -73,7 +72,6 @@ class Worker:
     def _commit(self, step: Step) -> None:
         if step is not self._step:  # it was cut short
             return
-        self.busy_s += sum(self._seconds)
         tokens = [ANSWER_TOKEN] * len(self._seconds)
         events = self.scheduler.commit(step, [Outcome(tokens if row.samples else []) for row in step.rows])
         for seconds in self._seconds[-_PACED_STEPS:]:
