@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --no-compile torch==2.13.0
 CLIENTS := opencode-ai@1.19.5 @openai/codex@0.177.3 @mariozechner/pi-coding-agent@0.73.1
 
-.PHONY: serve test lint soak clients
+.PHONY: serve test lint fuzz soak clients
 
 serve: .venv/.serve
 	$(BIN)/splitfire serve $(MODEL) $(FLAGS)
@@ -20,6 +20,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+FUZZ_SECONDS ?= 30
+FUZZ_SEED ?= $(shell date +%s)
+fuzz: .venv/.dev
+	FUZZ_SECONDS=$(FUZZ_SECONDS) FUZZ_SEED=$(FUZZ_SEED) $(BIN)/python -m pytest -s tests/test_fuzz*.py $(FLAGS)
 
 soak: .venv/.dev
 	OMP_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m soak $(FLAGS)

@@ -294,6 +294,7 @@ class TestDisk:
         assert "No space left" in caplog.text and [
             path.name for path in Path(tier.folder).rglob("*") if path.is_file()
         ] == ["usage"]
+        assert tier.writer.pager.load().tier_failures.keys() == {"disk"}
         assert tier.get() == (answer, 0)
 
     def test_a_full_disk_makes_room_for_new_entries(self, tier, answer, monkeypatch):

@@ -3,13 +3,14 @@
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
 from cachetools import TTLCache
+from msgspec.structs import replace
 
 from splitfire.engine.loans import Loans
 from splitfire.engine.loop import Engine
@@ -18,6 +19,7 @@ from splitfire.kv.lasting import LastingTier
 from splitfire.kv.memory import Fence, wait_for
 from splitfire.kv.tier import PEER, Keeper, Reading, StillWritingError, Tier
 from splitfire.kv.worth import Worth
+from splitfire.protocol.messages import Load
 from splitfire.scheduler.transfers import Cancel, Fetch, Progress, Save
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ class Pager:
     def __init__(self, engine: Engine, wake: Callable[[], None]) -> None:
         self.engine = engine
         self.saves = 0  # under way to the lasting tiers
+        self._failures: Counter[str] = Counter()  # by tier
         self._tiers: list[Tier] = []  # in the order in which they are tried
         self._worth: defaultdict[Tier, Worth] = defaultdict(Worth)
         self._host: Keeper | None = None
@@ -43,11 +46,12 @@ class Pager:
         self._mail: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._readings: dict[Fetch, Reading] = {}
         self.loans = Loans(engine.scheduler, self._post, self.dispatch)
-        self._complaints: TTLCache[tuple[str, str], bool] = TTLCache(64, 60)
+        self._complaints: TTLCache[str, bool] = TTLCache(64, 60)
 
-    @property
-    def tiers_down(self) -> list[str]:
-        return [tier.name for tier in self._lasting if not tier.working]
+    def load(self) -> Load:
+        """The scheduler's, with the state of the tiers."""
+        down = [tier.name for tier in self._lasting if not tier.working]
+        return replace(self._scheduler.load(), saves=self.saves, tiers_down=down, tier_failures=dict(self._failures))
 
     def add_host(self, tier: Keeper) -> None:
         self._host = tier
@@ -117,7 +121,7 @@ class Pager:
                     self._read_if_it_pays(tier, reading)
                 except Exception as error:
                     if not reading.cancelled.is_set():
-                        self._post(self._complain, f"Reading KV failed ({tier.name}: %s), so it is computed", error)
+                        self._post(self._fail, tier, "Reading KV failed (%s: %s), so it is computed", error)
                     if isinstance(error, StillWritingError):
                         self._post(self._withhold, reading.fetch, error)
                         break
@@ -154,17 +158,18 @@ class Pager:
 
     def _saved(self, tier: Keeper, save: Save, error: Exception | None) -> None:
         if error:
-            self._complain(f"Saving KV to the {tier.name} cache failed: %s", error)
+            self._fail(tier, "Saving KV to the %s cache failed: %s", error)
         if save.slots:
             self._scheduler.cache.spilled(save, whole=not error)
         else:
             self.saves -= 1
 
-    def _complain(self, message: str, error: Exception) -> None:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        if (message, cause) not in self._complaints:
-            self._complaints[message, cause] = True
-            log.warning(message, cause)
+    def _fail(self, tier: Tier, message: str, error: Exception) -> None:
+        self._failures[tier.name] += 1
+        line = message % (tier.name, getattr(error, "strerror", None) or first_line(error))
+        if line not in self._complaints:
+            self._complaints[line] = True
+            log.warning("%s", line)
 
     def _take_progress(self, fetch: Fetch, progress: Progress) -> None:
         self._scheduler.fetched(fetch, progress)

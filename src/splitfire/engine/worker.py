@@ -98,8 +98,7 @@ class Worker:
 
     def _report(self, link: GatewayLink, events: list[Event], changes: dict[str, dict[bytes, bool]]) -> None:
         scheduler, identity = self.engine.scheduler, self._digests.complete(self.ready.identity)
-        load = replace(scheduler.load(), saves=self.pager.saves, tiers_down=self.pager.tiers_down)
-        state = report = Report(load, draining=self.draining)
+        state = report = Report(self.pager.load(), draining=self.draining)
         if identity is not self.ready.identity:
             self.ready, scheduler.space = replace(self.ready, identity=identity), identity.space
             report = replace(state, identity=identity)

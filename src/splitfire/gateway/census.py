@@ -61,6 +61,8 @@ def census(model: str, fleet: Fleet) -> Iterator[Metric]:
     yield each("tier_capacity_tokens", "Tokens whose KV a tier has room for.", room, "tier")
     up = ((w.id, tier, w.healthy and tier not in w.load.tiers_down) for w in workers for tier in w.ready.tiers)
     yield each("tier_healthy", "0 while a worker goes on without a tier.", up, "tier")
+    failures = ((w.id, *one) for w in workers for one in w.load.tier_failures.items())
+    yield each("tier_failures_total", "Reads and saves of KV that failed.", failures, "tier")
 
 
 def _cached_tokens(worker: WorkerLink, fleet: Fleet) -> Iterator[tuple[str, int]]:

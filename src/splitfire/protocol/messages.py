@@ -91,7 +91,7 @@ class Identity(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
-    """A worker's state. The last five are totals since it started."""
+    """A worker's state. The last six are totals since it started."""
 
     running: int = 0
     waiting: int = 0
@@ -101,6 +101,7 @@ class Load(Struct, frozen=True):
     host_pages_cached: int = 0
     saves: int = 0  # runs of pages on their way to the disk or the store
     tiers_down: list[str] = []  # those of the two that it is going on without
+    tier_failures: dict[str, int] = {}  # reads and saves, by tier
     prefilled_tokens: int = 0
     generated_tokens: int = 0
     received_pages: int = 0
