@@ -31,7 +31,9 @@ def draw_study(study: Study, goal: Goal | None, path: Path) -> None:
         for one, ok in zip(results, met, strict=True)
     ]
     with drawing(path, 4 + 3 * (1 + len(latencies)), 2 + 0.42 * len(results)) as figure:
-        hits, *others = figure.subplots(1, 1 + len(latencies), sharey=True, squeeze=False)[0]
+        hits, *others = figure.subplots(
+            1, 1 + len(latencies), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.06}
+        )[0]
         lines = {"ideal": 100 * ideal} | ({"goal": 100 * ideal * goal.ideal_share} if goal and goal.ideal_share else {})
         rates = [100 * (one.figures.cache_hit_rate or 0) for one in results]
         _bars(hits, "Cache hits, % of prompt tokens", rates, colours, lines, log=False)
@@ -48,7 +50,8 @@ def draw_study(study: Study, goal: Goal | None, path: Path) -> None:
 
 
 def _label(result: Result, common: list[str], study: Study) -> str:
-    label = ", ".join(text for text in result.fleet.describe().values() if text not in common) or "just that"
+    label = ", ".join(text for text in result.fleet.describe().values() if text not in common)
+    label = label or ("this fleet" if len(study.simulated) == 1 else "no added tier")
     if lost := result.figures.failed + result.figures.unfinished:
         label += f" ({lost:,} not answered)"
     return label + " (recommended)" * (result.fleet == study.recommended)

@@ -69,7 +69,9 @@ class Search:
             if self._meets(result := self.simulate(replace(setup, prefill=prefill))):
                 return True
             wants = {1 if late.name == "first-token" else -1 for late in self.goal.late(result.figures)}
-            prefill += sum(wants) * math.ceil(count / 8)
+            step = sum(wants) * math.ceil(count / 8)
+            # With too few decoders first tokens are late too, since a handoff needs their pages from its start.
+            prefill += step if prefill + step < count else -step
         return False
 
     def _tier(self, setup: Setup, name: str) -> None:
