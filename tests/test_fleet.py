@@ -45,6 +45,11 @@ def test_workers_divide_the_cores(split):
     assert first | second == os.sched_getaffinity(0) and (not first & second or len(first) == 2)  # one core's threads
 
 
+def test_ports_are_on_loopback_by_default(split):
+    assert split.url.startswith("http://127.0.0.1:")
+    assert [worker["address"].partition(":")[0] for worker in split.workers()] == ["127.0.0.1"] * 2
+
+
 def test_no_token_of_a_conversation_is_computed_twice(split):
     *figures, answer = costs(split, prompt := prompt_of(300), "a")
     assert figures == [0, 299, 1]

@@ -136,6 +136,10 @@ def test_the_size_of_a_body_counts_after_decompression(server, refusal, route):
     assert refusal(route, body + b" ") == (413, "The body is larger than 32 MiB.")
 
 
+def test_a_body_that_declares_too_great_a_length_is_not_waited_for(refusal):
+    assert refusal(CHAT, b"{", {"Content-Length": str(MAX_BODY_BYTES + 1)})[0] == 413
+
+
 def test_the_arrays_and_objects_in_a_body(monkeypatch):
     def body(count):
         return b'{"a": [' + b"[], " * (count - 2) + b"0]}"

@@ -126,7 +126,7 @@ class Taps:
                 if event.tokens and len(event.tokens) > self.cut_after:
                     kept, self.cut_after = self.cut_after, None
                     event = replace(event, tokens=event.tokens[:kept], logprobs=event.logprobs[:kept], finish=None)
-                    gateway.send(replace(message, events=[replace(event, drafts=0)]))
+                    gateway.send(replace(message, events=[replace(event, drafts=max(0, kept - 1))]))
                     return
                 self.cut_after -= len(event.tokens)
             gateway.send(message)

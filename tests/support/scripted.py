@@ -13,7 +13,7 @@ from splitfire.gateway.keys import Keys
 from splitfire.gateway.routes import build_app
 from splitfire.gateway.service import Gateway
 from splitfire.protocol.messages import Await, Identity, Load, Ready, Report, Submit, decode_to_worker
-from splitfire.protocol.request import Event
+from splitfire.protocol.request import Event, Logprob
 from splitfire.protocol.wire import HEADER, frame
 from splitfire.text.encoder import shared_length
 from splitfire.text.model import TextModel
@@ -70,7 +70,8 @@ class ScriptedServer(Endpoint):
                 return [Event(request.id, finish="error", error=f"the grammar forbids the script: {answer}")]
         hits = [shared_length(old, request.prompt[:-1]) for salt, old in self.cache if salt == request.salt]
         self.cache.append((request.salt, request.prompt + tokens[:-1]))
-        events = [Event(request.id, [token]) for token in tokens]
+        scores = [Logprob(0.0, [])] * (request.logprobs is not None)
+        events = [Event(request.id, [token], scores) for token in tokens]
         events[0].cached_tokens = max(hits, default=0) // PAGE * PAGE
         events[0].hits = [("device", events[0].cached_tokens)]
         events[-1].finish = "stop" if tokens[-1] == EOS else "length"

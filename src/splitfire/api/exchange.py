@@ -24,6 +24,7 @@ class Progress(Protocol):
 class Exchange(ABC):
     """Built from a request's body and the served model's name. The stream methods return server-sent events."""
 
+    id: str  # the reply's
     job: Job
     model: str | None  # the one asked for
     stream: bool

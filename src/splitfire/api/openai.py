@@ -34,7 +34,8 @@ class ChoicesExchange(Exchange):
         self.model, self.stream = body.model, body.stream
         self._return_token_ids = body.return_token_ids
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        envelope = {"id": f"{id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        self.id = f"{id_prefix}-{uuid.uuid4().hex}"
+        envelope = {"id": self.id, "created": int(time.time()), "model": model_name}
         self._whole = envelope | {"object": whole_object}
         self._chunk: Json = envelope | {"object": chunk_object} | ({"usage": None} if self._include_usage else {})
 

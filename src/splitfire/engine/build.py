@@ -35,4 +35,6 @@ def engine_around(runner: Runner, pages: WorkerPages, start: Start, capacity: Ca
         cost = StepCost(GPU_PRIOR if pages.on_gpu else CPU_PRIOR)
         head = Eagle() if runner.drafting else None
         drafter = Speculator([Forced(grammars.matchers), Suffix()], head, grammars.matchers, cost)
-    return Engine(Scheduler(capacity, b"", drafter), runner, pages, grammars, depth)
+    scheduler = Scheduler(capacity, b"", drafter)
+    scheduler.vocab_size = start.vocab_size
+    return Engine(scheduler, runner, pages, grammars, depth)

@@ -129,6 +129,8 @@ class Flight:
     def _take(self, link: WorkerLink, event: Event) -> None:
         assert self._placement
         self._started_on.add(link)
+        if not self._can_follow(event):
+            raise ConnectionError("an event does not fit its request")  # which closes the link, and moves the request
         self._prompt_logprobs += event.prompt_logprobs  # kept until the first token, since a move would repeat them
         if not event.tokens and not event.finish:
             self._party.workers[link.id] = None  # which is how a prefiller shows that it was needed
@@ -145,6 +147,18 @@ class Flight:
             self._leave(abort=False)
             self.end()
         self._listener(event)
+
+    def _can_follow(self, event: Event) -> bool:
+        request, count = self._request, len(event.tokens)
+        if not count:
+            return event.finish not in ("stop", "length")
+        owed = (len(request.prompt) - 1) * (request.score_prompt and not self._generated)
+        return (
+            count <= min(event.drafts + 1, request.max_tokens - len(self._generated))
+            and len(event.logprobs) == count * (request.logprobs is not None)
+            and len(self._prompt_logprobs) + len(event.prompt_logprobs) == owed
+            and (event.cached_tokens or 0) <= len(request.prompt)
+        )
 
     def _leave(self, *, abort: bool) -> None:
         if self._placement and abort:

@@ -36,6 +36,8 @@ def guard(keys: Keys, open_paths: Collection[str]) -> Middleware:
                 if not (key := keys.find(request.headers)):
                     raise RequestError("The API key is missing or wrong.", code="invalid_api_key", status=401)
                 request[KEY] = key
+            if (request.content_length or 0) > MAX_BODY_BYTES:
+                raise RequestError(_HTTP_MESSAGES[413], status=413)
             return await handler(request)
         except RequestError as refusal:
             error = refusal

@@ -123,7 +123,7 @@ class _Routes:
         read = partial(_read_exchange, api, body, self._gateway.name)
         exchange = read() if len(body) < _INLINE_BYTES else await asyncio.to_thread(read)
         entry, job = request[ENTRY], _salted(exchange.job, request[KEY])
-        entry.id = _reply_id(exchange)
+        entry.id = exchange.id
         self._check_model(exchange.model)
         session = Session.of(request.headers, job.options.prompt_cache_key)
         # When the client leaves, this handler is cancelled, and leaving the block aborts the job.
@@ -156,12 +156,6 @@ class _Routes:
 
 def _read_exchange(api: type[Exchange], body: bytes, model_name: str) -> Exchange:
     return api(decode(body), model_name)
-
-
-def _reply_id(exchange: Exchange) -> str:
-    """Each API makes it up front, in the envelope of its reply."""
-    ids = (one.get("id") for one in vars(exchange).values() if isinstance(one, dict))
-    return next(one for one in ids if isinstance(one, str))
 
 
 def _salted(job: Job, key: Key) -> Job:

@@ -1,9 +1,9 @@
 """The messages between a gateway and a worker."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from splitfire.protocol.keys import namespace
 from splitfire.protocol.layout import Layout
@@ -14,6 +14,7 @@ GIVE_UP_S = 20.0  # of silence, after which either side takes the link for dead
 JOIN_PATH = "/workers/join"
 JOIN_UPGRADE = "splitfire"
 
+_Size = Annotated[int, Meta(ge=1, le=2**40)]
 Role = Literal["prefill", "decode", "both"]
 
 
@@ -114,10 +115,10 @@ class Ready(Struct, tag=True, kw_only=True):
     role: Role
     pid: int
     identity: Identity
-    context: int
-    pages: int
-    page_size: int
-    step_tokens: int
+    context: _Size
+    pages: _Size
+    page_size: _Size
+    step_tokens: _Size
     device: str
     kernels: str
     started_s: dict[str, float] = {}  # that each phase of its start took

@@ -1,13 +1,9 @@
 """The messages between two workers. A connection carries one question and its answers, and closing it takes it back."""
 
-from typing import Annotated
-
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from splitfire.protocol.request import Request
-
-_Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+from splitfire.protocol.request import Count, Request, Seconds
 
 
 class Want(Struct, tag=True):
@@ -28,13 +24,13 @@ class Prefill(Struct, tag=True):
     transport: str
     space: bytes
     request: Request
-    first: _Count
+    first: Count
 
     def __post_init__(self) -> None:
         asked = self.request
         if not asked.id or asked != Request(asked.id, asked.prompt, 1, salt=asked.salt, sources=asked.sources):
             raise ValueError("a prefill is of a named prompt, and samples nothing")
-        if len(asked.prompt) < 2 or not 0 <= min(asked.prompt) <= max(asked.prompt) < 2**31:
+        if len(asked.prompt) < 2:
             raise ValueError("a prefill needs two or more token ids")
 
 
@@ -51,10 +47,10 @@ class Handle(Struct):
 class Pages(Struct):
     """The next pages, by their places in the sender's memory; the transport's part follows. None is a heartbeat."""
 
-    places: list[_Count] = []
-    cached_tokens: _Count = 0
+    places: list[Count] = []
+    cached_tokens: Count = 0
     last: bool = False
-    age_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0  # since they were computed
+    age_s: Seconds = 0.0  # since they were computed
 
 
 Question = Want | Prefill | Attach

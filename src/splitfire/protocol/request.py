@@ -1,25 +1,31 @@
 """A request as a resumable value made of tokens, and the events that answer it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 # "refused" is the request's fault, "error" is the engine's, and "lost" means that no worker is left to carry on.
 FinishReason = Literal["stop", "length", "refused", "error", "lost"]
+# These ranges are checked as a message is decoded.
+Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
+_Factor = Annotated[float, Meta(ge=0, le=100)]
+_Offset = Annotated[float, Meta(ge=-100, le=100)]
 
 
 class Sampling(Struct, frozen=True):
     """How to choose each token. Every value is resolved and checked; the defaults change nothing."""
 
     seed: int = 0
-    temperature: float = 1.0  # 0 is greedy
-    top_p: float = 1.0
-    top_k: int = 0  # 0 keeps every token
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
+    temperature: _Factor = 1.0  # 0 is greedy
+    top_p: _Fraction = 1.0
+    top_k: Count = 0  # 0 keeps every token
+    min_p: _Fraction = 0.0
+    presence_penalty: _Offset = 0.0
+    frequency_penalty: _Offset = 0.0
+    repetition_penalty: _Factor = 1.0
+    logit_bias: tuple[tuple[Count, _Offset], ...] = ()
 
 
 class Peer(Struct, frozen=True):
@@ -44,14 +50,14 @@ class Request(Struct, frozen=True):
     """All that a worker needs to start a generation, or to carry on where another one left it."""
 
     id: str
-    prompt: list[int]
+    prompt: list[Count]
     max_tokens: int  # counts `generated` too
     sampling: Sampling = Sampling()
-    generated: list[int] = []
+    generated: list[Count] = []
     stop_ids: frozenset[int] = frozenset()
     grammar: str | None = None  # in llguidance's format
     salt: str = ""
-    logprobs: int | None = None  # how many alternatives to report beside each token's own
+    logprobs: Count | None = None  # how many alternatives to report beside each token's own
     score_prompt: bool = False  # report logprobs for the prompt too
     sources: Sources = Sources()
 
@@ -60,20 +66,20 @@ class Logprob(Struct, frozen=True, array_like=True):
     """The model's own log-probability of a token, before bias, penalties and temperature."""
 
     value: float
-    top: list[tuple[int, float]]
+    top: list[tuple[Count, float]]
 
 
 class Event(Struct, omit_defaults=True):
     """What one step did for one request. An empty one says that the worker is about to start on it."""
 
     id: str
-    tokens: list[int] = []
+    tokens: list[Count] = []
     logprobs: list[Logprob] = []
     prompt_logprobs: list[Logprob] = []  # for the next prompt tokens; the prompt's first has none
-    drafts: int = 0  # how many were checked; all tokens but the last are those that held
-    cached_tokens: int | None = None  # this and the next three come with the first token
-    hits: list[tuple[str, int]] = []  # each tier that had some of the prompt, and the token up to which
-    queued_s: float | None = None
-    handoff_s: float | None = None  # from the end of another worker's prefill to the first step here
+    drafts: Count = 0  # how many were checked; all tokens but the last are those that held
+    cached_tokens: Count | None = None  # this and the next three come with the first token
+    hits: list[tuple[str, Count]] = []  # each tier that had some of the prompt, and the token up to which
+    queued_s: Seconds | None = None
+    handoff_s: Seconds | None = None  # from the end of another worker's prefill to the first step here
     finish: FinishReason | None = None
     error: str | None = None

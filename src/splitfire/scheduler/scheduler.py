@@ -58,6 +58,7 @@ class Scheduler:
         self._transfers: list[Transfer] = []  # for `take_transfers`
         self.cache = PrefixCache(capacity.pages, capacity.looks_ahead, self._transfers.append)
         self.pool = self.cache.device
+        self.vocab_size: int | None = None  # where there is a model, whose kernels trust their ids
         self.has_lasting_tiers = False  # which every page is saved to, and which may have any page
         self.drafter = drafter or Drafter()
         self.pace = Pace(capacity.step_tokens, capacity.page_size)
@@ -108,6 +109,9 @@ class Scheduler:
             raise ValueError("the request has no prompt, or no tokens left to generate")
         if len(request.prompt) + request.max_tokens > min(capacity.context, capacity.pages * capacity.page_size):
             raise ValueError("the request is longer than the context or the KV memory")
+        biased = (token for token, _ in request.sampling.logit_bias)
+        if self.vocab_size and max(chain(request.prompt, request.generated, biased)) >= self.vocab_size:
+            raise ValueError("the request has a token id beyond the vocabulary")
         sequence = Sequence(request, self.space, capacity.page_size, self._clock(), offer_from)
         self._open[request.id] = sequence
         self._waiting.append(sequence)

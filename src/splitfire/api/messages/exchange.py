@@ -31,7 +31,8 @@ class MessagesExchange(Exchange):
     def __init__(self, body: Json, model_name: str) -> None:
         asked, self.job = read_request(body)
         self.model, self.stream = asked.model, asked.stream
-        self._envelope = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": model_name}
+        self.id = f"msg_{uuid.uuid4().hex}"
+        self._envelope = {"id": self.id, "type": "message", "role": "assistant", "model": model_name}
         self._started = False
         self._index = -1
         self._kind: str | None = None  # of the open block

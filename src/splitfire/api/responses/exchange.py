@@ -33,9 +33,10 @@ class ResponsesExchange(Exchange):
     def __init__(self, body: Json, model_name: str) -> None:
         asked, self.job, self._declared = read_request(body)
         self.model, self.stream = asked.model, asked.stream
+        self.id = _new_id("resp")
         self._output: list[Json] = []  # the items that are done
         self._response: Json = {
-            "id": _new_id("resp"),
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model_name,
