@@ -106,6 +106,25 @@ def test_with_ep_a_rank_has_whole_experts(deep):
     assert all(piece.own_shape == piece.shape for piece in experts)
 
 
+def test_a_rank_whose_experts_no_token_chooses_still_joins_every_collective(tmp_path, monkeypatch):
+    route, routed_linear, choices = Kernels.route, Kernels.routed_linear, []
+
+    def favour_the_first_half(self, logits, routing, bias):
+        return route(self, logits, routing, bias + 99 * (torch.arange(len(bias)) < len(bias) // 2))
+
+    def count(self, x, packed, outputs, routes):
+        choices.append(int(routes.starts[-1] - routes.starts[0]))
+        return routed_linear(self, x, packed, outputs, routes)
+
+    monkeypatch.setattr(Kernels, "route", favour_the_first_half)
+    folder, _ = write_large(tmp_path, "deepseek-without-query-rank")
+    alone, split = engine_on(folder, Layout()), engine_on(folder, Layout(ep=2))
+    expected = run(alone, [REQUEST])["a"].tokens
+    monkeypatch.setattr(Kernels, "routed_linear", count)
+    assert run(split, [REQUEST])["a"].tokens == expected
+    assert 0 < choices.count(0) == len(choices) / 2
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_no_other_cut_has_a_cheaper_dearest_stage(seed):
     rng = random.Random(seed)
