@@ -170,7 +170,7 @@ def test_who_may_join(tiny, tmp_path):
 
         # A gateway needs no weights, and its successor gets the workers back with their caches.
         (text := shutil.copytree(tiny, tmp_path / "text")).joinpath("model.safetensors").unlink()
-        with serve(text, *flags, verb="gateway") as gateway:
+        with serve(text, *flags, verb="gateway", key="key") as gateway:
             member.wait_until_healthy(gateway)
             assert gateway.stream(prompt_of(100), 5, cache_salt="") == answer
             assert gateway.metric("prefix_cache_hits_total") == 96
