@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from splitfire.cli.flags import guarding_secret
+
 from support.checkpoints import edit_json
 from support.servers import ENV, SPLITFIRE, serve
 
@@ -66,6 +68,15 @@ def test_a_bad_fleet_flag(arguments, cause):
     assert_one_line(splitfire(*arguments.split(), "no/model", HF_HUB_OFFLINE="1"), cause)
 
 
+@pytest.mark.parametrize(("verb", "variable"), [("serve", "SPLITFIRE_API_KEY"), ("gateway", "SPLITFIRE_SECRET")])
+def test_an_empty_variable_leaves_no_server_open(verb, variable):
+    assert_one_line(splitfire(verb, "no/model", HF_HUB_OFFLINE="1", **{variable: ""}), f"{variable} is empty")
+
+
+def test_a_secret_from_a_file_of_variables_saved_on_windows():
+    assert guarding_secret("--secret", "shared\r") == "shared"
+
+
 def test_a_bad_model(folder):
     assert_one_line(splitfire("serve"), "MODEL")
     assert_one_line(splitfire("serve", folder / "missing", "--port", 0), "no folder")
@@ -93,9 +104,9 @@ def test_chat_remembers_until_cleared(real):
 
 def test_chat_with_a_running_server(real):
     with serve(real, "--context", "128", key="secret") as server:
-        arguments = "chat", "--url", server.url, "--temperature", 0, "--max-tokens", 8
+        arguments = "chat", "--url", server.url.removeprefix("http://"), "--temperature", 0, "--max-tokens", 8
         result = splitfire(
-            *arguments, typed="word " * 200 + "\nWhat is the capital of France?\n", SPLITFIRE_API_KEY="secret"
+            *arguments, typed="word " * 200 + "\nWhat is the capital of France?\n", SPLITFIRE_API_KEY="secret\r"
         )
         assert "Paris" in result.stdout and "does not fit the context" in result.stderr
         assert_one_line(splitfire(*arguments, typed="hi\n"), "API key")

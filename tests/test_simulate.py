@@ -11,10 +11,11 @@ from msgspec.structs import astuple, replace
 
 from splitfire.bench.simulate import probes, study, worker
 from splitfire.bench.simulate.fit import Timing, fit
+from splitfire.bench.simulate.goal import parse_goal
 from splitfire.bench.simulate.profile import COMPUTED, Profile, Times, read_profile
 from splitfire.bench.simulate.replay import Replay
-from splitfire.bench.simulate.search import least
-from splitfire.bench.simulate.setup import ROUTINGS, Setup
+from splitfire.bench.simulate.search import Search, least
+from splitfire.bench.simulate.setup import ROUTINGS, Result, Setup
 from splitfire.bench.simulate.workload import arrivals, ideal_hit_rate
 from splitfire.bench.trace import Record, read_trace, trace_lineage
 from splitfire.cli.main import app
@@ -186,15 +187,50 @@ def test_steady_streams_call_for_a_split_fleet(simulate, saved):
 def test_the_least_tier_for_a_share_of_the_ideal_is_found(simulate, saved, tier):
     line = "trace --profile toy.json --workers 2 --kv-tokens 4k --speed-up 0.3 --goal hits=90% --json out.json"
     simulate(f"{line} --{tier}-tokens auto")
-    size, rate = saved()["recommended"][f"{tier}_tokens"], 0.9 * saved()["ideal_hit_rate"]
+    size, rate = saved()["recommended"][f"{tier}_tokens"], 0.9 * saved()["simulated"][0]["ideal_hit_rate"]
     missed = [one["fleet"][f"{tier}_tokens"] for one in saved()["simulated"] if one["figures"]["cache_hit_rate"] < rate]
     assert max(missed) < size <= 1.1 * max(missed)
 
 
 def test_refusing_long_requests_is_said_and_meets_no_goal(simulate, saved):
     line = "trace --profile toy.json --workers 2 --kv-tokens 2.6k,8k --goal first-token.max=60s --json out.json"
-    assert "requests are longer than the context of 2,560 tokens" in simulate(line)
+    out = simulate(line)
+    assert "requests are longer than the context of 2,560 tokens" in out and "refuses more" in out
     assert saved()["recommended"]["kv_tokens"] == 8000
+
+
+def test_a_refused_request_is_no_part_of_the_ideal():
+    records = [Record(0, 9216, 1, [*range(18)]), Record(1000, 1024, 1, [0, 1]), Record(2000, 2048, 1, [0, 1, 2, 3])]
+    result = Replay(ONE, PROFILE).run(arrivals(records, 1))
+    assert result.figures.failed == 1 and result.figures.cache_hit_rate == result.ideal_hit_rate == 1024 / 3072
+
+
+def test_workers_that_only_scatter_the_cache_are_not_added(simulate, saved):
+    line = "trace --profile toy.json --routing round-robin --speed-up 3 --goal hits=90% --json out.json"
+    simulate(f"{line} --host-tokens 100k")
+    assert saved()["recommended"]["workers"] == 1
+    with pytest.raises(SplitfireError, match="none of these fleets"):
+        simulate(line.replace("hits=90%", "hits=90%,first-token.p90=0.5s"))
+    assert max(one["fleet"]["workers"] for one in saved()["simulated"]) < len(talks())
+
+
+def test_a_split_that_makes_first_tokens_later_is_not_followed():
+    figures, tried = run(talks(1, 1)), []
+
+    def pretend(setup):
+        tried.append(setup.prefill)
+        first_token_ms = replace(figures.first_token_ms, p90={3: 900, 4: 1100, 5: 9000}[setup.prefill])
+        return Result(setup, replace(figures, first_token_ms=first_token_ms), 0)
+
+    found = Search([], PROFILE, parse_goal("first-token.p90=1s"), pretend)._split(replace(ONE, workers=6), 4 / 6)
+    assert tried == [4, 5, 3] and found.fleet.prefill == 3
+
+
+def test_a_chart_on_a_log_scale_has_plain_numbers(simulate, tmp_path, monkeypatch):
+    monkeypatch.setattr("splitfire.bench.simulate.chart._LOG_RATIO", 2)
+    simulate("trace --profile toy.json --workers 1,33 --speed-up 30 --chart a.svg")
+    texts = {text.strip() for text in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()}
+    assert any("log scale" in text for text in texts) and not any("$" in text for text in texts)
 
 
 def test_an_untidy_trace_on_two_cores_gives_the_same_table(simulate, tmp_path):

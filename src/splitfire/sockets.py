@@ -36,3 +36,17 @@ def parse_address(text: str, flag: str, default_port: int) -> tuple[str, int]:
     except ValueError:
         pass
     raise SplitfireError(f"{flag} {text!r} should be HOST:PORT, such as 10.0.0.1:{default_port}")
+
+
+def base_url(url: str, flag: str = "--url") -> str:
+    """A server's, as its clients are given it, without /v1."""
+    try:
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
+    except ValueError:
+        valid = False
+    if not valid:
+        raise SplitfireError(f"{flag} {url!r} should look like http://127.0.0.1:8000")
+    if "@" in parts.netloc:
+        raise SplitfireError(f"{flag} holds a user name, which would be shown with it: use --api-key")
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"

@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
@@ -15,20 +14,6 @@ from splitfire.errors import RequestError, SplitfireError, first_line
 
 _CONNECT_S = 30
 _SILENCE_S = 600  # an overloaded server may queue a request for minutes, and that is a result
-
-
-def base_url(url: str, flag: str = "--url") -> str:
-    """Without /v1."""
-    try:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not parts.query
-    except ValueError:
-        valid = False
-    if not valid:
-        raise SplitfireError(f"{flag} {url!r} should look like http://127.0.0.1:8000")
-    if "@" in parts.netloc:
-        raise SplitfireError(f"{flag} holds a user name, which would be saved with the results: use --api-key")
-    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
 class Client:

@@ -55,17 +55,25 @@ def trace_lineage(records: list[Record]) -> list[Lineage]:
     A gateway would see that from the tokens, but a trace gives a partial block another id once it has grown.
     """
     numbers: dict[tuple[int, int], int] = {}
-    filled: dict[int, int] = {}  # the most tokens that each block has had
+    filled: dict[int, int] = {}
     ending_in: dict[int, int] = {}  # the conversation whose turn brought this block, as its last whole one
     result: list[Lineage] = []
     for record in records:
-        blocks, block, seen = [], 0, 0
-        for place, hash_id in enumerate(record.hash_ids):
+        blocks, block = [], 0
+        for hash_id in record.hash_ids:
             blocks.append(block := numbers.setdefault((block, hash_id), len(numbers) + 1))
-            tokens, before = min(BLOCK_TOKENS, record.input_length - place * BLOCK_TOKENS), filled.get(block, 0)
-            seen, filled[block] = seen + min(tokens, before), max(tokens, before)
+        seen = fill_blocks(filled, blocks, record.input_length)
         conversation = next((ending_in[block] for block in reversed(blocks) if block in ending_in), len(result))
         if (whole := record.input_length // BLOCK_TOKENS) > 1 and seen < whole * BLOCK_TOKENS:
             ending_in[blocks[whole - 1]] = conversation
         result.append(Lineage(blocks, seen, conversation))
     return result
+
+
+def fill_blocks(filled: dict[int, int], blocks: list[int], prompt_tokens: int) -> int:
+    """Notes the most tokens that each block has had, and returns how many of the prompt's were there before."""
+    seen = 0
+    for place, block in enumerate(blocks):
+        tokens, before = min(BLOCK_TOKENS, prompt_tokens - place * BLOCK_TOKENS), filled.get(block, 0)
+        seen, filled[block] = seen + min(tokens, before), max(tokens, before)
+    return seen

@@ -22,7 +22,7 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
         text = data.decode(json.detect_encoding(data))
     except FileNotFoundError:
-        raise SplitfireError(f"{path.parent} has no {path.name}") from None
+        raise SplitfireError(f"{path.absolute().parent} has no {path.name}") from None
     except OSError as error:
         raise SplitfireError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -12,6 +12,7 @@ from typer.core import TyperCommand
 
 from splitfire.cli import flags
 from splitfire.errors import SplitfireError
+from splitfire.sockets import base_url
 
 if TYPE_CHECKING:
     from splitfire.bench.runs import Run
@@ -105,14 +106,13 @@ def bench(
 def _measure(
     traffic: str, given: Shape, url: str | None, api_key: str | None, model: str | None, seed: int | None
 ) -> "Run":
-    from splitfire.bench.client import base_url
     from splitfire.bench.load import Load
     from splitfire.bench.runs import FORMAT_VERSION, Run, Settings
     from splitfire.bench.stats import summarize
 
     flags.check_not_blank("--model", model)
-    api_key = clean_key(api_key)
-    url = base_url(_URL if url is None else url.strip())
+    api_key = flags.clean_secret("--api-key", api_key)
+    url = base_url(_URL if url is None else url)
     sessions, shape = _plan(traffic, given)
     seed = secrets.randbits(32) if seed is None else seed  # a fixed one would find the last run's prompts cached
     load, started = Load(url, api_key, model, seed), datetime.now(UTC).isoformat(timespec="seconds")
@@ -143,12 +143,6 @@ def refuse(given: Shape, why: str) -> None:
     for name, value in given.items():
         if value is not None:
             raise SplitfireError(f"--{name.replace('_', '-')} {why}")
-
-
-def clean_key(api_key: str | None) -> str | None:
-    if (api_key := api_key and api_key.strip()) and not api_key.isprintable():
-        raise SplitfireError("--api-key holds a line break or another control character")
-    return api_key
 
 
 def check_speed_up(speed_up: float) -> None:

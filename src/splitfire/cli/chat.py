@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from splitfire.cli import flags
 from splitfire.errors import RequestError, SplitfireError
+from splitfire.sockets import base_url
 
 Messages = list[dict[str, Any]]
 
@@ -36,7 +37,7 @@ def chat(
     options: dict[str, Any] = {"temperature": temperature, "max_tokens": max_tokens}
     opening = [{"role": "system", "content": system}] if system else []
     if model is None:
-        _converse(partial(_ask_server, url, api_key, options), opening)
+        _converse(partial(_ask_server, base_url(url), flags.clean_secret("--api-key", api_key), options), opening)
         return
     from splitfire.llm import LLM
 
@@ -93,7 +94,7 @@ def _ask_server(url: str, api_key: str | None, options: dict[str, Any], messages
     body = json.dumps({"messages": messages, "stream": True, **options}).encode()
     try:
         try:
-            request = Request(url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions", body, headers)
+            request = Request(f"{url}/v1/chat/completions", body, headers)
             with urlopen(request) as response:
                 for chunk in (json.loads(line[6:]) for line in response if line.startswith(b"data: {")):
                     _raise_any_error(chunk)

@@ -1,17 +1,20 @@
 """The flags that several commands share."""
 
+import os
 from typing import Annotated
 
 from typer import Argument, Option
 
 from splitfire.errors import SplitfireError
 
+_VARIABLES = {"--api-key": "SPLITFIRE_API_KEY", "--secret": "SPLITFIRE_SECRET"}
+
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub name or a folder.")]
 
 # A gateway's.
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")]
-ApiKey = Annotated[str | None, Option(envvar="SPLITFIRE_API_KEY", metavar="KEY", help="The key that clients send.")]
+ApiKey = Annotated[str | None, Option(envvar=_VARIABLES["--api-key"], metavar="KEY", help="The key that clients send.")]
 KeyFile = Annotated[
     str | None, Option(metavar="FILE", help="More keys, each with its own cache and usage: NAME SECRET on each line.")
 ]
@@ -22,7 +25,8 @@ MaxRequests = Annotated[
 ]
 DrainSeconds = Annotated[int, Option(min=0, max=86400, metavar="N", help="How long open requests get after SIGTERM.")]
 Secret = Annotated[
-    str | None, Option(envvar="SPLITFIRE_SECRET", help="Shared by a gateway and its workers; needed beyond loopback.")
+    str | None,
+    Option(envvar=_VARIABLES["--secret"], help="Shared by a gateway and its workers; needed beyond loopback."),
 ]
 
 # A worker's.
@@ -54,3 +58,18 @@ MooncakeSsd = Annotated[str | None, Option(metavar="DIR", help="Where the store 
 def check_not_blank(flag: str, value: str | None) -> None:
     if value is not None and not value.strip():
         raise SplitfireError(f"{flag} is empty: give one, or leave the flag out to do without")
+
+
+def clean_secret(flag: str, secret: str | None) -> str | None:
+    """Without the carriage return that a file of variables has if it was saved on Windows."""
+    if (secret := secret and secret.strip()) and not secret.isprintable():
+        raise SplitfireError(f"{flag} holds a line break or another control character")
+    return secret
+
+
+def guarding_secret(flag: str, secret: str | None) -> str | None:
+    """An empty variable is most likely a slip, and must not leave a server open."""
+    if secret is None and os.environ.get(variable := _VARIABLES[flag]) == "":
+        raise SplitfireError(f"{variable} is empty: give it a value, or unset it to do without")
+    check_not_blank(flag, secret)
+    return clean_secret(flag, secret)

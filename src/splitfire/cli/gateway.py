@@ -22,10 +22,10 @@ def gateway(
     token_reuse: flags.TokenReuse = True,
 ) -> None:
     """Serve the APIs for workers that join from any machine. It needs no GPU, and downloads no weights."""
-    flags.check_not_blank("--api-key", api_key)
+    api_key = flags.guarding_secret("--api-key", api_key)
     flags.check_not_blank("--key-file", key_file)
     keys = read_keys(api_key, key_file)
-    flags.check_not_blank("--secret", secret)
+    secret = flags.guarding_secret("--secret", secret)
     if secret is None and (api_key or key_file or not is_loopback(host)):
         flag = "--api-key" if api_key else "--key-file" if key_file else f"--host {host}"
         raise SplitfireError(

@@ -59,7 +59,7 @@ def serve(
     )
     options = with_ranks(options, tp, pp, ep, ray)
     roles = _roles(workers, prefill, decode)
-    flags.check_not_blank("--api-key", api_key)
+    api_key = flags.guarding_secret("--api-key", api_key)
     flags.check_not_blank("--key-file", key_file)
     keys = read_keys(api_key, key_file)
     listener = bind(host, port)  # now, so that a busy port is reported before the model loads

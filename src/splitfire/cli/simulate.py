@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Argument, Option
 
 from splitfire.cli import flags
-from splitfire.cli.bench import check_outputs, check_speed_up, clean_key, refuse
+from splitfire.cli.bench import check_outputs, check_speed_up, refuse
 from splitfire.errors import SplitfireError
+from splitfire.sockets import base_url
 
 if TYPE_CHECKING:
     from splitfire.bench.simulate.profile import Profile
@@ -68,7 +69,7 @@ def simulate(
         if trace or not profile:
             raise SplitfireError("--fit needs --profile FILE to save to, and no trace: simulate in a second command")
         refuse(fleets | others, "does not go with --fit: simulate in a second command")
-        _fit(fit, api_key, profile)
+        _fit(fit, flags.clean_secret("--api-key", api_key), profile)
         return
     if not trace:
         raise SplitfireError("give a trace's file to simulate, or --fit ADDRESS to time a server")
@@ -89,14 +90,13 @@ def simulate(
 def _fit(url: str, api_key: str | None, path: Path) -> None:
     import uvloop
 
-    from splitfire.bench.client import base_url
     from splitfire.bench.load import show_progress
     from splitfire.bench.runs import save_json
     from splitfire.bench.simulate.probes import measure_profile
 
     check_outputs({"--profile": path}, [])
     try:
-        profile = uvloop.run(measure_profile(base_url(url.strip(), "--fit"), clean_key(api_key), show_progress))
+        profile = uvloop.run(measure_profile(base_url(url, "--fit"), api_key, show_progress))
     finally:
         show_progress("")
     save_json(profile, path)

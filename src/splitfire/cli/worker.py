@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from typer import Option
 
 from splitfire.cli import flags
+from splitfire.engine.phases import Phases
 from splitfire.errors import SplitfireError
 from splitfire.gateway.options import tier_options, with_ranks, worker_options
 from splitfire.protocol.messages import Role, Seat
@@ -54,17 +55,21 @@ def worker(
     if role not in get_args(Role):
         raise SplitfireError(f"--role {role!r} is unknown: use prefill, decode or both")
     gateway = parse_address(join, "--join", 8000)
-    flags.check_not_blank("--secret", secret)
+    secret = flags.guarding_secret("--secret", secret)
     if secret is None and not (is_loopback(gateway[0]) and (host is None or is_loopback(host))):
         raise SplitfireError("links beyond loopback need --secret (or SPLITFIRE_SECRET), the same as the gateway's")
     bind(host or "127.0.0.1", port).close()  # so that a busy port is reported before the model loads
+    phases = Phases()
 
     from splitfire.checkpoint.hub import locate
     from splitfire.engine.join import Addresses, run_worker
     from splitfire.gateway.service import start_message
     from splitfire.text.model import TextModel
 
+    phases.end("imports")
+    start = start_message(TextModel(locate(model)), options)
+    phases.end("finding the model")
     seat = Seat(f"{socket.gethostname()}-{secrets.token_hex(3)}", cast(Role, role), secret=secret or "")
-    run_worker(replace(start_message(TextModel(locate(model)), options), seat=seat), Addresses(gateway, host, port))
+    run_worker(replace(start, seat=seat), Addresses(gateway, host, port), phases)
     sys.stderr.flush()
     os._exit(0)  # without waiting for threads that may be stuck in a grammar or on the device

@@ -34,14 +34,14 @@ class Addresses:
     port: int
 
 
-def run_worker(start: Start, addresses: Addresses) -> None:
+def run_worker(start: Start, addresses: Addresses, phases: Phases) -> None:
     """Returns once it has drained."""
     name, secret = "{}:{}".format(*addresses.gateway), start.seat.secret or ""
     digests = Digests.of(start)
     try:
         with contextlib.suppress(OSError):  # a wrong secret shows before the model loads
             _connect(addresses.gateway, secret).socket.close()
-        worker = Worker.start(start, digests, SimpleQueue(), _end, Phases())
+        worker = Worker.start(start, digests, SimpleQueue(), _end, phases)
         log.info(worker.ready.describe_start())
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: os._exit(0) if worker.draining else worker.drain())

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from splitfire.bench.chart import COLOURS, drawing
-from splitfire.bench.simulate.goal import Goal, Latency
+from splitfire.bench.simulate.goal import MET, Goal, Latency
 from splitfire.bench.simulate.report import heading
 from splitfire.bench.simulate.setup import Result
 from splitfire.bench.simulate.study import Study
@@ -20,12 +20,13 @@ _LOG_RATIO = 30  # an overloaded fleet's bar would leave the others invisible
 
 
 def draw_study(study: Study, goal: Goal | None, path: Path) -> None:
-    results, ideal, most_ms = study.simulated, study.ideal_hit_rate, goal.most_ms if goal else {}
+    results, most_ms = study.simulated, goal.most_ms if goal else {}
     latencies = [*most_ms, *(one for one in _USUAL if one.name not in {bound.name for bound in most_ms})]
     words = [result.fleet.describe() for result in results]
     common = [text for text in words[0].values() if all(text in own.values() for own in words)]
     labels = [_label(result, common, study) for result in results]
-    met = [not goal or goal.met(result.figures, ideal) for result in results]
+    met = [verdict == MET for verdict in goal.verdicts(results)] if goal else [True] * len(results)
+    ideal = min(results, key=lambda one: one.figures.failed).ideal_hit_rate
     colours = [
         _BEST if one.fleet == study.recommended else _PLAIN if ok else _MISSED
         for one, ok in zip(results, met, strict=True)
@@ -71,6 +72,8 @@ def _bars(
     most = max([*values, *lines.values()])
     if log:
         axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.10g}")  # its own labels are in TeX
+        axes.xaxis.set_minor_formatter("")
         least = min([*values, *filter(None, lines.values())]) / 2
         axes.set_xlim(least, most * (most / least) ** 0.3)
     else:

@@ -3,10 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from splitfire.bench.simulate.setup import Result
 from splitfire.bench.stats import Figures, Spread
 from splitfire.errors import SplitfireError
 
 LATENCIES = {"first-token": "first_token_ms", "gap": "gap_ms", "per-token": "per_token_ms"}
+MET = "met"
 _RANKS = Spread.__struct_fields__
 _NUMBER = r"\s*=\s*(\d{1,9}(?:\.\d+)?|\.\d+)\s*"
 
@@ -34,9 +36,23 @@ class Goal:
     def late(self, figures: Figures) -> list[Latency]:
         return [latency for latency, most in self.most_ms.items() if (latency.of(figures) or 0) > most]
 
-    def met(self, figures: Figures, ideal_hit_rate: float) -> bool:
-        hits = (figures.cache_hit_rate or 0) >= (self.ideal_share or 0) * ideal_hit_rate
-        return hits and figures.answered > 0 and not figures.unfinished and not self.late(figures)
+    def lateness(self, figures: Figures) -> float:
+        """The latency that is furthest beyond its bound, as a multiple of that."""
+        return max(((latency.of(figures) or 0) / (most or 1) for latency, most in self.most_ms.items()), default=0)
+
+    def timely(self, figures: Figures) -> bool:
+        return figures.answered > 0 and not figures.unfinished and not self.late(figures)
+
+    def met(self, result: Result) -> bool:
+        hits = (result.figures.cache_hit_rate or 0) >= (self.ideal_share or 0) * result.ideal_hit_rate
+        return hits and self.timely(result.figures)
+
+    def verdicts(self, results: list[Result]) -> list[str]:
+        """Refusing long requests is no way to meet a goal."""
+        failed = min(result.figures.failed for result in results)
+        return [
+            "refuses more" if one.figures.failed > failed else MET if self.met(one) else "missed" for one in results
+        ]
 
 
 def parse_goal(text: str) -> Goal:

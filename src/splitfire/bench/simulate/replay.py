@@ -11,7 +11,7 @@ from splitfire.bench.simulate.profile import Profile
 from splitfire.bench.simulate.setup import Result, Setup
 from splitfire.bench.simulate.store import Store
 from splitfire.bench.simulate.worker import Worker
-from splitfire.bench.simulate.workload import Arrival
+from splitfire.bench.simulate.workload import Arrival, fitting, ideal_hit_rate
 from splitfire.bench.stats import Outcome, Reply, summarize
 from splitfire.gateway.affinity import Chain, Homes, Session
 from splitfire.gateway.ledger import Ledger, new_index
@@ -50,7 +50,7 @@ class Replay:
         for number, arrival in enumerate(workload):
             self._clock.at(arrival.at_s + self._profile.times.request_s, partial(self._place, str(number), arrival))
         self._clock.run()
-        return Result(self._setup, summarize(self._outcome))
+        return Result(self._setup, summarize(self._outcome), ideal_hit_rate(fitting(workload, self._context)))
 
     def _start_worker(self, number: int) -> Worker:
         setup, profile, name = self._setup, self._profile, str(number)

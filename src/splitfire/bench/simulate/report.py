@@ -23,6 +23,8 @@ def heading(study: Study) -> list[str]:
 
 def format_study(study: Study, goal: Goal | None) -> str:
     rows = [_cells(result, study, goal) for result in study.simulated]
+    if goal:
+        rows = [row | {"Goal": verdict} for row, verdict in zip(rows, goal.verdicts(study.simulated), strict=True)]
     rows = [{name: name.partition("\n")[line] for name in rows[0]} for line in (0, 2)] + rows
     widths = {name: max(len(row[name]) for row in rows) for name in rows[0]}
     table = [
@@ -31,7 +33,8 @@ def format_study(study: Study, goal: Goal | None) -> str:
         ).rstrip()
         for row in rows
     ]
-    notes = [f"The ideal, one cache without limit, hits {study.ideal_hit_rate:.1%} of prompt tokens."]
+    ideals = " or ".join(dict.fromkeys(f"{result.ideal_hit_rate:.1%}" for result in study.simulated))
+    notes = [f"The ideal, one cache without limit, hits {ideals} of prompt tokens."]
     failures = {cause: count for result in study.simulated for cause, count in result.figures.failures.items()}
     notes += [f"{count:,} requests are {cause}, and are in no figure." for cause, count in failures.items()]
     if study.recommended:
@@ -40,7 +43,7 @@ def format_study(study: Study, goal: Goal | None) -> str:
 
 
 def _cells(result: Result, study: Study, goal: Goal | None) -> dict[str, str]:
-    figures, ideal = result.figures, study.ideal_hit_rate
+    figures, ideal = result.figures, result.ideal_hit_rate
     rate = figures.cache_hit_rate or 0
     cells = result.fleet.cells() | {
         "Cache\nhits": f"{rate:.1%}",
@@ -52,4 +55,4 @@ def _cells(result: Result, study: Study, goal: Goal | None) -> dict[str, str]:
             cells[f"{latency.name.capitalize()}\n{latency.rank}, ms"] = format_number(latency.of(figures))
     if any(one.figures.answered < figures.answered + figures.failed + figures.unfinished for one in study.simulated):
         cells["Not\nanswered"] = f"{figures.failed + figures.unfinished:,}"
-    return cells | ({"Goal": "met" if goal.met(figures, ideal) else "missed"} if goal else {})
+    return cells

@@ -43,6 +43,7 @@ class Setup(Struct, frozen=True):
 class Result(Struct):
     fleet: Setup
     figures: Figures
+    ideal_hit_rate: float  # of the requests that fit its context
 
 
 def format_tokens(tokens: int) -> str:

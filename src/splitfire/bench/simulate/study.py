@@ -12,12 +12,12 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from splitfire.bench.simulate.goal import Goal
+from splitfire.bench.simulate.goal import MET, Goal
 from splitfire.bench.simulate.profile import Profile
 from splitfire.bench.simulate.replay import Replay
 from splitfire.bench.simulate.search import Search
 from splitfire.bench.simulate.setup import AUTO, ROUTINGS, Result, Setup
-from splitfire.bench.simulate.workload import Arrival, best_figures, ideal_hit_rate
+from splitfire.bench.simulate.workload import Arrival, best_figures, fitting
 from splitfire.bench.table import format_number
 from splitfire.errors import SplitfireError
 
@@ -30,7 +30,6 @@ class Study(Struct):
     speed_up: float
     profile: Profile
     goal: str | None
-    ideal_hit_rate: float
     simulated: list[Result]
     recommended: Setup | None
 
@@ -49,18 +48,17 @@ def run_study(
         except BrokenExecutor:
             raise SplitfireError("a simulation was killed, perhaps for its memory: give fewer fleets at once") from None
     results = list({result.fleet: result for each in found for result in each}.values())
-    ideal = ideal_hit_rate(workload)
-    best = _recommend(results, goal, ideal) if goal else None
-    return Study(FORMAT_VERSION, trace, speed_up, profile, goal.text if goal else None, ideal, results, best)
+    best = _recommend(results, goal) if goal else None
+    return Study(FORMAT_VERSION, trace, speed_up, profile, goal.text if goal else None, results, best)
 
 
 def _check_possible(workload: list[Arrival], profile: Profile, setups: list[Setup], goal: Goal | None) -> None:
     """Before minutes are spent on a search that cannot succeed."""
     context = max(setup.context(profile) for setup in setups)
-    if not (fitting := [one for one in workload if one.longest <= context]):
+    if not (taken := fitting(workload, context)):
         raise SplitfireError(f"every request is longer than the context of {context:,} tokens: raise --kv-tokens")
     if goal and any(setup.workers == AUTO for setup in setups):
-        for latency in goal.late(best := best_figures(fitting, profile)):
+        for latency in goal.late(best := best_figures(taken, profile)):
             raise SplitfireError(
                 f"no fleet can meet the goal: {latency} is {format_number(latency.of(best))} ms even if each request "
                 "has a worker to itself and the ideal cache: ask for less, or take a faster worker's --profile"
@@ -82,21 +80,20 @@ def _explore(workload: list[Arrival], profile: Profile, goal: Goal | None, setup
         return results[-1]
 
     if goal and AUTO in astuple(setup):
-        Search(workload, profile, goal, simulate).run(setup)
+        Search(fitting(workload, setup.context(profile)), profile, goal, simulate).run(setup)
     else:
         simulate(setup)
     return sorted(results, key=lambda result: astuple(result.fleet))
 
 
-def _recommend(results: list[Result], goal: Goal, ideal: float) -> Setup | None:
-    """The fewest workers, then the least memory. Refusing long requests is no way to meet a goal."""
+def _recommend(results: list[Result], goal: Goal) -> Setup | None:
+    """The fewest workers, then the least memory."""
 
     def cost(setup: Setup) -> tuple[int, ...]:
         tiers = setup.workers * setup.host_tokens + setup.shared_tokens
         return setup.workers, setup.kv_tokens, tiers, setup.prefill, ROUTINGS.index(setup.routing)
 
-    failed = min(result.figures.failed for result in results)
-    able = (one.fleet for one in results if one.figures.failed == failed and goal.met(one.figures, ideal))
+    able = (one.fleet for one, verdict in zip(results, goal.verdicts(results), strict=True) if verdict == MET)
     return min(able, key=cost, default=None)
 
 

@@ -1,14 +1,14 @@
 """A trace's requests as the simulator sends them, and the best that any fleet could make of them."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 import numpy as np
 
 from splitfire.bench.simulate.profile import Profile
 from splitfire.bench.stats import Figures, Outcome, Reply, summarize
-from splitfire.bench.trace import BLOCK_TOKENS, Lineage, Record, trace_lineage
+from splitfire.bench.trace import BLOCK_TOKENS, Lineage, Record, fill_blocks, trace_lineage
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,21 @@ def arrivals(records: list[Record], speed_up: float) -> list[Arrival]:
     ]
 
 
+def fitting(workload: list[Arrival], context: int) -> list[Arrival]:
+    """Those that are not refused. What only the others had, no cache could hold."""
+    filled: dict[int, int] = {}
+    return [
+        replace(
+            one, lineage=replace(one.lineage, seen_tokens=fill_blocks(filled, one.lineage.blocks, one.prompt_tokens))
+        )
+        for one in workload
+        if one.longest <= context
+    ]
+
+
 def ideal_hit_rate(workload: list[Arrival]) -> float:
     """Of one cache without limit, that has every token from the moment it is first sent."""
-    return sum(one.lineage.seen_tokens for one in workload) / sum(one.prompt_tokens for one in workload)
+    return sum(one.lineage.seen_tokens for one in workload) / max(1, sum(one.prompt_tokens for one in workload))
 
 
 def pooled_hit_rate(workload: list[Arrival], tokens: int) -> float:
