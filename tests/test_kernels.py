@@ -168,7 +168,8 @@ class Paged:
                 theirs[pages[places // size], :, places % size] = torch.randn(length, kv_heads, head_size).double()
             theirs.copy_(ours.copy_(theirs))
         slots, positions = np.repeat(np.arange(len(spans)), widths), np.repeat(past, widths) + ramps(widths)
-        short, long = cut_tiles(widths, *tile_tokens or (max(1, rows // group) for rows in kernels.tile_rows))
+        tile_tokens = tile_tokens or [max(1, rows // group) for rows in kernels.tile_rows(head_size, group)]
+        short, long = cut_tiles(widths, *tile_tokens)
         short = np.concatenate([short, [[0, 0]]])  # a graph's padding
         tensors = [torch.as_tensor(part).int() for part in (slots, slots, positions, short, long, table)]
         self.exact_batch, self.batch = Batch(*tensors), Batch(*(part.to(kernels.device) for part in tensors))
@@ -191,7 +192,7 @@ class Paged:
     ],
 )
 def test_rope_and_attention(name, dtype, spans, group, head_size, normed):
-    kernels = make_kernels(name, dtype, head_size, group)
+    kernels = make_kernels(name, dtype)
     case, angles = Paged(kernels, spans, group, head_size), torch.rand(800, head_size // 2) * 7
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
     norm = HeadNorm(randn(kernels, head_size), randn(kernels, head_size), 0.01) if normed else None

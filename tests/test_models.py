@@ -56,8 +56,7 @@ def test_logits_match_transformers(checkpoint, name, dtype, tolerance):
 # The interpreter is slow, so there it takes only the variants that ask something new of a kernel.
 @pytest.mark.parametrize("checkpoint", VARIANTS if HAS_GPU else ["qwen2", "qwen3", "granitemoe"], indirect=True)
 def test_logits_match_transformers_on_triton(checkpoint):
-    config = read_model_config(checkpoint)
-    kernels = make_kernels("triton", torch.float32, config.head_size, config.num_attention_heads // config.kv_heads)
+    kernels = make_kernels("triton", torch.float32)
     engine = make_engine(checkpoint, kernels, step_tokens=70)
     assert_matches_transformers(checkpoint, *every_logprob(engine, PROMPT[:72], 2), 2e-4)
 

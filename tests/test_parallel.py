@@ -99,6 +99,13 @@ def test_each_rank_reads_only_its_own_part_and_only_small_tensors_are_on_two(tmp
         assert counts.unique().tolist() == [layout.width if repeated else 1], name
 
 
+def test_a_ranks_attention_tiles_are_cut_for_its_own_heads(deep):
+    """The GPU kernel has 16 rows for 16 heads to a KV head, though it would have 32 for the whole model's."""
+    config = replace(read_model_config(deep), num_attention_heads=32, num_key_value_heads=1)
+    (stage,) = Blueprint(config, make_kernels("triton", torch.float16)).stages(Layout(tp=2))
+    assert stage.tile_tokens == (1, 8)
+
+
 def test_with_ep_a_rank_has_whole_experts(deep):
     (stage,) = blueprint(deep).stages(Layout(ep=2))
     experts = [piece for weight in stage.weights for piece in weight.pieces if ".experts." in piece.name]

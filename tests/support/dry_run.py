@@ -159,7 +159,7 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
             **ranks,
             **experts,
         )
-    kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), head_size, heads // kv_heads)
+    kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype))
     kernels.processors = 132
     mesh, ring, layers = Mesh(), None, None
     if option == "ranks":  # the second group of experts, in the last of two stages

@@ -56,7 +56,7 @@ def hasten_interpreter():
     interpreter.GridExecutor.__call__, interpreter._patch_lang = launch, patch
 
 
-def make_kernels(name, dtype, head_size=16, group=2):
+def make_kernels(name, dtype):
     """`name` is torch, triton, native (the best build) or one build's name."""
     if name == "torch":
         return Kernels(CPU, dtype)
@@ -66,7 +66,7 @@ def make_kernels(name, dtype, head_size=16, group=2):
 
         if not HAS_GPU:
             hasten_interpreter()
-        return GpuKernels(TRITON_DEVICE, dtype, head_size, group)
+        return GpuKernels(TRITON_DEVICE, dtype)
     builds = [build for build in usable_builds() if name in ("native", build)]
     if not builds:
         pytest.skip(f"the {name} CPU kernels are not built, or this processor cannot run them")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from splitfire.engine.transfer import upload
-from splitfire.kernels.batch import MOST_SHARING_TOKENS, Batch, Ints, cut_tiles, ramps
+from splitfire.kernels.batch import Batch, Ints, cut_tiles, ramps, sharing_tokens
 from splitfire.kernels.reference import Kernels
 from splitfire.scheduler.scheduler import Capacity
 from splitfire.scheduler.sharing import MOST_GROUPS
@@ -49,19 +49,19 @@ class SlotPages:
             # The fewer tiles there are, the more each splits its keys. So beside a prompt they are padded only so far.
             short = _padded(short, plain or min(_next_power(4, len(short)), size))
             long = _padded(long, _next_power(2, len(long)))
-        sharing = self._share(widths, shared, size or 0) if shared else ()
+        sharing = self._share(widths, shared, size or 0, len(short)) if shared else ()
         on_slots, on_offsets, on_short, on_long, *more = upload(
             self._device, token_slots, offsets, short, long, *sharing
         )
         return Batch(on_offsets, on_slots, on_offsets, on_short, on_long, self.page_table, bool(size), *more)
 
-    def _share(self, widths: Ints, shared: Sequence[Shared], graph_size: int) -> tuple[Ints, Ints]:
+    def _share(self, widths: Ints, shared: Sequence[Shared], graph_size: int, short_tiles: int) -> tuple[Ints, Ints]:
         """For a graph, the arrays' sizes depend on its own alone."""
         starts, size, tiles = np.cumsum(widths) - widths, self._tile_tokens[1], []
-        pages = np.zeros(graph_size or widths.sum(), np.int32)
+        pages, most = np.zeros(graph_size or widths.sum(), np.int32), sharing_tokens(short_tiles, self._tile_tokens[0])
         for group in shared:
             rows = np.array(group.rows)
-            rows = rows[(widths[rows] <= size) & (starts[rows] + widths[rows] <= MOST_SHARING_TOKENS)]  # in short tiles
+            rows = rows[(widths[rows] <= size) & (starts[rows] + widths[rows] <= most)]  # in short tiles
             tokens = np.repeat(starts[rows], widths[rows]) + ramps(widths[rows])
             pages[tokens] = group.pages
             tiles += [tokens, np.full(-len(tokens) % size, -1)]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 Ints = NDArray[np.int32]
 
-MOST_SHARING_TOKENS = 512  # only a batch's first tokens may share a prefix, which bounds the memory that it takes
+_MOST_SHARING_TOKENS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +96,11 @@ class Routes:
     order: Tensor  # [choices] int32: the choices, sorted by expert
     starts: Tensor  # [experts + 1] int32: where each expert's begin in `order`
     partial: bool = False  # `starts` has only this rank's experts, and the results of other choices are zero
+
+
+def sharing_tokens(short_tiles: int, tile_tokens: int) -> int:
+    """Only so many of a batch's first tokens may share a prefix, which bounds the memory that it takes."""
+    return min(short_tiles * tile_tokens, _MOST_SHARING_TOKENS)
 
 
 def cut_tiles(widths: Ints, short: int, long: int) -> tuple[Ints, Ints]:

@@ -51,7 +51,7 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, config: ModelConfig
             raise SplitfireError("Triton needs a C compiler and Python's headers to run: install gcc and python3-dev")
         from splitfire.kernels.gpu.kernels import GpuKernels
 
-        return GpuKernels(device, dtype, config.head_size, group)
+        return GpuKernels(device, dtype)
     if device.type == "cpu" and CpuKernels.supports(dtype, config.head_size, group):
         if builds := usable_builds():
             return CpuKernels(dtype, builds[-1], threads)

@@ -23,8 +23,7 @@ class Kernels:
     name = "torch"
     page_size = 32
     transposes_keys = False  # whether a head's keys lie in a page as [head_size, page_size]
-    tile_rows = (16, 256)  # (token, head) pairs in a short tile and in a long one
-    latent_tile_tokens = (16, 16)  # the same for latent attention, in tokens
+    latent_tile_tokens = (16, 16)  # in a short tile and in a long one, for latent attention
     scales_each_output = False  # whether quantized weights need a scale for each output, not for a band of them
     free_rows = 8  # that a matmul multiplies in the time that it takes to read its weights
     least_shared = 0  # pages of a common prefix from which attention gains by reading it once; 0 if it never does
@@ -43,6 +42,10 @@ class Kernels:
         self.activation_dtype = torch.float32 if widen else dtype
         self.kv_dtype = torch.float16 if widen else dtype
         self.exact_dtype = torch.promote_types(dtype, torch.float32)  # for sums, rope and logits
+
+    def tile_rows(self, head_size: int, group: int) -> tuple[int, int]:
+        """(token, head) pairs in a short tile and in a long one. `group` is a rank's query heads for each KV head."""
+        return 16, 256
 
     def allocate_pages(self, pages: int, elements: int) -> Tensor:
         """Pages start with arbitrary bits, so no kernel may let an unwritten position reach its result."""

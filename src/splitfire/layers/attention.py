@@ -47,7 +47,8 @@ class Attention:
         self._eps = config.rms_norm_eps
         self._scale = config.attention_multiplier or size**-0.5
         self.kv_part = KvPart("gqa", 1, config.kv_heads, size, kv_heads)
-        short, long = (rows // (len(heads) // len(kv_heads)) or 1 for rows in build.kernels.tile_rows)
+        group = len(heads) // len(kv_heads)
+        short, long = (rows // group or 1 for rows in build.kernels.tile_rows(size, group))
         self.tile_tokens = short, long
         self.widest = 2 * (len(heads) + len(kv_heads)) * size  # activations alive at once, per token
 

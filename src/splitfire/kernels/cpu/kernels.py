@@ -29,7 +29,6 @@ class CpuKernels(Kernels):
     page_size = band = _PANEL
     fused_rows = 8  # more share squeezed weights that were decoded first
     transposes_keys = scales_each_output = True
-    tile_rows = (_MAX_QUERIES, _MAX_QUERIES)
     graph_sizes = tuple(range(1, 65))  # a recording is cheap and a padded row is not
 
     def __init__(self, dtype: torch.dtype, build: str, threads: int) -> None:
@@ -43,6 +42,9 @@ class CpuKernels(Kernels):
     @staticmethod
     def supports(dtype: torch.dtype, head_size: int, group: int) -> bool:
         return dtype in _TYPES and head_size <= _MAX_HEAD and group <= _MAX_QUERIES
+
+    def tile_rows(self, head_size: int, group: int) -> tuple[int, int]:
+        return _MAX_QUERIES, _MAX_QUERIES
 
     def allocate_pages(self, pages: int, elements: int) -> Tensor:
         return self._arena.allocate((pages, elements), self.kv_dtype)

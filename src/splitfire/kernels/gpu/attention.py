@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitfire.kernels.batch import MOST_SHARING_TOKENS, Batch, LayerCache
+from splitfire.kernels.batch import Batch, LayerCache, sharing_tokens
 from splitfire.kernels.gpu.launch import launch
 
 MAX_SPLITS = 32
@@ -242,7 +242,7 @@ def attention(q: Tensor, batch: Batch, cache: LayerCache, scale: float, chunk: i
         return q.new_empty((rows, width), dtype=torch.float32), q.new_empty(rows, dtype=torch.float32)
 
     def attend_shared(tiles: Tensor, pages: Tensor) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        sharing = min(len(q), MOST_SHARING_TOKENS)
+        sharing = min(len(q), sharing_tokens(len(batch.short_tiles), short_rows // group))
         # Most steps have one group, so the tiles that a graph is padded with do not count.
         busy = min(len(tiles), -(-len(batch.short_tiles) // tiles.shape[1])) * kv_heads
         splits, stride = min(_MOST_SHARED_SPLITS, max(1, 2 * processors // busy)), sharing * kv_heads * group

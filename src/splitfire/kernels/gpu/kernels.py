@@ -22,12 +22,14 @@ class GpuKernels(GpuShapes):
     latent_tile_tokens = latent.TILE_TOKENS
     fused_rows = 128  # more are multiplied by cuBLAS, by squeezed weights that were decoded first
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, head_size: int, group: int) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self.tile_rows = attention.tile_rows(head_size, group, dtype)
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         self.processors: int = gpu.multi_processor_count if gpu else 4
         self._primed: set[tuple[int, int]] = set()
+
+    def tile_rows(self, head_size: int, group: int) -> tuple[int, int]:
+        return attention.tile_rows(head_size, group, self.activation_dtype)
 
     def routed_linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes) -> Tensor:
         return experts.linear(x, packed, routes)

@@ -11,14 +11,8 @@ class GpuShapes(Kernels):
     least_shared = 16
     scratch_bytes = 32 << 20  # few enough to be still in the L2 cache when cuBLAS reads them
     graph_sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 257, 16))
-    mixed_sizes = (
-        64,
-        128,
-        192,
-        256,
-        384,
-        512,
-    )  # a larger step takes the device longer than the host takes to launch it
+    # A larger step takes the device longer than the host takes to launch it.
+    mixed_sizes = (64, 128, 192, 256, 384, 512)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
