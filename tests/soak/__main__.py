@@ -22,11 +22,11 @@ from soak.agents import Agent, rehearse
 
 from support.binding import plain_answers, train_head
 from support.checkpoints import write_checkpoint
-from support.servers import ENV, serve, wait_for
+from support.servers import ENV, serve, wait_for, with_faults
 
 AGENTS, CONVERSATIONS_EACH = 10, 3
 ROUND_S, HUNG_S = 25, 60
-MOST_GROWTH = {"MiB": 16, "files": 4, "threads": 4}
+MOST_GROWTH = {"MiB": 3, "files": 4, "threads": 4}
 EXACT = "--dtype", "float64", "--device", "cpu", "--context", "8192"
 # Each level holds less than the agents' conversations, so all of them keep evicting.
 FLEET = "--prefill 1 --decode 2 --kv-memory 12MiB --host-cache 12MiB --disk-cache-size 100MiB"
@@ -120,7 +120,9 @@ def main():
         with serve(model, *EXACT, "--speculate", "off") as plain, ThreadPoolExecutor(8) as pool:
             seeds = range(1000 * given.seed, 1000 * given.seed + AGENTS * CONVERSATIONS_EACH)
             conversations = list(pool.map(lambda seed: rehearse(plain.url, seed), seeds))
-        with serve(model, *EXACT, *FLEET.split(), "--disk-cache", disk, "--draft", head) as server:
+        # The gateway remembers each tool call's turn, within a bound that hours would reach. This one takes a minute.
+        env = with_faults(TEST_TURNS_BYTES=str(256 << 10))
+        with serve(model, *EXACT, *FLEET.split(), "--disk-cache", disk, "--draft", head, env=env) as server:
             agents = [Agent(server.url, conversations[n::AGENTS], n) for n in range(AGENTS)]
             try:
                 soak(server, agents, given.minutes, random.Random(given.seed))

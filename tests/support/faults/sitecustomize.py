@@ -17,3 +17,8 @@ if seconds := os.environ.get("TEST_GIVE_UP_S"):
     from splitfire.protocol import messages
 
     messages.GIVE_UP_S = float(seconds)
+
+if size := os.environ.get("TEST_TURNS_BYTES"):
+    from splitfire.gateway import misses
+
+    misses.MEMORY_BYTES = int(size)
