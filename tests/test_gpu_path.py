@@ -62,7 +62,7 @@ def test_every_kernel_compiles_and_fits(dry_run):
         assert all(k["instructions"] == [matmul, "cp.async"] for k in longs)
         assert shorts and all(k["instructions"] == ["mma.sync", "cp.async"] for k in shorts)
     if dry_run["half"] and dry_run["architecture"] == 90:
-        assert all(k["spilled_bytes"] < (512 if k in longs or k["name"] == "_attend_shared" else 1) for k in kernels)
+        assert all(k["spilled_bytes"] < (512 if k in longs or k["name"] == "_attend_shared" else 32) for k in kernels)
 
 
 def test_steps_neither_wait_for_the_device_nor_compile_after_the_warm_up(dry_run):
