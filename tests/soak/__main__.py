@@ -26,17 +26,21 @@ from support.servers import ENV, serve, wait_for, with_faults
 
 AGENTS, CONVERSATIONS_EACH = 10, 3
 ROUND_S, HUNG_S = 25, 60
-MOST_GROWTH = {"MiB": 3, "files": 4, "threads": 4}
+# Resident memory creeps with the allocator's fragments and peaks, so it is live objects that show a small leak.
+MOST_GROWTH = {"MiB": 10, "objects": 3000, "files": 4, "threads": 4}
 EXACT = "--dtype", "float64", "--device", "cpu", "--context", "8192"
 # Each level holds less than the agents' conversations, so all of them keep evicting.
 FLEET = "--prefill 1 --decode 2 --kv-memory 12MiB --host-cache 12MiB --disk-cache-size 100MiB"
 SPARED = "decode-0"  # is only ever frozen, so that its memory has the whole run to grow in
 
 
-def usage(pid):
+def usage(pid, scratch):
+    (question := Path(scratch, str(pid))).write_text("")
+    objects = int(wait_for(question.read_text))
     status = dict(line.split(":") for line in Path(f"/proc/{pid}/status").read_text().splitlines())
     files = len(list(Path(f"/proc/{pid}/fd").iterdir()))
-    return {"MiB": int(status["RssAnon"].split()[0]) / 1024, "files": files, "threads": int(status["Threads"])}
+    resident = int(status["RssAnon"].split()[0]) / 1024
+    return {"MiB": resident, "objects": objects, "files": files, "threads": int(status["Threads"])}
 
 
 def wait_until_whole(server):
@@ -83,12 +87,12 @@ def have_moved_on(agents, working, before):
     return all(agent.counts.total() > count for agent, count in zip(agents, before, strict=True))
 
 
-def soak(server, agents, minutes, rng):
+def soak(server, agents, minutes, rng, scratch):
     (spared,) = (one["pid"] for one in server.workers() if one["id"] == SPARED)
     pids, samples, faults, start_s = {"gateway": server.process.pid, SPARED: spared}, [], Counter(), time.monotonic()
     while time.monotonic() < start_s + 60 * minutes or len(samples) < 4:
         run_round(server, agents, rng, faults)
-        samples.append({name: usage(pid) for name, pid in pids.items()})
+        samples.append({name: usage(pid, scratch) for name, pid in pids.items()})
         counts = sum((agent.counts for agent in agents), faults)
         memory = ", ".join(f"{name} {own['MiB']:.1f} MiB" for name, own in samples[-1].items())
         print(f"{time.monotonic() - start_s:4.0f} s: {dict(sorted(counts.items()))}; {memory}", flush=True)
@@ -102,7 +106,7 @@ def soak(server, agents, minutes, rng):
     for name in pids:
         for unit, most in MOST_GROWTH.items():
             early, late = (median(one[name][unit] for one in samples[n:][:quarter]) for n in (quarter, -quarter))
-            print(f"{name}: from {early:.1f} to {late:.1f} {unit}")
+            print(f"{name}: from {early:,.1f} to {late:,.1f} {unit}")
             assert late - early <= most, f"{name} grows"
 
 
@@ -121,11 +125,11 @@ def main():
             seeds = range(1000 * given.seed, 1000 * given.seed + AGENTS * CONVERSATIONS_EACH)
             conversations = list(pool.map(lambda seed: rehearse(plain.url, seed), seeds))
         # The gateway remembers each tool call's turn, within a bound that hours would reach. This one takes a minute.
-        env = with_faults(TEST_TURNS_BYTES=str(256 << 10))
+        env = with_faults(TEST_TURNS_BYTES=str(256 << 10), TEST_COUNT_OBJECTS=scratch)
         with serve(model, *EXACT, *FLEET.split(), "--disk-cache", disk, "--draft", head, env=env) as server:
             agents = [Agent(server.url, conversations[n::AGENTS], n) for n in range(AGENTS)]
             try:
-                soak(server, agents, given.minutes, random.Random(given.seed))
+                soak(server, agents, given.minutes, random.Random(given.seed), scratch)
             except BaseException:
                 print(*[line for line in server.log.splitlines() if "{" not in line][-60:], sep="\n")
                 raise

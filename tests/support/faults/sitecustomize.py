@@ -22,3 +22,20 @@ if size := os.environ.get("TEST_TURNS_BYTES"):
     from splitfire.gateway import misses
 
     misses.MEMORY_BYTES = int(size)
+
+if folder := os.environ.get("TEST_COUNT_OBJECTS"):
+    import gc
+    import sys
+    import threading
+    import time
+    from pathlib import Path
+
+    def count_when_asked():
+        """An empty file is the question."""
+        path = Path(folder, str(os.getpid()))
+        while not time.sleep(0.2):
+            if path.exists() and not path.stat().st_size:
+                gc.collect()
+                path.write_text(str(sys.getallocatedblocks()))
+
+    threading.Thread(target=count_when_asked, daemon=True).start()
