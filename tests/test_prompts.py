@@ -129,6 +129,11 @@ def test_kimi_tools_are_declared_in_typescript_or_else_as_sorted_json(text_folde
     assert '[{"function":{"description":"A tool.","name":"odd",' in render(text_folder("kimi"), history(), tools=[odd])
 
 
+@pytest.mark.parametrize("fields", [[1], ["a"], "a", 1, {"a": 1}, {"a": {"anyOf": 1}}, {"a": {"$ref": "elsewhere"}}])
+def test_a_malformed_schema_has_no_typescript(fields):
+    assert typescript.declare([{"name": "f", "parameters": {"type": "object", "properties": fields}}]) is None
+
+
 def test_typescript_of_nested_schemas():
     schema = record(
         ["z"],

@@ -20,7 +20,7 @@ def declare(functions: list[Schema]) -> str | None:
     """None if a schema has no TypeScript form, in which case the template shows JSON."""
     try:
         return "# Tools\n\n## functions\nnamespace functions {\n" + "".join(map(_function, functions)) + "}\n"
-    except (AttributeError, KeyError, TypeError):
+    except (AttributeError, LookupError, TypeError):
         return None
 
 
