@@ -38,7 +38,7 @@ def locate(model: str) -> Path:
 
 def locate_text(model: str) -> Path:
     """For a gateway, whose machine may have no room for the weights."""
-    return _checked(_folder(model) or _cached(model, _text_files) or _fetch(model, _SMALL_FILES))
+    return _checked(_folder(model) or _cached(model, _model_files) or _download_text(model))
 
 
 def locate_draft(draft: str) -> Path:
@@ -72,7 +72,7 @@ def locate_copy(folder: Path) -> Path:
     if not (cached := _SNAPSHOT.search(folder.as_posix())):
         raise SplitfireError(f"there is no folder {folder}: every machine needs the model at the same path")
     name, revision = cached[1].replace("--", "/"), cached[2]
-    return _fetch_weights(name, _fetch(name, _SMALL_FILES, revision), revision)
+    return _fetch_weights(name, _fetch(name, _SMALL_FILES, revision))
 
 
 def _checked(folder: Path) -> Path:
@@ -118,11 +118,17 @@ def _download(name: str) -> Path:
     return _fetch_weights(name, folder, legacy=False)
 
 
-def _fetch_weights(name: str, folder: Path, revision: str | None = None, *, legacy: bool = True) -> Path:
-    """`folder` has the small files. With `legacy`, the weights may be in the form that some draft heads have."""
+def _download_text(name: str) -> Path:
+    """Weights come last, so without them an earlier download may lack the template or the stop tokens."""
+    earlier = _cached(name, _text_files)
+    return _fetch(name, _SMALL_FILES, earlier.name if earlier else None)
+
+
+def _fetch_weights(name: str, folder: Path, *, legacy: bool = True) -> Path:
+    """Of the revision whose small files `folder` has. With `legacy`, also in the form that some draft heads have."""
     shards = [shard + SUFFIX * is_bundle(folder) for shard in indexed_shards(folder) or ["model.safetensors"]]
-    folder = _fetch(name, shards, revision)
-    return _fetch(name, ["pytorch_model.bin"], revision) if legacy and not (folder / shards[0]).exists() else folder
+    _fetch(name, shards, folder.name)
+    return _fetch(name, ["pytorch_model.bin"], folder.name) if legacy and not (folder / shards[0]).exists() else folder
 
 
 def _fetch(name: str, files: list[str], revision: str | None = None) -> Path:

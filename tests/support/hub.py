@@ -1,0 +1,84 @@
+"""A model hub on loopback, with just what the hub's own client needs to download from it."""
+
+import contextlib
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+from support.servers import ENV
+
+NAME = "owner/model"
+
+
+class Hub:
+    """It has one repository. Files in `refused` cannot be downloaded, and `then` is uploaded after the next one is."""
+
+    def __init__(self):
+        self.commits, self.downloads, self.refused, self.then = {}, [], set(), None
+        self.env = {}
+
+    def upload(self, folder):
+        self.head = hashlib.sha1(bytes(len(self.commits))).hexdigest()
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        self.commits[self.head] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+    def answer(self, method, path):
+        """The body and the headers, or None."""
+        _, known, rest = path.partition(f"/{NAME}")
+        if not known:
+            return None
+        route, revision, name = [*rest[1:].split("/", 2), "", ""][:3]
+        commit = revision if revision in self.commits else self.head
+        files = self.commits[commit]
+        if route == "tree":
+            tree = [{"type": "file", "path": one, "size": len(files[one]), "oid": _etag(files[one])} for one in files]
+            return json.dumps(tree).encode(), {}
+        if route != "resolve":
+            about = {"id": NAME, "sha": commit, "siblings": [{"rfilename": one} for one in files]}
+            return json.dumps(about).encode(), {}
+        if name not in files or (method == "GET" and name in self.refused):
+            return None
+        if method == "GET":
+            self.downloads.append(name)
+            if folder := self.then:
+                self.then = None
+                self.upload(folder)
+        return files[name], {"ETag": f'"{_etag(files[name])}"', "X-Repo-Commit": commit}
+
+
+def _etag(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+@contextlib.contextmanager
+def hub_of(folder, home):
+    """Processes that have its `env` ask it and no other hub, and keep their downloads in `home`."""
+    hub = Hub()
+    hub.upload(folder)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            found = hub.answer(self.command, unquote(urlsplit(self.path).path))
+            body, headers = found or (b"", {})
+            self.send_response(200 if found else 404)
+            for header in (headers | {"Content-Length": str(len(body))}).items():
+                self.send_header(*header)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        hub.env = {name: value for name, value in ENV.items() if not name.startswith("HF_")}
+        hub.env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(home)}
+        try:
+            yield hub
+        finally:
+            server.shutdown()

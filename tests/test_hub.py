@@ -1,0 +1,73 @@
+"""Models and bundles by their hub names, through the hub's own client."""
+
+import contextlib
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from splitfire.bundle.convert import compress
+
+from support.checkpoints import write_checkpoint
+from support.engines import make_engine, make_kernels
+from support.hub import NAME, hub_of
+from support.logits import every_logprob
+from support.servers import SPLITFIRE, serve
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def locate(function, hub):
+    """The client reads its settings when it is imported, so this takes a process."""
+    code = f"from splitfire.checkpoint import hub; print(hub.{function}({NAME!r}))"
+    result = subprocess.run([sys.executable, "-c", code], env=hub.env, capture_output=True, text=True, timeout=120)
+    return Path(result.stdout.strip()) if result.returncode == 0 else result.stderr
+
+
+def test_a_bundle_is_served_and_restored_by_its_name(tmp_path):
+    folder = write_checkpoint(tmp_path / "model", dtype=torch.bfloat16, shard_size="100KB")
+    (folder / "README.md").write_text("A card")
+    compress(folder, tmp_path / "bundle", lambda total: contextlib.nullcontext(lambda size: None))
+    tokens, _ = every_logprob(make_engine(folder, make_kernels("native", torch.bfloat16)), [5, 6, 7], 8)
+    with hub_of(tmp_path / "bundle", tmp_path / "home") as hub:
+        with serve(NAME, "--device", "cpu", env=hub.env) as server:
+            body = {"prompt": [5, 6, 7], "max_tokens": 8, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+            assert server.call("/v1/completions", body)[1]["choices"][0]["token_ids"] == tokens[3:]
+        subprocess.run([*SPLITFIRE, "decompress", NAME, tmp_path / "back"], env=hub.env, check=True, timeout=120)
+    assert contents(tmp_path / "back") == contents(folder)
+    assert len(hub.downloads) == len(set(hub.downloads))
+
+
+@pytest.mark.parametrize(
+    ("function", "lost"),
+    [("locate_text", "generation_config.json"), ("locate", "generation_config.json"), ("locate", "model.safetensors")],
+)
+def test_a_download_that_failed_part_way_is_finished_next_time(tiny, tmp_path, function, lost):
+    wanted = {path: data for path, data in contents(tiny).items() if function == "locate" or path.stem != "model"}
+    with hub_of(tiny, tmp_path) as hub:
+        hub.refused = {lost}
+        assert "downloading it failed" in locate(function, hub)
+        hub.refused = set()
+        assert contents(folder := locate(function, hub)) == wanted
+    assert locate(function, hub) == folder  # with no hub to ask
+
+
+def test_an_offline_gateway_takes_files_that_another_program_cached(tiny, tmp_path):
+    with hub_of(tiny, tmp_path) as hub:
+        hub.env["HF_HUB_OFFLINE"] = "1"
+    cache = tmp_path / "hub" / f"models--{NAME.replace('/', '--')}"
+    folder = shutil.copytree(tiny, cache / "snapshots" / hub.head, ignore=shutil.ignore_patterns("model.*"))
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(hub.head)
+    assert locate("locate_text", hub) == folder
+
+
+def test_a_download_keeps_to_one_revision(tiny, tmp_path):
+    with hub_of(tiny, tmp_path / "home") as hub:
+        hub.then = write_checkpoint(tmp_path / "newer", seed=1)
+        assert contents(locate("locate", hub)) == contents(tiny)
