@@ -1,6 +1,5 @@
 """`splitfire compress` and `decompress`, and serving what they write."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -24,14 +23,11 @@ from splitfire.weights.loader import open_tensors
 
 from support.checkpoints import TOOL_MODEL, download, write_checkpoint
 from support.engines import make_engine, make_kernels
+from support.folders import quietly
 from support.large import write_large
 from support.logits import every_logprob, on_ranks
 from support.ranks import LAYOUTS
 from support.servers import ENV, ROOT, SPLITFIRE, serve, wait_for
-
-
-def quietly(total):
-    return contextlib.nullcontext(lambda size: None)
 
 
 def digests(folder):

@@ -50,6 +50,7 @@ from splitfire.text.model import TextModel
 from splitfire.text.trial import GrammarTrials
 from splitfire.weights.loader import open_tensors
 
+from support.folders import contents, quietly
 from support.fuzz import damage, fuzz, mutate, splice
 from support.schemas import TOOLS, record
 from support.scripted import make_ready
@@ -355,14 +356,6 @@ def test_cache_entries(tmp_path):
 
 
 TENSORS = {"a": torch.arange(12).bfloat16().view(3, 4), "b": torch.arange(5.0), "c": torch.ones(2, 2).int()}
-
-
-def quietly(total):
-    return contextlib.nullcontext(lambda size: None)
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def tensors_in(folder):

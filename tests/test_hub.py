@@ -1,6 +1,5 @@
 """Models and bundles by their hub names, through the hub's own client."""
 
-import contextlib
 import shutil
 import subprocess
 import sys
@@ -13,13 +12,12 @@ from splitfire.bundle.convert import compress
 
 from support.checkpoints import write_checkpoint
 from support.engines import make_engine, make_kernels
+from support.folders import contents, quietly
 from support.hub import NAME, hub_of
 from support.logits import every_logprob
 from support.servers import SPLITFIRE, serve
 
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+WEIGHTS = "model.safetensors"
 
 
 def locate(function, hub):
@@ -32,7 +30,7 @@ def locate(function, hub):
 def test_a_bundle_is_served_and_restored_by_its_name(tmp_path):
     folder = write_checkpoint(tmp_path / "model", dtype=torch.bfloat16, shard_size="100KB")
     (folder / "README.md").write_text("A card")
-    compress(folder, tmp_path / "bundle", lambda total: contextlib.nullcontext(lambda size: None))
+    compress(folder, tmp_path / "bundle", quietly)
     tokens, _ = every_logprob(make_engine(folder, make_kernels("native", torch.bfloat16)), [5, 6, 7], 8)
     with hub_of(tmp_path / "bundle", tmp_path / "home") as hub:
         with serve(NAME, "--device", "cpu", env=hub.env) as server:
@@ -45,10 +43,10 @@ def test_a_bundle_is_served_and_restored_by_its_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("function", "lost"),
-    [("locate_text", "generation_config.json"), ("locate", "generation_config.json"), ("locate", "model.safetensors")],
+    [("locate_text", "generation_config.json"), ("locate", "generation_config.json"), ("locate", WEIGHTS)],
 )
 def test_a_download_that_failed_part_way_is_finished_next_time(tiny, tmp_path, function, lost):
-    wanted = {path: data for path, data in contents(tiny).items() if function == "locate" or path.stem != "model"}
+    wanted = {name: data for name, data in contents(tiny).items() if function == "locate" or name != WEIGHTS}
     with hub_of(tiny, tmp_path) as hub:
         hub.refused = {lost}
         assert "downloading it failed" in locate(function, hub)

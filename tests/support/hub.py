@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from support.folders import contents
 from support.servers import ENV
 
 NAME = "owner/model"
@@ -21,8 +22,7 @@ class Hub:
 
     def upload(self, folder):
         self.head = hashlib.sha1(bytes(len(self.commits))).hexdigest()
-        paths = (path for path in folder.rglob("*") if path.is_file())
-        self.commits[self.head] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        self.commits[self.head] = contents(folder)
 
     def answer(self, method, path):
         """The body and the headers, or None."""
