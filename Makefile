@@ -31,7 +31,7 @@ FAST_TESTS := $(addprefix tests/, \
 	engine/test_edge_cases.py engine/test_graphs.py engine/test_memory_plan.py \
 	gateway/test_keys.py gateway/test_quotas.py gateway/test_routes.py gateway/test_turns.py gateway/test_wire.py \
 	gpu/test_async_device.py \
-	kernels/test_kernels.py \
+	kernels/test_kernels.py kernels/test_matmuls.py \
 	kv/test_peers.py kv/test_tiers.py \
 	models/test_models.py \
 	scheduler/test_fairness.py scheduler/test_prefill_budget.py scheduler/test_scheduler.py \

@@ -85,6 +85,7 @@ class LLM:
         disk_cache: str | os.PathLike[str] | None = None,
         disk_cache_size: str | int | None = None,
         weights: str = "auto",
+        kv_dtype: str = "auto",
         tp: int | None = None,
         pp: int | None = None,
         ep: int | None = None,
@@ -102,6 +103,7 @@ class LLM:
             draft=draft_name,
             tiers=tiers,
             weights=weights,
+            kv_dtype=kv_dtype,
         )
         options = with_ranks(options, tp=tp, pp=pp, ep=ep)
         supervisor = Supervisor(["both"])

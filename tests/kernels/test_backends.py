@@ -14,6 +14,7 @@ from splitfire.kernels.cpu import backends as native
 from splitfire.kernels.cpu import matmuls
 from splitfire.kernels.probe_inputs import Workload
 from splitfire.kernels.probes import make_probe
+from splitfire.kernels.quantized import Coding
 from splitfire.kernels.reference.attention import PagedAttention
 from splitfire.kernels.reference.rowwise import AddRmsNorm
 from splitfire.kernels.verify import DisagreementError, choose_backends, compare, small_workloads
@@ -27,8 +28,8 @@ NORM = specs.NormSpec(72)
 SPECS = [
     specs.MatmulSpec("dense", 4096, 4096),
     specs.MatmulSpec("experts", 4096, 4096, experts=64),
-    specs.MatmulSpec("quantized", 4096, 4096, bits=4, block=(1, 32)),
-    specs.MatmulSpec("quantized", 4096, 4096, experts=64, bits=8, block=(1, 128)),
+    specs.MatmulSpec("quantized", 4096, 4096, coding=Coding("int4", (1, 32), "model")),
+    specs.MatmulSpec("quantized", 4096, 4096, experts=64, coding=Coding("e4m3", (1, 128), "float32")),
     specs.MatmulSpec("lossless", 4096, 4096),
     specs.RoutingSpec(Routing(4, sigmoid=True, scale=2.5, groups=4, top_groups=2), 16, 40, biased=True),
     NORM,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from splitfire.check.child import Check, CheckSkippedError, Findings
+from splitfire.check.matmul_cases import describe_matmul, other_formats
 from splitfire.check.models import FEW_EXPERTS, with_layers
 from splitfire.check.subject import Sizes, Subject
 from splitfire.kernels import specs
@@ -87,13 +88,8 @@ def model_specs(subject: Subject) -> list[Spec]:
     for config in others:
         covered = {spec.operation for spec in found}
         found += [spec for spec in build_model(Builder(kernels), config).specs if spec.operation not in covered]
-        if config.num_local_experts == 1:
-            continue
-        shape = 2 * config.moe_intermediate_size, config.hidden_size
-        fp8_block = 1 if kernels.quantized.scales_each_output else 128, 128
-        found.append(MatmulSpec("quantized", *shape, config.num_local_experts, bits=4, block=(1, 32)))
-        found.append(MatmulSpec("quantized", *shape, bits=8, block=fp8_block))
-        found.append(MatmulSpec("lossless", *shape, config.num_local_experts))
+        if config.num_local_experts > 1:
+            found += other_formats(config, kernels)
     return list(dict.fromkeys(map(_limit_experts, found)))
 
 
@@ -133,11 +129,7 @@ def describe_spec(spec: Spec) -> str:
     """Return a description that differs between any two specs of one operation that a model can have."""
     match spec:
         case MatmulSpec():
-            parts = [f"{spec.outputs} x {spec.inputs}"]
-            if spec.experts:
-                parts.append(_count(spec.experts, "expert"))
-            if spec.bits:
-                parts.append(f"{spec.bits} bits in blocks of {spec.block[0]} x {spec.block[1]}")
+            parts = describe_matmul(spec)
         case specs.RoutingSpec():
             parts = [f"{spec.routing.top_k} of {spec.experts} experts"]
         case specs.NormSpec() | specs.ActivationSpec():

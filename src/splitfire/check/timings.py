@@ -5,17 +5,16 @@ from functools import partial
 
 from splitfire.check.cases import Case, compile_first, list_cases
 from splitfire.check.child import Check, Findings
+from splitfire.check.matmul_cases import matmul_work
 from splitfire.check.subject import Subject
 from splitfire.check.timer import Rates
 from splitfire.kernels import specs
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.probe_delta import row_folds
 from splitfire.kernels.probe_inputs import Workload
-from splitfire.kernels.probe_matmuls import EXPERTS_PER_TOKEN
 from splitfire.kernels.probes import make_probe
 
 _RATES = "the device's rates"
-_LOSSLESS_BITS = 12
 
 
 def checks(subject: Subject) -> Iterator[Check]:
@@ -34,7 +33,7 @@ def least_work(spec: specs.Spec, workload: Workload, kernels: Kernels) -> tuple[
     exact = kernels.exact_dtype.itemsize
     match spec:
         case specs.MatmulSpec():
-            return _matmul_work(spec, tokens, kernels)
+            return matmul_work(spec, tokens, kernels)
         case specs.RoutingSpec():
             return tokens * (spec.experts * exact + (spec.routing.top_k + 1) * spec.hidden_size * activation), 0
         case specs.NormSpec():  # it reads the residual and an update, and writes their sum and its norm
@@ -88,19 +87,6 @@ def _time_case(subject: Subject, case: Case, findings: Findings) -> None:
                 "bound_by": bound,
             }
         )
-
-
-def _matmul_work(spec: specs.MatmulSpec, tokens: int, kernels: Kernels) -> tuple[float, float]:
-    weights = spec.outputs * spec.inputs
-    bits = _LOSSLESS_BITS if spec.operation == "lossless" else spec.bits or 8 * kernels.weight_dtype.itemsize
-    choices = tokens
-    matrices = 1.0
-    if spec.experts:
-        each = min(EXPERTS_PER_TOKEN, spec.experts)
-        choices = tokens * each
-        matrices = spec.experts * (1 - (1 - each / spec.experts) ** tokens)  # expected to be chosen by some token
-    activations = (tokens * spec.inputs + choices * spec.outputs) * kernels.activation_dtype.itemsize
-    return matrices * weights * bits / 8 + activations, 2 * choices * weights
 
 
 def _delta_work(spec: specs.DeltaSpec, workload: Workload, kernels: Kernels) -> tuple[float, float]:

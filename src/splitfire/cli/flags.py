@@ -50,6 +50,7 @@ Dtype = Annotated[str, Option(help="The weights' dtype: auto, bfloat16, float16,
 Weights = Annotated[
     str, Option(help="dense, lossless (the same BF16 values in a quarter less memory) or auto (lossless if needed).")
 ]
+KvDtype = Annotated[str, Option(help="auto, or fp8 to hold nearly twice the tokens in KV with a little error.")]
 KvMemory = Annotated[str | None, Option(metavar="SIZE", help="Each worker's memory for KV, such as 55GB or 512MiB.")]
 Speculate = Annotated[str, Option(help="auto drafts tokens wherever that is faster; off never does.")]
 Draft = Annotated[str | None, Option(metavar="MODEL", help="An EAGLE-3 head: a hub name or a folder.")]
@@ -59,6 +60,9 @@ StepTokens = Annotated[
 Tp = Annotated[int | None, Option(min=1, metavar="N", help="Ranks that slice each layer: tensor parallelism.")]
 Pp = Annotated[int | None, Option(min=1, metavar="N", help="Stages that hold a run of layers: pipeline parallelism.")]
 Ep = Annotated[int | None, Option(min=1, metavar="N", help="Ranks of a stage with whole experts: expert parallelism.")]
+Dp = Annotated[
+    int | None, Option(min=1, metavar="N", help="Replicas of attention that share the experts: data parallelism.")
+]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Place the ranks on the Ray cluster there, or `auto`.")]
 Transport = Annotated[str, Option(help="How KV moves between workers: auto (CUDA IPC or TCP), tcp or mooncake.")]
 HostCache = Annotated[str | None, Option(metavar="SIZE", help="Each worker's host memory for KV that is evicted.")]

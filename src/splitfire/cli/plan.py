@@ -31,6 +31,7 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
     context: flags.Context = None,
     dtype: flags.Dtype = "auto",
+    kv_dtype: flags.KvDtype = "auto",
     draft: flags.Draft = None,
     step_tokens: flags.StepTokens = None,
     weights: flags.Weights = "auto",
@@ -46,6 +47,7 @@ def plan(
         draft=draft,
         step_tokens=step_tokens,
         weights=weights,
+        kv_dtype=kv_dtype,
     )
 
     from splitfire.checkpoint.hub import locate_config, locate_draft

@@ -31,6 +31,7 @@ def serve(
     context: flags.Context = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    kv_dtype: flags.KvDtype = "auto",
     kv_memory: flags.KvMemory = None,
     workers: Annotated[int | None, _count("Workers that both prefill and decode. Default: 1.")] = None,
     prefill: Annotated[int | None, _count("Workers that prefill prompts for the --decode workers.")] = None,
@@ -73,6 +74,7 @@ def serve(
         transport=transport,
         tiers=tiers,
         weights=weights,
+        kv_dtype=kv_dtype,
     )
     options = with_ranks(options, tp=tp, pp=pp, ep=ep, ray=ray)
     roles = _roles(workers, prefill, decode, role)

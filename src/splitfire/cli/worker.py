@@ -46,6 +46,7 @@ def worker(
     context: flags.Context = None,
     device: flags.Device = "auto",
     dtype: flags.Dtype = "auto",
+    kv_dtype: flags.KvDtype = "auto",
     kv_memory: flags.KvMemory = None,
     transport: flags.Transport = "auto",
     host_cache: flags.HostCache = None,
@@ -76,6 +77,7 @@ def worker(
         transport=transport,
         tiers=tiers,
         weights=weights,
+        kv_dtype=kv_dtype,
     )
     options = with_ranks(options, tp=tp, pp=pp, ep=ep, ray=ray)
     if role not in (*get_args(Role), "auto"):

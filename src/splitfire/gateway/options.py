@@ -12,6 +12,7 @@ from splitfire.sizes import parse_size
 from splitfire.sockets import parse_address
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "float64")
+_KV_DTYPES = ("auto", "fp8", "fp8_e4m3")  # the last is vLLM's other name for the same
 _TRANSPORTS = ("auto", "tcp", "mooncake")
 _WEIGHTS = ("auto", "dense", "lossless")
 _DEFAULT_DISK_BYTES = 20 * 10**9
@@ -32,6 +33,7 @@ def worker_options(
     transport: str = "auto",
     tiers: TierOptions | None = None,
     weights: str = "auto",
+    kv_dtype: str = "auto",
 ) -> WorkerOptions:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise SplitfireError(f"--device {device!r} is unknown: use auto, cpu, cuda or cuda:N")
@@ -47,6 +49,8 @@ def worker_options(
         raise SplitfireError(f"--transport {transport!r} is unknown: use one of {', '.join(_TRANSPORTS)}")
     if weights not in _WEIGHTS:
         raise SplitfireError(f"--weights {weights!r} is unknown: use one of {', '.join(_WEIGHTS)}")
+    if kv_dtype.lower() not in _KV_DTYPES:
+        raise SplitfireError(f"--kv-dtype {kv_dtype!r} is unknown: use auto or fp8")
     kv_bytes = None if kv_memory is None else _size(kv_memory, "--kv-memory")
     return WorkerOptions(
         device=device,
@@ -59,6 +63,7 @@ def worker_options(
         transport=transport,
         tiers=tiers or TierOptions(),
         weights=weights,
+        fp8_kv=kv_dtype.lower() != "auto",
     )
 
 

@@ -30,5 +30,9 @@ class Backend:
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
 
+    def input_rounding(self, spec: Any) -> float:
+        """Return the relative error that this backend adds by rounding its inputs below the activations' dtype."""
+        return 0.0
+
     def activate(self, specs: list[Any]) -> None:
         """Load whatever the backend needs to run those specs, or raise `UnavailableError`."""

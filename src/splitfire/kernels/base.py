@@ -41,8 +41,9 @@ class Kernels:
     mixed_sizes: tuple[int, ...] = ()  # the same for steps that have prompts, or more tokens than any graph size
     warms_up = False  # whether first uses compile, load or capture so slowly that all must happen at start-up
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, fp8_kv: bool = False) -> None:
         self.device = device
+        self.fp8_kv = fp8_kv
         self.weight_dtype = dtype
         self.activation_dtype, self.kv_dtype = self._working_dtypes()
         self.exact_dtype = torch.promote_types(dtype, torch.float32)  # for sums, rope and logits

@@ -101,20 +101,6 @@ class NopeScaling:
 
 
 @dataclass(frozen=True, slots=True)
-class QuantizedMatrix:
-    """Quantized weights, in the kernels' own layout. A weight is its code's value times its block's scale."""
-
-    words: Tensor  # [outputs, inputs * bits / 32] int32, or that for each expert; the first input has the lowest bits
-    scales: Tensor  # [outputs / block[0], inputs / block[1]], rounded up
-    bits: int  # 8 is E4M3, and 4 is an integer plus 8 unless the matrix is `microscaled`
-    block: tuple[int, int]  # the outputs and inputs that share a scale; the inputs are a power of two
-    outputs: int
-    # Whether this is MXFP4. The codes are then E2M1, and a scale is a byte that stands for 2 ** (byte - 127). The
-    # kernels read the byte 0, whose power would be subnormal in float32, as a scale of zero.
-    microscaled: bool = False
-
-
-@dataclass(frozen=True, slots=True)
 class LosslessMatrix:
     """BF16 weights in 12 bits, in the kernels' own layout. `reference/lossless.py` describes the code.
 

@@ -42,7 +42,9 @@ def choose_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.
     return dtype
 
 
-def choose_kernels(device: torch.device, dtype: torch.dtype, config: ModelConfig, threads: int) -> Kernels:
+def choose_kernels(
+    device: torch.device, dtype: torch.dtype, config: ModelConfig, threads: int, *, fp8_kv: bool = False
+) -> Kernels:
     group = config.num_attention_heads // config.kv_heads
     if device.type == "cuda" and dtype != torch.float64:
         if not importlib.util.find_spec("triton"):
@@ -52,12 +54,12 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, config: ModelConfig
             raise SplitfireError("Triton needs a C compiler and Python's headers to run: install gcc and python3-dev")
         from splitfire.kernels.gpu.kernels import TRITON_VERSION, GpuKernels
 
-        kernels = GpuKernels(device, dtype)
+        kernels = GpuKernels(device, dtype, fp8_kv=fp8_kv)
         kernels.use_tuned(load_tiles(torch.cuda.get_device_name(device), TRITON_VERSION))
         return kernels
     if device.type == "cpu" and CpuKernels.supports(dtype, config.head_size, group):
         builds = usable_builds()
         if builds:
-            return CpuKernels(dtype, builds[-1], threads)
+            return CpuKernels(dtype, builds[-1], threads, fp8_kv=fp8_kv)
         log.warning("The CPU kernels were not built, so this will be slow: install a C compiler, then splitfire again")
-    return Kernels(device, dtype)
+    return Kernels(device, dtype, fp8_kv=fp8_kv)

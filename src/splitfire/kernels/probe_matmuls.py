@@ -7,11 +7,12 @@ from splitfire.kernels import specs
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import (
     LosslessMatrix,
-    QuantizedMatrix,
     Routes,
     Routing,
 )
 from splitfire.kernels.probe_inputs import Probe, ProbeInputs
+from splitfire.kernels.quantized import QuantizedMatrix
+from splitfire.kernels.reference.matmul import planes_of
 from splitfire.kernels.reference.routing import Router
 from splitfire.sizes import cdiv
 
@@ -48,22 +49,27 @@ def matmul_probe(spec: specs.MatmulSpec, kernels: Kernels, inputs: ProbeInputs) 
 
 
 def _quantized_weights(spec: specs.MatmulSpec, kernels: Kernels, inputs: ProbeInputs) -> QuantizedMatrix:
-    experts = (spec.experts,) if spec.experts else ()
-    words = inputs.words(*experts, spec.outputs, spec.inputs * spec.bits // 32)
-    if spec.bits == 8:
-        words &= ~0x01010101  # E4M3's only NaN has every bit set but the sign
-    scale_shape = *experts, cdiv(spec.outputs, spec.block[0]), cdiv(spec.inputs, spec.block[1])
-    if spec.microscaled:
-        scales = (_E8M0_SCALES.start + len(_E8M0_SCALES) * inputs.uniform(*scale_shape)).to(torch.uint8)
-    elif spec.bits == 4:
-        scales = inputs.normal(*scale_shape, scale=0.02, dtype=kernels.weight_dtype)
+    coding = spec.coding
+    assert coding
+    planes = planes_of(spec, kernels.weight_dtype)
+    tensors = {"words": inputs.words(*planes["words"][0])}
+    if coding.codes == "e4m3":
+        tensors["words"] &= ~0x01010101  # E4M3's only NaN has every bit set but the sign
+    shape, dtype = planes["scales"]
+    drawn_shape = (*shape[:-1], 1) if coding.constant_along_inputs else shape
+    if coding.scales == "e8m0":
+        scales = (_E8M0_SCALES.start + len(_E8M0_SCALES) * inputs.uniform(*drawn_shape)).to(dtype)
+    elif coding.scales == "e4m3":
+        scales = (1 + 400 * inputs.uniform(*drawn_shape)).to(dtype)
     else:
-        scales = inputs.normal(*scale_shape, scale=0.001, dtype=torch.float32)
-    packed_words, packed_scales = (
-        kernels.quantized.pack(tuple(tensor.shape), tensor.dtype, tensor if experts else [tensor])
-        for tensor in (words, scales)
-    )
-    return QuantizedMatrix(packed_words, packed_scales, spec.bits, spec.block, spec.outputs, spec.microscaled)
+        scales = inputs.normal(*drawn_shape, scale=0.02 if coding.bits == 4 else 0.001, dtype=dtype).abs()
+    tensors["scales"] = scales.expand(shape).contiguous()
+    if coding.has_zero_points:
+        tensors["zero_points"] = (2**coding.bits * inputs.uniform(*shape)).to(torch.uint8)
+    if coding.has_factors:
+        tensors["factors"] = (0.5 + inputs.uniform(*planes["factors"][0])) / 10_000
+    parts = {name: list(tensor) if spec.experts else [tensor] for name, tensor in tensors.items()}
+    return kernels.quantized.lay_out(spec, parts)
 
 
 def _lossless_weights(spec: specs.MatmulSpec, kernels: Kernels, matrices: list[Tensor]) -> LosslessMatrix:

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal
 
 from splitfire.kernels.backend import Precision
 from splitfire.kernels.batch import SILU, Activation, NopeScaling, Routing
+from splitfire.kernels.quantized import Coding
 from splitfire.kernels.states import Plane, RecentPlanes, StatePlanes
 
 
@@ -14,9 +15,7 @@ class MatmulSpec:
     outputs: int
     inputs: int
     experts: int = 0  # 0 for a matrix that multiplies every token
-    bits: int = 0  # this field and the next two describe quantized weights, as in `QuantizedMatrix`
-    block: tuple[int, int] = (1, 1)
-    microscaled: bool = False
+    coding: Coding | None = None  # only for quantized weights
     biased: bool = False  # whether each expert adds a bias to its results
 
 

@@ -77,7 +77,7 @@ def compare(spec: Spec, kernels: Kernels, workload: Workload, device: torch.devi
     error = max(map(_relative_error, actual, expected))
     dtype = kernels.kv_dtype if isinstance(spec, specs.RopeSpec | specs.MlaSpec) else kernels.activation_dtype
     roundings = 8 if isinstance(spec, specs.DeltaSpec) else 4  # the delta rule multiplies rounded products again
-    allowed = max(1e-4, roundings * torch.finfo(dtype).eps)
+    allowed = max(1e-4, roundings * torch.finfo(dtype).eps) + kernels.backend(spec.operation).input_rounding(spec)
     if error > allowed:
         raise DisagreementError(f"it differs from the reference by {error:.2g}, where rounding explains {allowed:.2g}")
     return error

@@ -53,6 +53,7 @@ class WorkerOptions(Struct, frozen=True):
     layout: Layout | None = None
     ray: str | None = None  # the address of the cluster that the ranks are placed in
     weights: str = "auto"
+    fp8_kv: bool = False
 
 
 class WorkerInfo(Struct, frozen=True):

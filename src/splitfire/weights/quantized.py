@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,8 @@ from torch import Tensor
 from splitfire.checkpoint.quantization import MXFP4_GROUP, Quantization
 from splitfire.errors import SplitfireError
 from splitfire.kernels.base import Kernels
-from splitfire.kernels.batch import QuantizedMatrix, Routes
+from splitfire.kernels.batch import Routes
+from splitfire.kernels.quantized import Coding
 from splitfire.kernels.reference.matmul import decode
 from splitfire.kernels.specs import MatmulSpec
 from splitfire.sizes import cdiv
@@ -29,8 +30,8 @@ class Quantized(ABC):
     the slice, and repeats each stored scale over them.
     """
 
-    bits: ClassVar[int]  # this and the next are as in `QuantizedMatrix`
-    microscaled: ClassVar[bool] = False
+    codes: ClassVar[Any]  # this and the next are as in `Coding`
+    scales: ClassVar[Any]
     input_granule: ClassVar[int] = 1  # ranks divide an expert's inputs in multiples of this many
 
     def __init__(self, pieces: list[Piece], kernels: Kernels, quantization: Quantization) -> None:
@@ -39,19 +40,15 @@ class Quantized(ABC):
         self._quantization = quantization
         self._stored_block = self._block_of(pieces[0])
         self._block = _fitting_block(pieces, self._stored_block, kernels.quantized.scales_each_output)
-        block_outputs, block_inputs = self._block
-        per_word = _WORD_BITS // self.bits
+        block_inputs = self._block[1]
+        per_word = _WORD_BITS // (8 if self.codes == "e4m3" else 4)
         if inputs % per_word or block_inputs % per_word:
             name = pieces[0].name.format(0)
             raise SplitfireError(f"{name} is quantized, so its inputs must come in groups of {per_word}: these do not")
         self._joined = pieces
-        self._word_shape = (*experts, self._outputs, inputs // per_word)
-        self._scale_shape = (*experts, cdiv(self._outputs, block_outputs), cdiv(inputs, block_inputs))
-        self.nbytes = kernels.quantized.packed_bytes(self._word_shape, torch.int32)
-        self.nbytes += kernels.quantized.packed_bytes(self._scale_shape, self._scale_dtype)
-        self.specs = [
-            MatmulSpec("quantized", self._outputs, inputs, sum(experts), self.bits, self._block, self.microscaled)
-        ]
+        coding = Coding(self.codes, self._block, self.scales, fp8_inputs=self.codes == "e4m3")
+        self.specs = [MatmulSpec("quantized", self._outputs, inputs, sum(experts), coding)]
+        self.nbytes = kernels.quantized.matrix_bytes(self.specs[0])
 
     @staticmethod
     def can_hold(piece: Piece) -> bool:
@@ -65,17 +62,9 @@ class Quantized(ABC):
 
     def load(self, read: Read) -> None:
         matrices = by_expert(self._joined)
-        backend = self._kernels.quantized
         words = (self._words(read(self._codes_of(piece))) for piece in matrices)
         scales = (self._repeat_scales(piece, read(self._scales_of(piece))) for piece in matrices)
-        self._matrix = QuantizedMatrix(
-            words=backend.pack(self._word_shape, torch.int32, words),
-            scales=backend.pack(self._scale_shape, self._scale_dtype, scales),
-            bits=self.bits,
-            block=self._block,
-            outputs=self._outputs,
-            microscaled=self.microscaled,
-        )
+        self._matrix = self._kernels.quantized.lay_out(self.specs[0], {"words": words, "scales": scales})
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return self._kernels.quantized.linear(x, self._matrix, bias=bias)
@@ -85,11 +74,6 @@ class Quantized(ABC):
 
     def values(self) -> Tensor:
         return decode(self._matrix, self._kernels.exact_dtype)
-
-    @property
-    @abstractmethod
-    def _scale_dtype(self) -> torch.dtype:
-        """The dtype in which the scales are held."""
 
     @abstractmethod
     def _codes_of(self, piece: Piece) -> Piece:
@@ -121,11 +105,8 @@ class Quantized(ABC):
 class Int4Grouped(Quantized):
     """The packed INT4 of compressed-tensors, with a scale for each output's group of inputs."""
 
-    bits = 4
-
-    @property
-    def _scale_dtype(self) -> torch.dtype:
-        return self._kernels.weight_dtype
+    codes = "int4"
+    scales = "model"
 
     def _codes_of(self, piece: Piece) -> Piece:
         words = _in_blocks(piece, (1, _INT4_PER_WORD))
@@ -133,8 +114,8 @@ class Int4Grouped(Quantized):
 
 
 class _Fp8(Quantized):
-    bits = 8
-    _scale_dtype = torch.float32
+    codes = "e4m3"
+    scales = "float32"
 
     def _codes_of(self, piece: Piece) -> Piece:
         return replace(piece, dtype=torch.float8_e4m3fn)
@@ -167,10 +148,9 @@ class Mxfp4(Quantized):
     The codes are bytes of shape [experts, outputs, groups, 16], even where the plain weights would be transposed.
     """
 
-    bits = 4
-    microscaled = True
+    codes = "e2m1"
+    scales = "e8m0"
     input_granule = MXFP4_GROUP  # smaller blocks would need several times as many scales
-    _scale_dtype = torch.uint8
 
     @staticmethod
     def can_hold(piece: Piece) -> bool:

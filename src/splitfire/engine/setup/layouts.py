@@ -68,7 +68,10 @@ def compare_layouts(inventory: Inventory, options: WorkerOptions, gpus: int, gpu
     config = inventory.config
     device = torch.device("cuda")
     blueprint = Blueprint(
-        inventory, GpuShapes(device, choose_dtype(options.dtype, config, device)), options.draft, mtp=options.speculate
+        inventory,
+        GpuShapes(device, choose_dtype(options.dtype, config, device), fp8_kv=options.fp8_kv),
+        options.draft,
+        mtp=options.speculate,
     )
     tuning = default_tuning(blueprint.whole, options)
     widths = [width for width in range(gpus, 0, -1) if gpus % width == 0]

@@ -64,7 +64,9 @@ def init_device(start: Start, place: RankPlacement) -> tuple[Kernels, DeviceRead
         threads = place.threads or take_cores(*place.cores)
     elif device.type == "cuda":
         torch.cuda.set_device(device)
-    kernels = choose_kernels(device, choose_dtype(start.options.dtype, config, device), config, threads)
+    kernels = choose_kernels(
+        device, choose_dtype(start.options.dtype, config, device), config, threads, fp8_kv=start.options.fp8_kv
+    )
     # torch's idle threads spin, on cores that the kernels and the gateway need.
     torch.set_num_threads(1 if isinstance(kernels, CpuKernels) else threads)
     alone = device.type == "cuda" and place.sharers == 1

@@ -20,8 +20,8 @@ class CpuKernels(Kernels):
     transposes_keys = True
     graph_sizes = tuple(range(1, 65))  # a recording is cheap and a padded row is not
 
-    def __init__(self, dtype: torch.dtype, build: str, threads: int) -> None:
-        super().__init__(torch.device("cpu"), dtype)
+    def __init__(self, dtype: torch.dtype, build: str, threads: int, *, fp8_kv: bool = False) -> None:
+        super().__init__(torch.device("cpu"), dtype, fp8_kv=fp8_kv)
         noun = "threads" if threads > 1 else "thread"
         self.name = f"native {build}, {threads} {noun}"
         self._recorder = Recorder(build, threads)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from splitfire.kernels.batch import (
     LosslessMatrix,
-    QuantizedMatrix,
     Routes,
     Routing,
 )
 from splitfire.kernels.cpu.backends import PANEL, TYPES, Native
 from splitfire.kernels.cpu.library import Argument, Op
+from splitfire.kernels.quantized import QuantizedMatrix
 from splitfire.kernels.reference.matmul import DenseMatmul, ExpertMatmul, LosslessMatmul, Matmul, QuantizedMatmul
 from splitfire.kernels.reference.routing import Router
 from splitfire.sizes import cdiv
@@ -87,7 +87,7 @@ class NativeQuantized(_Panels, QuantizedMatmul):
     def linear(
         self, x: Tensor, codes: QuantizedMatrix, routes: Routes | None = None, bias: Tensor | None = None
     ) -> Tensor:
-        coding = codes.scales, codes.bits, codes.block[1]
+        coding = codes.scales, codes.coding.bits, codes.coding.block[1]
         weights = codes.words, _ELEMENT_TYPES[codes.scales.dtype], *_NOT_COMPRESSED, *coding
         return self._routed_linear(x, weights, codes.outputs, routes, bias)
 

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitfire.kernels.batch import QuantizedMatrix, Routes
+from splitfire.kernels.batch import Routes
 from splitfire.kernels.gpu.launch import launch
+from splitfire.kernels.quantized import QuantizedMatrix
 from splitfire.kernels.reference.matmul import ExpertMatmul, QuantizedMatmul
 from splitfire.sizes import cdiv
 
@@ -138,7 +139,7 @@ def _multiply(x: Tensor, weights: Tensor | QuantizedMatrix, routes: Routes | Non
     if isinstance(weights, QuantizedMatrix):
         matrix = weights.words
         scales = weights.scales
-        coding = weights.bits, weights.microscaled, *weights.block
+        coding = weights.coding.bits, weights.coding.codes == "e2m1", *weights.coding.block
     else:
         matrix = weights
         scales = weights

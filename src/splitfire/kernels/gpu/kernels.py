@@ -13,9 +13,9 @@ from splitfire.kernels.base import Program
 from splitfire.kernels.gpu import launch
 from splitfire.kernels.gpu.attention import TritonAttention
 from splitfire.kernels.gpu.delta import TritonDeltaRule
-from splitfire.kernels.gpu.experts import TritonExperts, TritonQuantized
 from splitfire.kernels.gpu.graphs import GraphCapturer
 from splitfire.kernels.gpu.lossless import TritonLossless
+from splitfire.kernels.gpu.matmuls import offer_matmuls
 from splitfire.kernels.gpu.mla import TritonMla
 from splitfire.kernels.gpu.rowwise import TritonRmsNorm, TritonRopeAndCache, TritonSiluMul
 from splitfire.kernels.gpu.sampling import TritonMask, TritonSample
@@ -38,8 +38,8 @@ class GpuKernels(GpuShapes):
 
     name = "triton"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, fp8_kv: bool = False) -> None:
+        super().__init__(device, dtype, fp8_kv=fp8_kv)
         self.warms_up = device.type != "cpu"
         self._capturer = None
         if device.type == "cuda":
@@ -51,9 +51,8 @@ class GpuKernels(GpuShapes):
         elif device.type == "cpu":
             self.card.processors = _INTERPRETER_PROCESSORS
         precision = self.precision
+        offer_matmuls(self)
         self.offer(
-            experts=TritonExperts(precision),
-            quantized=TritonQuantized(precision),
             lossless=TritonLossless(precision, self.card),
             rms_norm=TritonRmsNorm(precision),
             silu_mul=TritonSiluMul(precision),

@@ -75,8 +75,8 @@ class GpuShapes(Kernels):
     # A larger step takes the device longer than the host takes to launch it.
     mixed_sizes = (64, 128, 192, 256, 320, 384, 448, 512)
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(device, dtype)
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, fp8_kv: bool = False) -> None:
+        super().__init__(device, dtype, fp8_kv=fp8_kv)
         self.card = Card()
         self.attention = AttentionWorkspace(self.precision, self.card)
         self.mla = MlaWorkspace(self.precision, self.card)

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 import torch
@@ -11,13 +10,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitfire.kernels.backend import Backend
-from splitfire.kernels.batch import LosslessMatrix, QuantizedMatrix, Routes
+from splitfire.kernels.batch import LosslessMatrix, Routes
+from splitfire.kernels.quantized import QuantizedMatrix
 from splitfire.kernels.reference.lossless import compress, decompress
+from splitfire.kernels.specs import MatmulSpec
 from splitfire.sizes import cdiv
 
 T = TypeVar("T")
 
 _WIDEN_ELEMENTS = 1 << 19  # weights converted at a time: few enough to still be in cache for the matmul
+_SCALE_DTYPES = {"float32": torch.float32, "e4m3": torch.float8_e4m3fn, "e8m0": torch.uint8}
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low three bits; the fourth is its sign
 
 
@@ -76,14 +78,28 @@ class QuantizedMatmul(Matmul):
     reads_on_host = True
     scales_each_output = False  # whether the backend needs a scale for each output, not for each block of outputs
 
+    def matrix_bytes(self, spec: MatmulSpec) -> int:
+        """Return the size of the matrix that `lay_out` makes. A memory plan asks this before a backend is chosen."""
+        return sum(self.packed_bytes(*plane) for plane in planes_of(spec, self.precision.weight).values())
+
+    def lay_out(self, spec: MatmulSpec, parts: Mapping[str, Iterable[Tensor]]) -> QuantizedMatrix:
+        """Bring a matrix to the device, in this backend's layout.
+
+        `parts` has each of the tensors that `planes_of` names, as runs of outputs in the reference's layout. They are
+        read from the checkpoint as they are taken, so they have to be taken in that order.
+        """
+        assert spec.coding
+        planes = planes_of(spec, self.precision.weight)
+        packed = {name: self.pack(shape, dtype, parts[name]) for name, (shape, dtype) in planes.items()}
+        return QuantizedMatrix(spec.coding, spec.outputs, **packed)
+
     def linear(
         self, x: Tensor, codes: QuantizedMatrix, routes: Routes | None = None, bias: Tensor | None = None
     ) -> Tensor:
         """Multiply by quantized weights: by one matrix or, with routes, by each token's experts."""
         if not routes:
             return functional.linear(x, decode(codes, x.dtype), bias)
-        pairs = zip(codes.words, codes.scales, strict=True)
-        experts = (replace(codes, words=words, scales=scales) for words, scales in pairs)
+        experts = map(codes.expert, range(len(codes.words)))
         return _by_expert(x, experts, codes.outputs, routes, self.linear, bias)
 
 
@@ -132,19 +148,45 @@ class LosslessMatmul(Matmul):
         return decompress(matrix, rows)
 
 
+def planes_of(spec: MatmulSpec, model_dtype: torch.dtype) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """Return the shape and dtype of each tensor of a `QuantizedMatrix`, by the name of its field."""
+    coding = spec.coding
+    assert coding
+    experts = (spec.experts,) if spec.experts else ()
+    blocks = (*experts, cdiv(spec.outputs, coding.block[0]), cdiv(spec.inputs, coding.block[1]))
+    planes = {
+        "words": ((*experts, spec.outputs, spec.inputs * coding.bits // 32), torch.int32),
+        "scales": (blocks, _SCALE_DTYPES.get(coding.scales, model_dtype)),
+    }
+    if coding.has_zero_points:
+        planes["zero_points"] = blocks, torch.uint8
+    if coding.has_factors:
+        planes["factors"] = (*experts, spec.outputs, 1), torch.float32
+    return planes
+
+
 def decode(codes: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
     """Return one quantized matrix, in the reference's layout, as plain weights."""
-    scales = codes.scales
-    if codes.microscaled:
-        magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=dtype, device=scales.device)
+    coding = codes.coding
+    if coding.codes == "e2m1":
+        magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=dtype, device=codes.words.device)
         values = torch.cat([magnitudes, -magnitudes])[_nibbles(codes.words)]
-        scales = (scales.int() << 23).view(torch.float32)  # the byte is a float32's exponent
-    elif codes.bits == 4:
-        values = _nibbles(codes.words) - 8
+    elif coding.codes == "e4m3":
+        values = codes.words.view(torch.float8_e4m3fn).to(dtype)
     else:
-        values = codes.words.view(torch.float8_e4m3fn)
-    scales = scales.repeat_interleave(codes.block[0], 0).repeat_interleave(codes.block[1], 1)
-    return values.to(dtype) * scales[: len(values), : values.shape[1]].to(dtype)
+        values = (_nibbles(codes.words) if coding.bits == 4 else codes.words.view(torch.uint8)).to(dtype)
+
+    def for_each_weight(blocks: Tensor) -> Tensor:
+        repeated = blocks.to(dtype).repeat_interleave(coding.block[0], 0).repeat_interleave(coding.block[1], 1)
+        return repeated[: len(values), : values.shape[1]]
+
+    if coding.codes in ("int4", "int8"):
+        values -= 2 ** (coding.bits - 1) if codes.zero_points is None else for_each_weight(codes.zero_points)
+    scales = codes.scales
+    if coding.scales == "e8m0":
+        scales = (scales.int() << 23).view(torch.float32)  # the byte is a float32's exponent
+    weights = values * for_each_weight(scales)
+    return weights if codes.factors is None else (weights * codes.factors).to(dtype)
 
 
 def _nibbles(words: Tensor) -> Tensor:

@@ -20,7 +20,8 @@ class Router(Backend):
     ) -> Routes:
         """Give each token its experts. `bias` is added to the scores for choosing experts, but not for weighing them.
 
-        `real_tokens` holds one number. The tokens from that index on are padding, and go to no expert.
+        The tokens come in equal segments, one for each number in `real_tokens`. Only that many tokens at the start of
+        the segment are real. The rest are padding, and go to no expert.
         `scales` has a factor for each expert's weights.
         """
         tokens, expert_count = logits.shape
@@ -39,7 +40,9 @@ class Router(Backend):
         if scales is not None:
             weights = weights * scales[chosen]
         if real_tokens is not None:
-            is_padding = torch.arange(tokens, device=logits.device) >= real_tokens
+            is_padding = (
+                torch.arange(tokens // len(real_tokens), device=logits.device) >= real_tokens[:, None]
+            ).flatten()
             chosen.masked_fill_(is_padding[:, None], expert_count)
         experts, order = chosen.flatten().sort()
         starts = torch.searchsorted(experts, torch.arange(expert_count + 1, device=logits.device), out_int32=True)
