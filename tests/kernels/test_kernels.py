@@ -145,7 +145,7 @@ def test_attention_within_chunks_and_without_rope(name, dtype, chunk):
 def test_latent_attention(dtype, spans, heads):
     kernels, latent, rope = make_kernels("triton", dtype), 40, 12
     case = Paged(kernels, spans, 1, latent + rope, kv_heads=1)
-    caches = [LayerCache(one.keys, one.keys[..., :latent]) for one in (case.cache, case.exact_cache)]
+    caches = [LayerCache(one.keys[..., latent:], one.keys[..., :latent]) for one in (case.cache, case.exact_cache)]
     tokens, angles = len(case.qkv), torch.rand(300, rope // 2) * 7
     q, absorbed = randn(kernels, tokens, heads, 4 + rope)[..., 4:], randn(kernels, tokens, heads, latent)
     given = case.qkv[:, 8 : 8 + latent + rope], torch.cat([angles.cos(), angles.sin()], dim=1), randn(kernels, latent)
@@ -155,9 +155,9 @@ def test_latent_attention(dtype, spans, heads):
     )
     kernels.mla.rope_and_cache(q, given[0], case.batch, caches[0], given[1].to(kernels.device), given[2], 0.01)
     assert_close(q, expected, dtype)
-    assert torch.equal(caches[0].keys.isnan().cpu(), caches[1].keys.isnan())
-    assert_close(caches[0].keys.nan_to_num(), caches[1].keys.nan_to_num(), dtype)
-    caches[1].keys.copy_(caches[0].keys)
+    assert torch.equal(case.cache.keys.isnan().cpu(), case.exact_cache.keys.isnan())
+    assert_close(case.cache.keys.nan_to_num(), case.exact_cache.keys.nan_to_num(), dtype)
+    case.exact_cache.keys.copy_(case.cache.keys)
     spec = MlaSpec(heads, latent, rope)
     expected = attend(case.reference, spec, case.exact_batch, exact(absorbed), exact(q), caches[1], 0.1)
     for kernels.card.processors in (1, 16):  # with the keys whole, then split

@@ -26,7 +26,7 @@ def one_row(past, width):
     """Return a maker of inputs, the batch of one row, and a cache full of NaN."""
     inputs = ProbeInputs(KERNELS, Workload(((past, width),)), CPU, timed=False)
     batch, pages = inputs.batch()
-    return inputs, batch, KERNELS.layer_cache(inputs.empty_pages(pages, 2 * KV_HEADS * HEAD_SIZE), HEAD_SIZE)
+    return inputs, batch, inputs.empty_cache(pages, KV_HEADS, HEAD_SIZE)
 
 
 def in_order(pages, batch):
@@ -39,8 +39,7 @@ def in_order(pages, batch):
 @pytest.mark.parametrize("family", ["gpt-oss", "gemma"])
 def test_attention(family, window, past, width):
     inputs, batch, cache = one_row(past, width)
-    inputs.fill(cache.keys, batch)
-    inputs.fill(cache.values, batch)
+    inputs.fill(cache, batch)
     q = inputs.rows(HEADS, HEAD_SIZE, scale=3)
     sees = masking_utils.sliding_window_causal_mask_function(window) if window else masking_utils.causal_mask_function
     mask = torch.where(sees(0, 0, batch.positions[:, None], torch.arange(past + width)), 0, -torch.inf)

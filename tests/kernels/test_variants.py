@@ -87,9 +87,9 @@ def test_activations_of_huge_inputs(name, dtype, activation):
 
 @pytest.mark.parametrize("name", ["native", "triton"])
 def test_pages_may_lie_any_multiple_of_256_bytes_apart(name, monkeypatch):
-    def spaced_pages(inputs, pages, token_elements, packed_pages=ProbeInputs.empty_pages):
-        packed = packed_pages(inputs, pages, token_elements)
-        return torch.nn.functional.pad(packed, (256 // packed.element_size(), 0), value=math.nan)[:, -packed.shape[1] :]
+    def spaced_pages(inputs, pages, token_size, packed_pages=ProbeInputs.empty_pages):
+        packed = packed_pages(inputs, pages, token_size)
+        return torch.nn.functional.pad(packed, (256, 0), value=255)[:, -packed.shape[1] :]
 
     monkeypatch.setattr(ProbeInputs, "empty_pages", spaced_pages)
     for spec in (WINDOW, RopeSpec(4, 1, 16)):
@@ -101,7 +101,8 @@ def test_a_windowed_token_is_rounded_alike_in_a_prompt_and_alone(build):
     kernels = make_kernels(build, torch.bfloat16)
     inputs = ProbeInputs(kernels, Workload(((270, 90),)), CPU, timed=False)
     batch, pages = inputs.batch()
-    cache = kernels.layer_cache(inputs.empty_pages(pages, 32).normal_(), 16)
+    cache = inputs.empty_cache(pages, 1, 16)
+    inputs.fill(cache, batch)
     q = inputs.rows(64)
     alone = replace(batch, positions=batch.positions[-1:], row_starts=torch.tensor([0, 1], dtype=torch.int32))
     last = kernels.attention(WINDOW, q, batch, cache, 0.25)[-1:]

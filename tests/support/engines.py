@@ -40,21 +40,21 @@ TRITON_HALF = torch.bfloat16 if HAS_GPU else torch.float16  # the interpreter's 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs an NVIDIA GPU")
 
 
-def make_kernels(name, dtype):
+def make_kernels(name, dtype, fp8_kv=False):
     """`name` is torch, triton, native (the best build) or one build's name."""
     if name == "torch":
-        return Kernels(CPU, dtype)
+        return Kernels(CPU, dtype, fp8_kv=fp8_kv)
     if name == "triton":
         pytest.importorskip("triton")
         from splitfire.kernels.gpu.kernels import GpuKernels
 
         if not HAS_GPU:
             hasten_interpreter()
-        return GpuKernels(TRITON_DEVICE, dtype)
+        return GpuKernels(TRITON_DEVICE, dtype, fp8_kv=fp8_kv)
     builds = [build for build in usable_builds() if name in ("native", build)]
     if not builds:
         pytest.skip(f"the {name} CPU kernels are not built, or this processor cannot run them")
-    return CpuKernels(dtype, builds[-1], threads=2)
+    return CpuKernels(dtype, builds[-1], threads=2, fp8_kv=fp8_kv)
 
 
 def make_engine(
@@ -78,7 +78,7 @@ def make_engine(
 ):
     """`guess` scripts the drafts. `sources` names real drafters, whose drafts are treated as costing no time."""
     dtype, layout = str(kernels.weight_dtype).removeprefix("torch."), layout or Layout()
-    options = WorkerOptions(dtype=dtype, draft=draft and str(draft), weights=weights)
+    options = WorkerOptions(dtype=dtype, draft=draft and str(draft), weights=weights, fp8_kv=kernels.fp8_kv)
     blueprint = Blueprint(Inventory.read(folder), kernels, options.draft, mtp="mtp" in sources)
     specs = [stage.kv_spec for stage in blueprint.stages(layout)]
     groups = cache_groups(specs)  # a block takes as many pages on every stage as on the fullest

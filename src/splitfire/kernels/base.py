@@ -10,6 +10,7 @@ from torch import Tensor
 
 from splitfire.kernels.backend import Backend, Precision
 from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kernels.kv_format import head_planes, view_planes
 from splitfire.kernels.memory import DeviceMemory
 from splitfire.kernels.reference.attention import Mla, PagedAttention
 from splitfire.kernels.reference.delta import DeltaRule
@@ -43,7 +44,7 @@ class Kernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, fp8_kv: bool = False) -> None:
         self.device = device
-        self.fp8_kv = fp8_kv
+        self.fp8_kv = fp8_kv  # if set, `kv_dtype` is only that of latent attention's rope keys
         self.weight_dtype = dtype
         self.activation_dtype, self.kv_dtype = self._working_dtypes()
         self.exact_dtype = torch.promote_types(dtype, torch.float32)  # for sums, rope and logits
@@ -90,15 +91,22 @@ class Kernels:
 
     def layer_cache(self, columns: Tensor, head_size: int) -> LayerCache:
         """View the columns that one layer has in every page: its keys, then its values, each head by head."""
-        keys, values = columns.unflatten(1, (2, -1, self.page_size, head_size)).unbind(1)
+        planes = view_planes(columns, head_planes(head_size, 0, self.kv_dtype, self.fp8_kv), self.page_size)
+        keys, values = planes[0].chunk(2, dim=1)
         if self.transposes_keys:
             keys = keys.flatten(2).unflatten(2, (head_size, self.page_size)).transpose(2, 3)
-        return LayerCache(keys, values)
+        if not self.fp8_kv:
+            return LayerCache(keys, values)
+        key_scales, value_scales = planes[1].chunk(2, dim=1)
+        return LayerCache(keys, values, key_scales=key_scales, value_scales=value_scales)
 
     def latent_cache(self, columns: Tensor, width: int, latent: int) -> LayerCache:
-        """View the columns of a latent attention layer, where a token has one key and its value is the key's start."""
-        keys = columns.unflatten(1, (1, self.page_size, width))
-        return LayerCache(keys, keys[..., :latent])
+        """View the columns of a latent attention layer, where a token has a latent and a rope key, `width` in all."""
+        planes = view_planes(columns, head_planes(width, latent, self.kv_dtype, self.fp8_kv), self.page_size)
+        if not self.fp8_kv:
+            return LayerCache(keys=planes[0][..., latent:], values=planes[0][..., :latent])
+        codes, scales, rope_keys = planes
+        return LayerCache(keys=rope_keys, values=codes, value_scales=scales)
 
     def add(self, x: Tensor, more: Tensor) -> Tensor:
         """Return the sum. `x` may be overwritten."""

@@ -44,6 +44,7 @@ class Batch:
     shared_pages: Tensor  # [rows]: how many pages its group has in common, or 0
     page_table: Tensor  # [slots, pages per request]
     widths: Ints | None = None  # each row's tokens, on the host; None in a padded batch, which a graph may replay
+    pasts: Ints | None = None  # an upper bound on each row's first position, if the host knows one
     plans: Mapping[object, Any] = field(default_factory=dict)  # what `prepare` returned for each attention spec
     # Only for a model with recurrent layers, [rows, 4]: the position of the row's state (its base), the position to
     # move the state to (its target), the state to read, and the state to write if the target is past the base. Both
@@ -57,11 +58,16 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class LayerCache:
-    """One layer's pages. The device's kernels choose the strides."""
+    """One layer's pages. The device's kernels choose the strides.
+
+    With latent attention there is one head. `keys` are then only the rope keys, and `values` are the latents.
+    """
 
     keys: Tensor  # [pages, kv_heads, page_size, head_size]
-    values: Tensor  # the same; for latents, the start of each key
+    values: Tensor
     page_table: Tensor | None = None  # for a window layer, which takes the place of `Batch.page_table`
+    key_scales: Tensor | None = None  # [pages, kv_heads, page_size, 1] float32, if `keys` are FP8 codes
+    value_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """Makes the inputs of probes. Any kernels get the same numbers, so that their results can be compared."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,8 +12,10 @@ from splitfire.kernels.batch import (
     DECODE_WIDTH,
     Batch,
     BatchShape,
+    LayerCache,
     ramps,
 )
+from splitfire.kernels.kv_format import head_planes, to_fp8, token_bytes
 from splitfire.kernels.specs import AttentionSpec
 
 Probe = Callable[[], list[Tensor]]  # each call runs the operation once more; the first gives the results to compare
@@ -102,18 +103,33 @@ class ProbeInputs:
         )
         return batch, pages
 
-    def empty_pages(self, pages: int, token_elements: int) -> Tensor:
-        """Return pages full of NaN, as fresh GPU memory may be. One extra page lets kernels prefetch past the end."""
-        shape = pages + 1, self._kernels.page_size * token_elements
-        return torch.full(shape, math.nan, dtype=self._kernels.kv_dtype, device=self._kernels.device)
+    def empty_pages(self, pages: int, token_size: int) -> Tensor:
+        """Return pages full of NaN, as fresh GPU memory may be. One extra page lets kernels prefetch past the end.
 
-    def fill(self, cache: Tensor, batch: Batch, spec: AttentionSpec | None = None) -> None:
+        A token takes `token_size` bytes. With every bit set, they are NaN in any dtype.
+        """
+        shape = pages + 1, self._kernels.page_size * token_size
+        return torch.full(shape, 255, dtype=torch.uint8, device=self._kernels.device)
+
+    def empty_cache(self, pages: int, kv_heads: int, head_size: int, latent: int = 0) -> LayerCache:
+        kernels = self._kernels
+        head_bytes = token_bytes(head_planes(head_size, latent, kernels.kv_dtype, kernels.fp8_kv))
+        if latent:
+            return kernels.latent_cache(self.empty_pages(pages, head_bytes), head_size, latent)
+        return kernels.layer_cache(self.empty_pages(pages, 2 * kv_heads * head_bytes), head_size)
+
+    def fill(self, cache: LayerCache, batch: Batch, spec: AttentionSpec | None = None) -> None:
         """Give every row KV for its old and new tokens, from the first page that it sees."""
-        _, heads, page_size, size = cache.shape
-        for slot, (past, width) in enumerate(self.workload.rows):
-            positions = torch.arange(self._first_page(spec, past) * page_size, past + width, device=cache.device)
-            values = self.normal(len(positions), heads, size, dtype=cache.dtype)
-            cache[batch.page_table[slot, positions // page_size], :, positions % page_size] = values
+        for pages, scales in ((cache.keys, cache.key_scales), (cache.values, cache.value_scales)):
+            _, heads, page_size, size = pages.shape
+            for slot, (past, width) in enumerate(self.workload.rows):
+                positions = torch.arange(self._first_page(spec, past) * page_size, past + width, device=pages.device)
+                at = batch.page_table[slot, positions // page_size], slice(None), positions % page_size
+                if scales is None:
+                    pages[at] = self.normal(len(positions), heads, size, dtype=pages.dtype)
+                else:  # rounded where they are drawn, because two devices might round a tie differently
+                    values = torch.randn((len(positions), heads, size), generator=self._generator, device=self._source)
+                    pages[at], scales[at] = (part.to(pages.device) for part in to_fp8(values))
 
     def _first_page(self, spec: AttentionSpec | None, position: int) -> int:
         return spec.first_visible(position) // self._kernels.page_size if spec else 0

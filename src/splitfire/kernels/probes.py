@@ -9,7 +9,9 @@ from splitfire.kernels import specs
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import (
     HeadNorm,
+    LayerCache,
 )
+from splitfire.kernels.kv_format import FP8_CODES
 from splitfire.kernels.probe_delta import delta_probe
 from splitfire.kernels.probe_inputs import Probe, ProbeInputs, Workload
 from splitfire.kernels.probe_matmuls import matmul_probe, routing_probe
@@ -85,7 +87,7 @@ def _rope_call(
     spec: specs.RopeSpec, kernels: Kernels, inputs: ProbeInputs, norm_dtype: torch.dtype, other_columns: int
 ) -> Probe:
     batch, pages = inputs.batch()
-    cache = kernels.layer_cache(inputs.empty_pages(pages, 2 * spec.kv_heads * spec.head_size), spec.head_size)
+    cache = inputs.empty_cache(pages, spec.kv_heads, spec.head_size)
     columns = (spec.heads + 2 * spec.kv_heads) * spec.head_size
     # Heads of unit scale would look the same with a norm as without one.
     qkv = inputs.rows(columns + other_columns, scale=2)[:, :columns]
@@ -95,16 +97,21 @@ def _rope_call(
         query_weight = inputs.normal(spec.head_size, dtype=norm_dtype)
         key_weight = inputs.normal(spec.head_size, dtype=norm_dtype)
         norm = HeadNorm(query_weight, key_weight, _EPS, spec.norms_values)
-    # Padding tokens all write to one place, in any order, so their page is left out.
-    written = [cache.keys[: pages - 1], cache.values[: pages - 1]]
+    written = _written(cache, pages)
     return lambda: [kernels.rope_and_cache(qkv, batch, cache, cos_sin, norm, pair_gap=spec.pair_gap), *written]
+
+
+def _written(cache: LayerCache, pages: int) -> list[Tensor]:
+    """Return the cache's planes. Padding tokens all write to one place, in any order, so their page is left out."""
+    planes = [cache.keys, cache.values, cache.key_scales, cache.value_scales]
+    present = [plane[: pages - 1] for plane in planes if plane is not None]
+    return [plane.view(torch.float8_e4m3fn) if plane.dtype == FP8_CODES else plane for plane in present]
 
 
 def _attention(spec: specs.AttentionSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
     batch, pages = inputs.batch(spec)
-    cache = kernels.layer_cache(inputs.empty_pages(pages, 2 * spec.kv_heads * spec.head_size), spec.head_size)
-    inputs.fill(cache.keys, batch, spec)
-    inputs.fill(cache.values, batch, spec)
+    cache = inputs.empty_cache(pages, spec.kv_heads, spec.head_size)
+    inputs.fill(cache, batch, spec)
     # Large queries give each head a few keys that matter, so that a key which is wrongly seen or missed shows. The
     # highest scores also come near enough to any cap for it to show.
     scale = max(3, spec.cap / 4)
@@ -119,8 +126,8 @@ def _attention(spec: specs.AttentionSpec, kernels: Kernels, inputs: ProbeInputs)
 def _mla(spec: specs.MlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
     batch, pages = inputs.batch()
     width = spec.latent + spec.rope
-    cache = kernels.latent_cache(inputs.empty_pages(pages, width), width, spec.latent)
-    inputs.fill(cache.keys, batch)
+    cache = inputs.empty_cache(pages, 1, width, spec.latent)
+    inputs.fill(cache, batch)
     absorbed = inputs.rows(spec.heads, spec.latent, scale=2)
     q = inputs.rows(spec.heads, spec.rope, scale=2)
     latents = inputs.rows(width)
@@ -131,9 +138,10 @@ def _mla(spec: specs.MlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
         return lambda: [kernels.mla(spec, absorbed, q, batch, cache, width**-0.5)]
 
     def run() -> list[Tensor]:
-        kernels.mla.rope_and_cache(q, latents, batch, cache, cos_sin, weight, _EPS)
+        # Attention comes first, so that it reads the same KV whichever way a backend rounds what it writes.
         out = kernels.mla(spec, absorbed, q, batch, cache, width**-0.5)
-        return [out.flatten(1), q.flatten(1), cache.keys[: pages - 1]]
+        kernels.mla.rope_and_cache(q, latents, batch, cache, cos_sin, weight, _EPS)
+        return [out.flatten(1), q.flatten(1), *_written(cache, pages)]
 
     return run
 

@@ -70,7 +70,7 @@ def compare(spec: Spec, kernels: Kernels, workload: Workload, device: torch.devi
 
     The reference runs in float32 on `device`, or on the CPU.
     """
-    reference = Kernels(device or torch.device("cpu"), torch.float32)
+    reference = Kernels(device or torch.device("cpu"), torch.float32, fp8_kv=kernels.fp8_kv)
     reference.page_size = kernels.page_size
     actual = make_probe(spec, kernels, workload, device)()
     expected = make_probe(spec, reference, workload, device)()
@@ -141,10 +141,15 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
     actual = actual.to(expected.device)
     if not expected.is_floating_point():
         return 0.0 if torch.equal(actual, expected) else math.inf
+    is_fp8 = expected.dtype == torch.float8_e4m3fn
     actual = actual.float()
+    expected = expected.float()
     if not torch.equal(actual.isfinite(), expected.isfinite()) or not torch.equal(actual.isnan(), expected.isnan()):
         return math.inf
     actual = actual.nan_to_num(0, 0, 0)
     expected = expected.nan_to_num(0, 0, 0)
     scale = expected.abs().amax(dim=-1, keepdim=True).clamp(min=1e-6)
-    return float(((actual - expected).abs() / scale).max())
+    difference = (actual - expected).abs()
+    if is_fp8:  # a value halfway between two codes may get either, and they are at most an eighth apart
+        difference = (difference - expected.abs() / 8).clamp(min=0)
+    return float((difference / scale).max())

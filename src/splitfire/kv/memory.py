@@ -32,17 +32,16 @@ class PageMemory:
 
     def __init__(self, spec: KvSpec, count: int, kernels: Kernels) -> None:
         elements = kernels.allocate_pages(count, spec.page_bytes // spec.dtype.itemsize)
+        self.pages = elements.view(torch.uint8)  # [count, page_bytes]
+        self.kv = self.pages[:, : spec.kv_bytes]  # the columns that hold `spans`; only blocks use any further ones
         layer_parts = [part for part in spec.parts for _ in part.local_layers]
-        layer_widths = [spec.page_size * part.token_elements for part in layer_parts]
-        layer_columns = elements[:, : sum(layer_widths)].split(layer_widths, dim=1)
+        layer_columns = self.kv.split([spec.layer_bytes(part) for part in layer_parts], dim=1)
         self.layers = [
             kernels.latent_cache(columns, part.head_size, part.latent)
             if part.latent
             else kernels.layer_cache(columns, part.head_size)
             for columns, part in zip(layer_columns, layer_parts, strict=True)
         ]
-        self.pages = elements.view(torch.uint8)  # [count, page_bytes]
-        self.kv = self.pages[:, : spec.kv_bytes]  # the columns that hold `spans`; only blocks use any further ones
         self.page_bytes = spec.page_bytes
         self.spans = spec.spans
         self.spec = spec

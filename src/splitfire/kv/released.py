@@ -48,4 +48,4 @@ class ReleasedPages:
 
 
 def _whole_layer_bytes(spec: KvSpec, part: KvPart) -> int:
-    return (1 if part.latent else 2) * part.heads * part.head_size * spec.page_size * spec.dtype.itemsize
+    return part.halves * part.heads * spec.head_bytes(part)

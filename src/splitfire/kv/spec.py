@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from splitfire.kernels.kv_format import head_planes, token_bytes
 from splitfire.kernels.states import Plane, RecentPlanes, StatePlanes
 from splitfire.kv.blocks import BlockLayout
 from splitfire.kv.spans import Spans
@@ -38,9 +39,14 @@ class KvPart:
     chunked: bool = False
 
     @property
+    def halves(self) -> int:
+        """How many times a layer has each head: once for its keys, and once for any values."""
+        return 1 if self.latent else 2
+
+    @property
     def token_elements(self) -> int:
         """The number of elements that one token takes in one layer, on this rank."""
-        return (1 if self.latent else 2) * len(self.local_heads) * self.head_size
+        return self.halves * len(self.local_heads) * self.head_size
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,7 @@ class KvSpec:
     layers: range = range(0)  # the model's layers that this rank holds
     # The page of release 0.1.0, if that ran the model with another. It had every layer's KV, and no MTP layer's.
     released: "KvSpec | None" = None
+    fp8: bool = False  # whether keys and values are FP8, as `kernels/kv_format.py` describes; states never are
 
     @property
     def local_kinds(self) -> tuple[CacheKind, ...]:
@@ -87,7 +94,7 @@ class KvSpec:
         if not self.window and not self.state:
             return self.kv_bytes
         # A stage without a full layer still has room for one, so that its blocks do not take a great many pages.
-        units = [self.kv_bytes, *(self._layer_bytes(part) for part in [*self.parts, self.window] if part)]
+        units = [self.kv_bytes, *(self.layer_bytes(part) for part in [*self.parts, self.window] if part)]
         if self.state:
             units += [plane.unit_bytes for plane in (*self.state.state, *self.state.recent)]
         return cdiv(max(units), _PAGE_ALIGNMENT) * _PAGE_ALIGNMENT
@@ -95,8 +102,7 @@ class KvSpec:
     @property
     def kv_bytes(self) -> int:
         """The size of this rank's `spans`, which lie at the start of a page."""
-        per_token = sum(len(part.local_layers) * part.token_elements for part in self.parts)
-        return per_token * self.page_size * self.dtype.itemsize
+        return sum(len(part.local_layers) * self.layer_bytes(part) for part in self.parts)
 
     @property
     def spans(self) -> Spans:
@@ -107,8 +113,8 @@ class KvSpec:
         spans: list[tuple[int, int]] = []
         part_start = 0
         for part in self.parts:
-            head_bytes = self.page_size * part.head_size * self.dtype.itemsize
-            blocks_per_layer = 1 if part.latent else 2  # a block is one layer's keys, or its values
+            head_bytes = self.head_bytes(part)
+            blocks_per_layer = part.halves  # a block is one layer's keys, or its values
             for block in range(part.local_layers.start * blocks_per_layer, part.local_layers.stop * blocks_per_layer):
                 start = part_start + (block * part.heads + part.local_heads.start) * head_bytes
                 size = len(part.local_heads) * head_bytes
@@ -145,7 +151,7 @@ class KvSpec:
     @property
     def layout(self) -> str:
         """The text that is hashed into page keys. A model keeps the one that it had in an earlier release."""
-        return (self.released or self).byte_layout
+        return self.released.byte_layout if self.released and not self.fp8 else self.byte_layout
 
     @property
     def byte_layout(self) -> str:
@@ -157,10 +163,17 @@ class KvSpec:
             planes = (f"{state.all_units(plane)}x{plane.rows}x{plane.width}x{plane.dtype}" for plane in state.state)
             parts.append(f"state:{state.layers}x({'+'.join(planes)})")
         suffix = " transposed" if self.transposed_keys else ""
+        if self.fp8:
+            suffix += " fp8"
         return f"{' '.join(parts)} {self.page_size} {self.dtype}{suffix}"
 
-    def _layer_bytes(self, part: KvPart) -> int:
-        return self.page_size * part.token_elements * self.dtype.itemsize
+    def head_bytes(self, part: KvPart) -> int:
+        """Return the size of one head's keys, or of its values, in a page. All of the head's planes are counted."""
+        return self.page_size * token_bytes(head_planes(part.head_size, part.latent, self.dtype, self.fp8))
+
+    def layer_bytes(self, part: KvPart) -> int:
+        """Return the size of one layer in a page, on this rank."""
+        return part.halves * len(part.local_heads) * self.head_bytes(part)
 
     @cached_property
     def _window_packing(self) -> tuple[BlockLayout, UnitPlaces]:
@@ -168,7 +181,7 @@ class KvSpec:
         part = self.window
         if not part:
             return BlockLayout(self.page_bytes, 0), []
-        head_bytes = self.page_size * part.head_size * self.dtype.itemsize
+        head_bytes = self.head_bytes(part)
         layout = BlockLayout(self.page_bytes, part.layers * 2 * part.heads * head_bytes)
         places = []
         for layer in part.local_layers:

@@ -31,6 +31,7 @@ def kv_spec_of(declared: Sequence[KvPart | StatePart], layers: range, kernels: K
         state=parts.get("state"),
         kinds=tuple(kinds),
         layers=layers,
+        fp8=kernels.fp8_kv,
     )
 
 

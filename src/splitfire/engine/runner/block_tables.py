@@ -60,8 +60,7 @@ class BlockTables:
 
     def _window_cache(self, spec: KvSpec, memory: PageMemory, page: int, offset: int) -> LayerCache:
         assert spec.window
-        first = offset // spec.dtype.itemsize
-        columns = memory.pages.view(spec.dtype).narrow(1, first, spec.page_size * spec.window.token_elements)
+        columns = memory.pages.narrow(1, offset, spec.layer_bytes(spec.window))
         return replace(self._kernels.layer_cache(columns, spec.window.head_size), page_table=self._window[page])
 
     def _state_cache(

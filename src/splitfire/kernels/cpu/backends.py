@@ -17,6 +17,7 @@ from splitfire.kernels.batch import (
 )
 from splitfire.kernels.cpu.library import Argument, Op
 from splitfire.kernels.cpu.recorder import Recorder
+from splitfire.kernels.kv_format import FP8_CODES
 from splitfire.kernels.reference.attention import PagedAttention
 from splitfire.kernels.reference.rowwise import AddRmsNorm, RopeAndCache, SiluMul
 from splitfire.kernels.reference.sampling import Sample
@@ -27,6 +28,7 @@ PANEL = 32
 MAX_HEAD = 512
 MAX_QUERIES = 48
 TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+_KV_TYPES = TYPES | {FP8_CODES: -1}
 _ACTIVATIONS = {"silu": 0, "gelu": 1, "clamped": 2}
 
 
@@ -114,5 +116,5 @@ def _cache_fields(q: Tensor, batch: Batch, cache: LayerCache) -> tuple[Argument,
     """Return the fields of a `Cache` struct."""
     _, kv_heads, _, head_size = cache.keys.shape
     tensors = cache.keys, cache.values, batch.slots, batch.positions, batch.page_table
-    strides = cache.keys.stride(0), batch.page_table.stride(0)
-    return *tensors, TYPES[cache.keys.dtype], *strides, q.shape[1] // head_size, kv_heads, head_size
+    strides = *cache.values.stride()[:2], batch.page_table.stride(0)
+    return *tensors, _KV_TYPES[cache.keys.dtype], *strides, q.shape[1] // head_size, kv_heads, head_size

@@ -12,10 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kernels.gpu.fp8_kv import match_queries
 from splitfire.kernels.gpu.launch import launch
 from splitfire.kernels.gpu.prefixes import SharedWork, attend_shared, plan_shared
 from splitfire.kernels.gpu.shapes import AttentionWorkspace, GpuShapes
-from splitfire.kernels.gpu.softmax import LOG2_E, block_offset, fold_block
+from splitfire.kernels.gpu.softmax import LOG2_E, empty_softmax, fold_block
 from splitfire.kernels.gpu.tiles import attention_cuts, padded_width, shared_cut
 from splitfire.kernels.gpu.work import Work, join_block, join_parts, join_rows, load_item, plan_work
 from splitfire.kernels.specs import AttentionSpec
@@ -43,9 +44,7 @@ def _fold_shared(
     TILE_TOKENS: tl.constexpr = SHARED_ROWS // GROUP
     dims = tl.arange(0, WIDTH)
     rows_there = places % TILE_TOKENS * GROUP + tl.arange(0, ROWS) % GROUP
-    top = tl.full([ROWS], -1e30, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, WIDTH], tl.float32)
+    top, total, mixed = empty_softmax(ROWS, WIDTH)
     for split in tl.range(first, end, stride, num_stages=1):
         part_rows = ((places // TILE_TOKENS * splits + split) * KV_HEADS + kv_head) * SHARED_ROWS + rows_there
         log = tl.load(part_logs + part_rows, real, -1e30)
@@ -68,7 +67,6 @@ def _fold_own_keys(
     top: tl.tensor,
     total: tl.tensor,
     mixed: tl.tensor,
-    kv_head: tl.tensor,
     start: tl.tensor,  # the position of the tile's first token
     count: tl.tensor,
     skipped: tl.tensor,  # how many blocks of keys lie in a shared prefix, or before all that the tile sees
@@ -99,16 +97,15 @@ def _fold_own_keys(
     if CHUNK:  # no block is clear if the tile's last chunk starts after the first block does, which is seldom
         clear_end = tl.where((start + count - 1) // CHUNK * CHUNK > skipped * KEYS, clear_begin, clear_end)
     for block in range(clear_begin, clear_end):
-        at = block_offset(table, block, kv_head, page_stride, HEAD, PAGE, KEYS)
         top, total, mixed = fold_block(
-            q, keys + at, values + at, top, total, mixed, rows, rows, KEYS, scale, HEAD, WIDTH, KEYS, False, False, CAP
-        )
+            q, keys, values, table, block, page_stride, top, total, mixed, rows, rows, KEYS, scale,
+            HEAD, WIDTH, PAGE, KEYS, False, False, CAP,
+        )  # fmt: skip
     # One loop takes the blocks on both sides of the clear ones, because a second would make the kernel larger.
     for index in tl.range(clear_end - (clear_begin - begin), end, num_stages=1):
         block = index
         if window is not None:
             block = tl.where(index < clear_end, index - (clear_end - clear_begin), index)
-        at = block_offset(table, block, kv_head, page_stride, HEAD, PAGE, KEYS)
         last_visible = start + rows // GROUP - block * KEYS
         first_visible = rows  # not used unless attention is local
         if CHUNK:
@@ -117,8 +114,8 @@ def _fold_own_keys(
             first_visible = last_visible + 1 - window
         written = start + count - block * KEYS
         top, total, mixed = fold_block(
-            q, keys + at, values + at, top, total, mixed, first_visible, last_visible, written, scale,
-            HEAD, WIDTH, KEYS, True, CHUNK > 0 or window is not None, CAP,
+            q, keys, values, table, block, page_stride, top, total, mixed, first_visible, last_visible, written, scale,
+            HEAD, WIDTH, PAGE, KEYS, True, CHUNK > 0 or window is not None, CAP,
         )  # fmt: skip
     return top, total, mixed
 
@@ -142,6 +139,7 @@ def _attend(
     has_shared: int,
     query_stride: int,
     page_stride: int,
+    head_stride: int,
     table_stride: int,
     scale: float,
     sinks: tl.tensor | None,  # Triton compiles a None in, so this and the next cost nothing when they are absent
@@ -170,14 +168,12 @@ def _attend(
     tokens = (first + rows // GROUP).to(tl.int64)
     columns = (kv_head * GROUP + rows % GROUP)[:, None] * HEAD + dims[None, :]
     real = (rows < count * GROUP)[:, None] & (dims < HEAD)[None, :]
-    q = tl.load(queries + tokens[:, None] * query_stride + columns, real, 0.0)
+    q = match_queries(tl.load(queries + tokens[:, None] * query_stride + columns, real, 0.0), keys)
 
     skipped = start // CHUNK * CHUNK // KEYS if CHUNK else 0
     if not CHUNK and window is not None:
         skipped = tl.maximum(start + 1 - window, 0) // KEYS
-    top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row which sees nothing makes no NaN
-    total = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, WIDTH], tl.float32)
+    top, total, mixed = empty_softmax(ROWS, WIDTH)
     if SHARED_ROWS:
         skipped = tl.load(shared_pages + row, has_shared > 0, 0) * (PAGE // KEYS)
         prefix_splits = tl.load(shared_splits, has_shared > 0, 0)
@@ -189,8 +185,8 @@ def _attend(
         )  # fmt: skip
 
     top, total, mixed = _fold_own_keys(
-        q, keys, values, table, top, total, mixed, kv_head, start, count, skipped, split, splits,
-        page_stride, scale, window, GROUP, HEAD, WIDTH, PAGE, ROWS, KEYS, CHUNK, CAP,
+        q, keys + kv_head * head_stride, values + kv_head * head_stride, table, top, total, mixed, start, count,
+        skipped, split, splits, page_stride, scale, window, GROUP, HEAD, WIDTH, PAGE, ROWS, KEYS, CHUNK, CAP,
     )  # fmt: skip
     if sinks is not None:  # a sink is a key that has no value, and only the first split counts it
         sink = tl.load(sinks + kv_head * GROUP + rows % GROUP, split == 0, -float("inf")) * LOG2_E
@@ -292,7 +288,7 @@ def _launch(
     launch(_attend, spec.kv_heads, work.cut.max_items)(
         q, cache.keys, cache.values, out, work.items, work.arrivals, work.parts, work.part_logs,
         batch.page_table, batch.shared_pages, *prefix, int(shared is not None),
-        q.stride(0), cache.keys.stride(0), batch.page_table.stride(0), scale, sinks, spec.window or None,
+        q.stride(0), *cache.keys.stride()[:2], batch.page_table.stride(0), scale, sinks, spec.window or None,
         spec.kv_heads, spec.group, spec.head_size, width, cache.keys.shape[2], tile.rows, tile.keys,
         spec.chunk, spec.cap, shared_rows, *(join_block(width) if tile.fused_join else (0, 0)),
         num_warps=tile.warps, num_stages=tile.stages,

@@ -63,15 +63,17 @@ class GpuKernels(GpuShapes):
             sample=TritonSample(precision),
             mask=TritonMask(precision),
         )
-        self.candidates["attention"].insert(0, VarlenAttention(precision, self.card))
+        if not fp8_kv:  # the library cannot read KV that has a scale for each token
+            self.candidates["attention"].insert(0, VarlenAttention(precision, self.card))
 
     def use_tuned(self, tuned: dict[str, AttentionTiles]) -> None:
         """Use the tuned tiles, given by `tuning_key`. The defaults replace any that fail when backends are chosen."""
         if tuned:
             self.card.tuned.update(tuned)
             # Ranks try their candidates in step, so the list stays as long as that of a rank without tuned tiles.
-            self.candidates["attention"][:2] = [_TunedVarlenAttention(self), _TunedAttention(self)]
-            self.use("attention", self.candidates["attention"][1])
+            fast = [_TunedAttention(self)] if self.fp8_kv else [_TunedVarlenAttention(self), _TunedAttention(self)]
+            self.candidates["attention"][: len(fast)] = fast
+            self.use("attention", fast[-1])
 
     def compiling(self) -> contextlib.AbstractContextManager[None]:
         return launch.compiling()

@@ -156,9 +156,9 @@ class TritonMla(MlaWorkspace):
     ) -> None:
         sizes = q.shape[1], len(weight), q.shape[2] // 2
         launch(_rope_and_cache_latents, len(q))(
-            q, latents, cache.keys, cos_sin, weight, batch.slots, batch.positions, batch.page_table,
-            *q.stride()[:2], latents.stride(0), cache.keys.stride(0), batch.page_table.stride(0), eps,
-            *sizes, *map(triton.next_power_of_2, sizes), cache.keys.shape[2],
+            q, latents, cache.values, cos_sin, weight, batch.slots, batch.positions, batch.page_table,
+            *q.stride()[:2], latents.stride(0), cache.values.stride(0), batch.page_table.stride(0), eps,
+            *sizes, *map(triton.next_power_of_2, sizes), cache.values.shape[2],
             num_warps=1,  # one warp, so that no thread reads a query that another has rotated
         )  # fmt: skip
 
@@ -181,10 +181,10 @@ class TritonMla(MlaWorkspace):
             cut = work.cut
             tile_rows = cut.programs * cut.tile.rows
             launch(_attend_latents, cut.programs, cut.max_items)(
-                absorbed, rotated, cache.keys, out, work.items, work.parts, work.part_logs, batch.page_table,
-                *rotated.stride()[:2], cache.keys.stride(0), batch.page_table.stride(0), scale * math.log2(math.e),
+                absorbed, rotated, cache.values, out, work.items, work.parts, work.part_logs, batch.page_table,
+                *rotated.stride()[:2], cache.values.stride(0), batch.page_table.stride(0), scale * math.log2(math.e),
                 spec.heads, spec.latent, spec.rope, padded_width(spec.latent), padded_width(spec.rope),
-                cache.keys.shape[2], keys, cut.tile.rows, tile_rows,
+                cache.values.shape[2], keys, cut.tile.rows, tile_rows,
                 num_warps=cut.tile.warps, num_stages=cut.tile.stages,
             )  # fmt: skip
             join_parts(out, work, 1, spec.heads, spec.latent, tile_rows)

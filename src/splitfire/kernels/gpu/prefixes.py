@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import DECODE_WIDTH, MAX_SHARED_GROUPS, Batch, LayerCache
+from splitfire.kernels.gpu.fp8_kv import match_queries
 from splitfire.kernels.gpu.launch import launch
-from splitfire.kernels.gpu.softmax import block_offset, fold_block
+from splitfire.kernels.gpu.softmax import empty_softmax, fold_block
 from splitfire.kernels.gpu.tiles import MAX_SHARED_SPLITS, Cut, shared_items
 from splitfire.kernels.gpu.work import max_rows, zeroed
 from splitfire.kernels.specs import AttentionSpec
@@ -89,6 +90,7 @@ def _attend_shared(
     max_tiles: int,
     query_stride: int,
     page_stride: int,
+    head_stride: int,
     table_stride: int,
     scale: float,
     KV_HEADS: tl.constexpr,
@@ -115,16 +117,17 @@ def _attend_shared(
     heads = kv_head * GROUP + rows % GROUP
     real = (tokens >= 0)[:, None] & (dims < HEAD)[None, :]
     q = tl.load(queries + tokens[:, None] * query_stride + heads[:, None] * HEAD + dims[None, :], real, 0.0)
+    q = match_queries(q, keys)
+    keys += kv_head * head_stride
+    values += kv_head * head_stride
     table = page_table + tl.load(slots + first) * table_stride  # every member of the group has the same KV there
     blocks = tl.load(listed_pages + first_place) * (PAGE // KEYS)
-    top = tl.full([ROWS], -1e30, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, WIDTH], tl.float32)
+    top, total, mixed = empty_softmax(ROWS, WIDTH)
     for block in range(blocks * split // splits, blocks * (split + 1) // splits):
-        at = block_offset(table, block, kv_head, page_stride, HEAD, PAGE, KEYS)
         top, total, mixed = fold_block(
-            q, keys + at, values + at, top, total, mixed, rows, rows, KEYS, scale, HEAD, WIDTH, KEYS, False, False, CAP
-        )
+            q, keys, values, table, block, page_stride, top, total, mixed, rows, rows, KEYS, scale,
+            HEAD, WIDTH, PAGE, KEYS, False, False, CAP,
+        )  # fmt: skip
     total = tl.maximum(total, 1e-30)
     part_rows = (item * KV_HEADS + kv_head) * ROWS + rows
     tl.store(parts + part_rows[:, None] * WIDTH + dims[None, :], mixed / total[:, None], real)
@@ -154,7 +157,7 @@ def attend_shared(
     launch(_attend_shared, spec.kv_heads, shared_items(work.cut))(
         q, cache.keys, cache.values, work.parts, work.part_logs, work.tokens, work.pages, work.splits,
         batch.slots, batch.page_table, work.cut.max_tiles,
-        q.stride(0), cache.keys.stride(0), batch.page_table.stride(0), scale,
+        q.stride(0), *cache.keys.stride()[:2], batch.page_table.stride(0), scale,
         spec.kv_heads, spec.group, spec.head_size, work.parts.shape[1], cache.keys.shape[2], tile.rows,
         tile.keys, spec.cap, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

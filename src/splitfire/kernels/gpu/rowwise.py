@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import SILU, Activation, Batch, HeadNorm, LayerCache, NopeScaling
+from splitfire.kernels.gpu.fp8_kv import encode, scale_for, scales_after
 from splitfire.kernels.gpu.launch import launch
 from splitfire.kernels.reference.rowwise import AddRmsNorm, RopeAndCache, SiluMul
 
@@ -106,6 +107,7 @@ def _rope_and_cache(
     positions: tl.tensor,
     page_table: tl.tensor,
     page_stride: int,
+    head_stride: int,
     table_stride: int,
     eps: float,
     growth: float,
@@ -139,15 +141,15 @@ def _rope_and_cache(
     heads = tl.where(is_query, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
     at = qkv + token.to(tl.int64) * STRIDE + heads * (2 * HALF) + dims
     present = (rows < GROUP + 2) & (columns < HALF)
-    value_first = tl.load(at, present, 0.0)
-    value_second = tl.load(at + gap, present, 0.0)
-    first = value_first.to(tl.float32)
-    second = value_second.to(tl.float32)
+    value_first = tl.load(at, present, 0.0).to(tl.float32)
+    value_second = tl.load(at + gap, present, 0.0).to(tl.float32)
+    first = value_first
+    second = value_second
     if NORM:
         scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / (2 * HALF) + eps)[:, None]
         if NORM_VALUES:
-            value_first = (first * scale).to(value_first.dtype)
-            value_second = (second * scale).to(value_first.dtype)
+            value_first = first * scale
+            value_second = second * scale
         first *= scale * _norm_weights(query_norm, key_norm, is_query, dims, columns < HALF)
         second *= scale * _norm_weights(query_norm, key_norm, is_query, dims + gap, columns < HALF)
     position = tl.load(positions + token)
@@ -159,17 +161,39 @@ def _rope_and_cache(
         angles = cos_sin + position * (2 * PAIRS) + columns
         cos = tl.load(angles, columns < PAIRS, 1.0)  # the other columns turn by an angle of zero
         sin = tl.load(angles + PAIRS, columns < PAIRS, 0.0)
-    new_first = (first * cos - second * sin).to(value_first.dtype)
-    new_second = (second * cos + first * sin).to(value_first.dtype)
+    new_first = tl.where(is_value, value_first, first * cos - second * sin)
+    new_second = tl.where(is_value, value_second, second * cos + first * sin)
     tl.store(at, new_first, present & is_query)
     tl.store(at + gap, new_second, present & is_query)
 
     page = tl.load(page_table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64)
-    place = page * page_stride + (kv_head * PAGE + position % PAGE) * (2 * HALF) + dims + rows * 0
-    tl.store(keys + place, new_first, present & is_key)
-    tl.store(keys + place + gap, new_second, present & is_key)
-    tl.store(values + place, value_first, present & is_value)
-    tl.store(values + place + gap, value_second, present & is_value)
+    head_start = page * page_stride + kv_head * head_stride
+    _cache_row(keys + head_start, position % PAGE, new_first, new_second, is_key, columns, HALF, GAP, PAGE)
+    _cache_row(values + head_start, position % PAGE, new_first, new_second, is_value, columns, HALF, GAP, PAGE)
+
+
+@triton.jit
+def _cache_row(
+    head: tl.tensor,  # points to a head's keys, or its values, in a page
+    place: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    chosen: tl.tensor,  # [rows, 1]: which row of the two halves to store, if any
+    columns: tl.tensor,
+    HALF: tl.constexpr,
+    GAP: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    places = tl.where(chosen, place, 0)
+    if head.dtype.element_ty == tl.uint8:
+        scales = scale_for(tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1))[:, None]
+        tl.store(scales_after(head, PAGE * 2 * HALF) + places, scales, chosen)
+        first = encode(first / scales)
+        second = encode(second / scales)
+    dims, gap = _pair_up(columns, HALF, GAP)
+    at = head + places * (2 * HALF) + dims
+    tl.store(at, first, chosen & (columns < HALF))
+    tl.store(at + gap, second, chosen & (columns < HALF))
 
 
 @triton.jit
@@ -232,7 +256,7 @@ class TritonRopeAndCache(RopeAndCache):
             rows = min(rows, _ROPE_PAIRS // width)
         launch(_rope_and_cache, len(qkv), kv_heads, triton.cdiv(group + 2, rows))(
             qkv, cache.keys, cache.values, table, query_norm, key_norm,
-            batch.slots, batch.positions, batch.page_table, cache.keys.stride(0), batch.page_table.stride(0),
+            batch.slots, batch.positions, batch.page_table, *cache.keys.stride()[:2], batch.page_table.stride(0),
             eps, growth, period, kv_heads, group, half, pairs, gap, qkv.stride(0), rows, width, page_size,
             norm is not None, norm is not None and norm.values,
             num_warps=1,  # one warp, so that no thread reads a query that another has rotated

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from splitfire.kernels.backend import Backend
 from splitfire.kernels.batch import Batch, BatchShape, LayerCache
-from splitfire.kernels.reference.rowwise import normalise, rotate, write_pages
+from splitfire.kernels.reference.rowwise import normalise, read_pages, rotate, write_pages
 from splitfire.kernels.specs import AttentionSpec, MlaSpec
 from splitfire.sizes import cdiv
 
@@ -61,8 +61,8 @@ class PagedAttention(PagedBackend[AttentionSpec]):
         out = q.new_zeros(q.shape)
         for tokens, pages, visible in _each_tile(batch, batch.plans[spec], cache, spec):
             length = visible.shape[1]
-            k = cache.keys[pages].transpose(0, 1).flatten(1, 2)[None, :, :length].to(exact)
-            v = cache.values[pages].transpose(0, 1).flatten(1, 2)[None, :, :length].to(exact)
+            k = read_pages(cache.keys, cache.key_scales, pages, length, exact)[None]
+            v = read_pages(cache.values, cache.value_scales, pages, length, exact)[None]
             queries = q[tokens].unflatten(1, (-1, spec.head_size)).transpose(0, 1).to(exact)
             # A KV head's query heads lie along the tokens, so that its keys need not be repeated for each head.
             grouped = queries.reshape(1, spec.kv_heads, -1, spec.head_size)
@@ -92,7 +92,8 @@ class Mla(PagedBackend[MlaSpec]):
 
         q.copy_(rotate_pairs(q))
         latent, rope = latents[:, None].to(exact).split([len(weight), q.shape[2]], dim=2)
-        write_pages(cache.keys, torch.cat([normalise(latent, weight, eps), rotate_pairs(rope)], dim=2), batch)
+        write_pages(cache.values, cache.value_scales, normalise(latent, weight, eps), batch)
+        write_pages(cache.keys, cache.key_scales, rotate_pairs(rope), batch)
 
     def per_head(self, x: Tensor, weights: Tensor) -> Tensor:
         """Multiply [tokens, heads, inputs] by [heads, inputs, outputs]."""
@@ -110,9 +111,10 @@ class Mla(PagedBackend[MlaSpec]):
         q = torch.cat([absorbed, rotated], dim=2).to(self.precision.exact) * scale
         out = torch.zeros_like(absorbed)
         for tokens, pages, visible in _each_tile(batch, batch.plans[spec], cache):
-            keys = cache.keys[pages].flatten(0, 2)[: visible.shape[1]].to(q.dtype)
-            scores = (q[tokens] @ keys.T).masked_fill_(~visible[:, None], -math.inf)
-            out[tokens] = scores.softmax(dim=2) @ keys[:, : spec.latent]
+            latents = read_pages(cache.values, cache.value_scales, pages, visible.shape[1], q.dtype)[0]
+            rope_keys = read_pages(cache.keys, cache.key_scales, pages, visible.shape[1], q.dtype)[0]
+            scores = q[tokens] @ torch.cat([latents, rope_keys], dim=1).T
+            out[tokens] = scores.masked_fill_(~visible[:, None], -math.inf).softmax(dim=2) @ latents
         return out
 
 

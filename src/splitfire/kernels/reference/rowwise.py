@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from splitfire.kernels.backend import Backend
 from splitfire.kernels.batch import SILU, Activation, Batch, HeadNorm, LayerCache, NopeScaling
+from splitfire.kernels.kv_format import from_fp8, to_fp8
 
 
 class AddRmsNorm(Backend):
@@ -58,8 +59,8 @@ class RopeAndCache(Backend):
             cos, sin = cos_sin[batch.positions, None].chunk(2, dim=2)
             q = rotate(q, cos, sin, pair_gap)
             k = rotate(k, cos, sin, pair_gap)
-        write_pages(cache.keys, k, batch)
-        write_pages(cache.values, v, batch)
+        write_pages(cache.keys, cache.key_scales, k, batch)
+        write_pages(cache.values, cache.value_scales, v, batch)
         return torch.flatten(q, 1).to(qkv.dtype)
 
 
@@ -75,9 +76,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, pair_gap: int = 0) -> Tensor:
     return torch.cat([first * cos - second * sin, between, second * cos + first * sin, rest], dim=-1)
 
 
-def write_pages(pages: Tensor, heads: Tensor, batch: Batch) -> None:
+def write_pages(pages: Tensor, scales: Tensor | None, heads: Tensor, batch: Batch) -> None:
     """Store each token's [kv_heads, size] values at its position, without rounding any to infinity."""
     page_size = pages.shape[2]
-    largest = torch.finfo(pages.dtype).max
     token_pages = batch.page_table[batch.slots, batch.positions // page_size]
-    pages[token_pages, :, batch.positions % page_size] = heads.clamp(-largest, largest).to(pages.dtype)
+    places = batch.positions % page_size
+    if scales is None:
+        largest = torch.finfo(pages.dtype).max
+        pages[token_pages, :, places] = heads.clamp(-largest, largest).to(pages.dtype)
+    else:
+        pages[token_pages, :, places], scales[token_pages, :, places] = to_fp8(heads)
+
+
+def read_pages(pages: Tensor, scales: Tensor | None, chosen: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    """Return the first `length` positions of the chosen pages, as [kv_heads, length, size]."""
+
+    def in_order(plane: Tensor) -> Tensor:
+        return plane[chosen].transpose(0, 1).flatten(1, 2)[:, :length]
+
+    return in_order(pages).to(dtype) if scales is None else from_fp8(in_order(pages), in_order(scales), dtype)

@@ -1,6 +1,7 @@
 /* Paged attention, and the operation that applies rope and writes keys and values to their pages.
  *
- * A page holds PANEL tokens. Keys lie as [head_size, PANEL] and values as [PANEL, head_size], so both are panels. */
+ * A page holds PANEL tokens. Keys lie as [head_size, PANEL] and values as [PANEL, head_size], so both are panels.
+ * In FP8, a head's codes are followed by a float scale for each token, as kv_format.py describes. */
 #pragma once
 #include "rowwise.h"
 #include "tile.h"
@@ -8,17 +9,23 @@
 #define MAX_HEAD 512
 #define MAX_QUERIES 48 /* the most (token, head) pairs in a task */
 #define BLOCK_KEYS (8 * PANEL)
+#define FP8_MAX 448.f /* these two repeat constants in kv_format.py */
+#define FP8_MIN_SCALE 0x1p-40f
 
 typedef struct {
     char *keys, *values;
     const int32_t *slots, *positions, *page_table;
-    i64 type, page_stride, table_stride, heads, kv_heads, head_size;
+    i64 type, page_stride, head_stride, table_stride, heads, kv_heads, head_size;
 } Cache;
 
-/* Returns the offset, in elements, of one head's part of the page that holds `position` for the request of `token`. */
+INLINE i64 kv_size(const Cache *c) { return c->type == KV_FP8 ? 1 : element_size(c->type); }
+
+INLINE float *fp8_scales(const Cache *c, char *head) { return (float *)(head + PANEL * c->head_size); }
+
+/* Returns the offset, in bytes, of one head's part of the page that holds `position` for the request of `token`. */
 INLINE i64 page_offset(const Cache *c, i64 token, i64 position, i64 kv_head) {
     const i64 page = c->page_table[c->slots[token] * c->table_stride + position / PANEL];
-    return page * c->page_stride + kv_head * PANEL * c->head_size;
+    return (page * c->page_stride + kv_head * c->head_stride) * kv_size(c);
 }
 
 typedef struct {
@@ -36,11 +43,19 @@ typedef struct {
 
 static i64 rope_tasks(const Rope *op, i64 threads) { return CEIL_DIV(op->tokens, TASK_TOKENS); }
 
-INLINE void write_head(const Cache *c, char *pool, i64 offset, i64 stride, const float *head) {
-    if (c->type == F16)
-        for (i64 i = 0; i < c->head_size; i++) ((uint16_t *)pool)[offset + i * stride] = to_f16(head[i]);
-    else
-        for (i64 i = 0; i < c->head_size; i++) ((float *)pool)[offset + i * stride] = head[i];
+/* Writes the token at `place` into one head's part of a page, where its elements lie `stride` apart from `first` on. */
+INLINE void write_head(const Cache *c, char *to, i64 place, i64 first, i64 stride, const float *head) {
+    if (c->type == KV_FP8) {
+        float largest = 0;
+        for (i64 i = 0; i < c->head_size; i++) largest = MAX(largest, fabsf(head[i]));
+        const float scale = MAX(FP8_MIN_SCALE, largest / FP8_MAX);
+        fp8_scales(c, to)[place] = scale;
+        for (i64 i = 0; i < c->head_size; i++) to[first + i * stride] = to_fp8(head[i] / scale);
+    } else if (c->type == F16) {
+        for (i64 i = 0; i < c->head_size; i++) ((uint16_t *)to)[first + i * stride] = to_f16(head[i]);
+    } else {
+        for (i64 i = 0; i < c->head_size; i++) ((float *)to)[first + i * stride] = head[i];
+    }
 }
 
 INLINE void rotate(float *head, const float *cos, i64 pairs, i64 gap) {
@@ -73,8 +88,8 @@ static void rope_run(const Rope *op, i64 task, i64 tasks) {
             const i64 offset = page_offset(c, token, position, h - c->heads);
             float *value = head + c->kv_heads * size;
             if (op->norms_values) normalise(value, NULL, value, size, op->eps);
-            write_head(c, c->keys, offset + place, PANEL, head);
-            write_head(c, c->values, offset + place * size, 1, value);
+            write_head(c, c->keys + offset, place, place, PANEL, head);
+            write_head(c, c->values + offset, place, place * size, 1, value);
         }
     }
 }
@@ -141,10 +156,19 @@ typedef struct {
     i64 first_query; /* the first query's token position times the group's size, plus its head within the group */
 } Span;
 
+/* Multiplies each row's scores, or its weights, by the scales of the FP8 keys or values in `pool`. */
+INLINE void apply_scales(const Cache *c, char *pool, const Span *s, float scores[][BLOCK_KEYS]) {
+    for (i64 i = 0; i < s->keys; i += LANES) {
+        const float *scales = fp8_scales(c, pool + s->pages[i / PANEL]) + i % PANEL;
+        const Floats factors = load_some(scales, s->keys - i, 0) * FP8_LOAD_DIVISOR;
+        for (i64 r = 0; r < s->rows; r++) store(scores[r] + i, load(scores[r] + i) * factors);
+    }
+}
+
 INLINE void fold_span(const Attention *op, const Span *s) {
     const Cache *c = &op->cache;
     const i64 size = c->head_size;
-    const i64 bytes = element_size(c->type);
+    const i64 bytes = kv_size(c);
     const i64 group = c->heads / c->kv_heads;
     _Alignas(64) float scores[TILE_ROWS][BLOCK_KEYS];
 
@@ -156,6 +180,7 @@ INLINE void fold_span(const Attention *op, const Span *s) {
         t.out = scores[0] + p * PANEL;
         multiply(c->type, s->rows, &t);
     }
+    if (c->type == KV_FP8) apply_scales(c, c->keys, s, scores);
     for (i64 r = 0; r < s->rows; r++) {
         const i64 position = (s->first_query + r) / group;
         const i64 hidden = first_visible(op, position) - s->first_key;
@@ -165,6 +190,7 @@ INLINE void fold_span(const Attention *op, const Span *s) {
     }
 
     /* Add the weighted values to each query's running sum. */
+    if (c->type == KV_FP8) apply_scales(c, c->values, s, scores);
     t = (Tile){.x_stride = BLOCK_KEYS, .panel_stride = size * bytes};
     t.start_stride = t.out_stride = sizeof(Softmax) / sizeof(float);
     for (i64 p = 0; p * PANEL < s->keys; p++) {
@@ -189,7 +215,7 @@ INLINE i64 row_tiles(const Attention *op, i64 row) {
 static i64 attention_tasks(const Attention *op, i64 threads) {
     i64 tiles = 0;
     for (i64 row = 0; row < op->rows; row++) tiles += row_tiles(op, row);
-    return tiles * op->cache.kv_heads;
+    return MAX(1, tiles * op->cache.kv_heads); /* a batch of nothing but padding still needs its zeros */
 }
 
 static void attention_run(const Attention *op, i64 task, i64 tasks) {
@@ -200,6 +226,7 @@ static void attention_run(const Attention *op, i64 task, i64 tasks) {
     const i64 token_size = c->heads * size;
     /* The first task also zeroes the results of the padding tokens. */
     if (!task) memset(op->out + real_tokens * token_size, 0, (op->tokens - real_tokens) * token_size * sizeof(float));
+    if (!real_tokens) return;
 
     /* Find this task's tile. A prompt's last tiles see the most keys, so tasks are numbered from the end, which leaves
      * the small tiles to even out the threads. */
@@ -232,7 +259,7 @@ static void attention_run(const Attention *op, i64 task, i64 tasks) {
     for (i64 block = earliest / BLOCK_KEYS * BLOCK_KEYS; block < length; block += BLOCK_KEYS) {
         i64 pages[BLOCK_KEYS / PANEL + 1];
         for (i64 p = MAX(0, earliest - block) / PANEL; p <= BLOCK_KEYS / PANEL; p++)
-            pages[p] = page_offset(c, first, MIN(block + p * PANEL, length - 1), kv_head) * element_size(c->type);
+            pages[p] = page_offset(c, first, MIN(block + p * PANEL, length - 1), kv_head);
         for (i64 top = 0; top < queries; top += height) {
             const i64 rows = MIN(height, queries - top);
             const i64 skipped = MAX(0, first_visible(op, start + top / group) - block) / PANEL;

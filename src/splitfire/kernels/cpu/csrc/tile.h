@@ -9,6 +9,7 @@
 #define PAIRS (PANEL / 2 / LANES) /* a pair is two vectors, 16 columns apart */
 
 enum { E8M0 = F32 + 1 }; /* a further type that lies in panels: MXFP4's scales, which are one byte each */
+enum { KV_FP8 = -1 };    /* and another: the codes of FP8 keys and values, which `load_fp8` reads */
 
 typedef struct {
     const float *x; /* [rows, depth] */
@@ -35,6 +36,9 @@ INLINE void load_pair(const int type, const char *row, int pair, Floats *low, Fl
     } else if (type == F16) {
         *low = load_f16(row + pair * LANES * 2);
         *high = load_f16(row + pair * LANES * 2 + 32);
+    } else if (type == KV_FP8) {
+        *low = load_fp8(row + pair * LANES);
+        *high = load_fp8(row + pair * LANES + 16);
     } else {
         *low = load(row + pair * LANES * 4);
         *high = load(row + pair * LANES * 4 + 64);
@@ -80,6 +84,7 @@ INLINE void multiply_fixed(const int type, const int rows, const Tile *t) {
 static __attribute__((noinline)) void multiply(i64 type, i64 rows, const Tile *t) {
     if (type == BF16) ROWS_CASES(BF16)
     else if (type == F16) ROWS_CASES(F16)
+    else if (type == KV_FP8) ROWS_CASES(KV_FP8)
     else ROWS_CASES(F32)
 }
 

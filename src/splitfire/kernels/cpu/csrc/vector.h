@@ -1,4 +1,4 @@
-/* Vectors of floats as wide as this build's instruction set allows, and conversions to and from float16. */
+/* Vectors of floats as wide as this build's instruction set allows, and conversions to and from float16 and FP8. */
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -123,6 +123,33 @@ INLINE Floats load_f16(const void *from) {
     Floats value = blend(magnitude < 0x400, __builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f, normal);
     return (Floats)((Bits)value | ((Bits)(magnitude >= 0x7c00) & 0x7f800000) | (bits & 0x8000) << 16);
 #endif
+}
+
+/* Moving the fields of an E4M3 code into a float16 gives its value divided by this, even for a subnormal. */
+#define FP8_LOAD_DIVISOR 256.f
+
+/* Loads E4M3 codes, divided by FP8_LOAD_DIVISOR. A code is extended by its sign, which the shift leaves in place. */
+INLINE Floats load_fp8(const void *from) {
+#if LANES == 16
+    Halves halves = (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+#elif LANES == 8
+    Halves halves = (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
+#else
+    const int8_t *codes = from;
+    Halves halves = {codes[0], codes[1], codes[2], codes[3]};
+#endif
+    halves = halves << 7 & 0xbf80;
+    return load_f16(&halves);
+}
+
+/* Rounds to the nearest E4M3 code, and a tie to the even one. `x` must be within the format's range. */
+INLINE uint8_t to_fp8(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    const uint32_t sign = bits >> 24 & 0x80;
+    const uint32_t magnitude = bits & 0x7fffffff;
+    if (magnitude < 121u << 23) return sign | (uint32_t)lrintf(fabsf(x) * 0x1p9f);
+    return sign | (magnitude - (120u << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20;
 }
 
 /* Rounds to the nearest float16. A value that is out of range becomes the largest finite float16, not infinity. */

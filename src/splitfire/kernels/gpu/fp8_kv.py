@@ -1,0 +1,61 @@
+"""Writes and reads FP8 KV in Triton. `kernels/kv_format.py` describes the format.
+
+Attention widens the codes to float16, even for a BF16 model, because Hopper does that in one instruction for two codes.
+Their scales are applied to the scores and to the softmax's weights, which are far fewer than the codes.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from splitfire.kernels import kv_format
+
+_MAX = tl.constexpr(kv_format.FP8_MAX)
+_MIN_SCALE = tl.constexpr(kv_format.FP8_MIN_SCALE)
+_FLOAT16_MAX = tl.constexpr(65504.0)
+
+
+@triton.jit
+def scale_for(largest: tl.tensor) -> tl.tensor:
+    return tl.maximum(largest / _MAX, _MIN_SCALE)
+
+
+@triton.jit
+def encode(x: tl.tensor) -> tl.tensor:
+    """Round float32 values within E4M3's range to the nearest codes. Integer arithmetic does it alike on every GPU."""
+    magnitude = tl.abs(x)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
+    # The last bit of a float32 near 2^14 is worth 2^-9, which is the step between subnormal codes.
+    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 15
+    sign = x.to(tl.int32, bitcast=True) >> 24 & 0x80
+    return (tl.where(magnitude < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+
+
+@triton.jit
+def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Return the values of FP8 codes in that dtype, without their scales. Other KV is returned as it is."""
+    if stored.dtype == tl.uint8:
+        if cuda_capability_geq(8, 9):
+            stored = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        else:
+            # Moving a code's fields into a float16 gives its value divided by 256, even for a subnormal. The code is
+            # extended by its sign, which the shift leaves in place. The mask is 0xBF80.
+            fields = stored.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080
+            stored = fields.to(tl.float16, bitcast=True) * 256.0
+        stored = stored.to(dtype)
+    return stored
+
+
+@triton.jit
+def match_queries(q: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    """Return the queries in the dtype in which they are multiplied by the KV of those pages."""
+    if pages.dtype.element_ty == tl.uint8 and q.dtype == tl.bfloat16:
+        q = tl.clamp(q.to(tl.float32), -_FLOAT16_MAX, _FLOAT16_MAX, tl.PropagateNan.ALL).to(tl.float16)
+    return q
+
+
+@triton.jit
+def scales_after(codes: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Return a pointer to the scales of a head's part of a page, which starts with COUNT codes."""
+    return (codes + COUNT).to(tl.pointer_type(tl.float32))
