@@ -1,10 +1,12 @@
 """Streams a checkpoint into a model's weights, one at a time, after checking that all of them are there."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -15,6 +17,7 @@ from splitfire.checkpoint.manifest import SUFFIX, entry_of
 from splitfire.errors import SplitfireError, first_line
 from splitfire.kernels.streams import Streams
 from splitfire.progress import byte_progress
+from splitfire.weights.extents import DecodedSource, FileSource, MemorySource
 from splitfire.weights.formats import Weight
 from splitfire.weights.pieces import DTYPES, Piece
 from splitfire.weights.prefetch import Location, WeightPrefetcher
@@ -28,13 +31,13 @@ _ACCEPTED_DTYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     """A tensor in a checkpoint's file, whose values have not been read yet."""
 
     shape: tuple[int, ...]
     dtype: str
     values: Any  # slicing this object reads the values
+    location: Location | None = None  # None if the tensor's dtype is not one that can be loaded
 
 
 @contextmanager
@@ -55,19 +58,15 @@ def open_tensors(files: list[Path]) -> Iterator[dict[str, Stored]]:
 def load_weights(weights: Sequence[Weight], files: list[Path], streams: Streams, *, quiet: bool = False) -> None:
     """Check that the files hold every piece with the right shape and dtype, and then load each weight."""
     with open_tensors(files) as stored, ExitStack() as stack:
-        for weight in weights:
-            for piece in weight.pieces:
-                if piece.name not in stored and f"{piece.name}_packed" in stored:
-                    raise SplitfireError(f"the weight {piece.name} is packed, which is not supported for that one")
-                if piece.name not in stored and f"{piece.name}_blocks" in stored:
-                    raise SplitfireError(f"the weight {piece.name} is in MXFP4, but config.json does not declare that")
-                if f"{piece.name}_scale_2" in stored:
-                    raise SplitfireError(f"the weight {piece.name} is in NVIDIA's format NVFP4, which is not supported")
-                _check(piece, stored.get(piece.name), files[0].parent)
+        pieces = [piece for weight in weights for piece in weight.pieces]
+        for piece in pieces:
+            _check_format(piece, stored)
+            _check(piece, stored.get(piece.name), files[0].parent)
 
         prefetcher = None
         if uses_prefetcher(streams.device):
-            prefetcher = _start_prefetcher(weights, files, streams, stack)
+            prefetcher = WeightPrefetcher(pieces, lambda piece: stored[piece.name].location, streams)
+            stack.enter_context(closing(prefetcher))
 
         def read(piece: Piece) -> Tensor:
             values = prefetcher.take(piece) if prefetcher else None
@@ -88,38 +87,30 @@ def uses_prefetcher(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _start_prefetcher(
-    weights: Sequence[Weight], files: list[Path], streams: Streams, stack: ExitStack
-) -> WeightPrefetcher:
-    """Return a prefetcher for the pieces that are in safetensors files. `stack` closes it and its files."""
-    locations: dict[str, Location] = {}
-    for path in files:
-        if path.suffix == ".safetensors":
-            locations.update(_locate(path, stack))
-    pieces = (piece for weight in weights for piece in weight.pieces)
-    prefetcher = WeightPrefetcher(pieces, lambda piece: locations.get(piece.name), streams)
-    return stack.enter_context(closing(prefetcher))
+@dataclass(slots=True)
+class _MappedTensor:
+    """A tensor of a safetensors file, which is read on being sliced."""
 
+    file: Any
+    name: str
 
-def _locate(path: Path, stack: ExitStack) -> Iterator[tuple[str, Location]]:
-    """Open a safetensors file, and yield the name and location of each tensor whose dtype is known."""
-    file = stack.enter_context(path.open("rb"))
-    data_start, entries = read_header(file)
-    for name, entry in entries.items():
-        if entry["dtype"] in DTYPES:
-            offset = data_start + entry["data_offsets"][0]
-            yield name, Location(file.fileno(), offset, DTYPES[entry["dtype"]])
+    def __getitem__(self, slices: Any) -> Any:
+        return self.file.get_slice(self.name)[slices]
 
 
 def _safetensors_tensors(path: Path, stack: ExitStack) -> dict[str, Stored]:
     try:
-        file = stack.enter_context(safe_open(path, framework="pt"))
+        mapped = stack.enter_context(safe_open(path, framework="pt"))  # this checks the header
+        file = stack.enter_context(path.open("rb"))
     except (SafetensorError, OSError) as error:
         raise SplitfireError(f"{path} is damaged or incomplete: {first_line(error)}") from None
+    source = FileSource(file.fileno(), path)
+    data_start, entries = read_header(file)
     stored = {}
-    for name in list(file.keys()):
-        values = file.get_slice(name)
-        stored[name] = Stored(tuple(values.get_shape()), values.get_dtype(), values)
+    for name, entry in entries.items():
+        dtype = DTYPES.get(entry["dtype"])
+        location = Location(source, data_start + entry["data_offsets"][0], dtype) if dtype else None
+        stored[name] = Stored(tuple(entry["shape"]), entry["dtype"], _MappedTensor(mapped, name), location)
     return stored
 
 
@@ -133,7 +124,11 @@ def _bundled_tensors(path: Path, stack: ExitStack) -> dict[str, Stored]:
         if not segment.name:
             # Loading never reads a segment that is not a tensor, so read it here to notice any damage.
             file.read(index, 0, segment.size)
-        stored[segment.name] = Stored(segment.shape, segment.dtype, BundledTensor(file, index))
+        dtype = DTYPES.get(segment.dtype)
+        location = None  # slicing a tensor that has no location explains what is wrong with it
+        if dtype and math.prod(segment.shape) * dtype.itemsize == segment.size:
+            location = Location(DecodedSource(partial(file.read, index)), 0, dtype)
+        stored[segment.name] = Stored(segment.shape, segment.dtype, BundledTensor(file, index), location)
     return stored
 
 
@@ -143,12 +138,26 @@ def _torch_tensors(path: Path) -> dict[str, Stored]:
         # With `weights_only`, torch runs no code from the file.
         tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
         return {
-            name: Stored(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor)
+            name: Stored(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor, _in_memory(tensor))
             for name, tensor in tensors.items()
         }
     except Exception:
         # torch raises many kinds of error. Their text is hidden because it advises turning `weights_only` off.
         raise SplitfireError(f"{path} is damaged, or holds more than plain tensors") from None
+
+
+def _in_memory(tensor: Tensor) -> Location:
+    return Location(MemorySource(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy()), 0, tensor.dtype)
+
+
+def _check_format(piece: Piece, stored: dict[str, Stored]) -> None:
+    """Raise an error if the piece's weight is stored in another format than the config implies."""
+    if piece.name not in stored and f"{piece.name}_packed" in stored:
+        raise SplitfireError(f"the weight {piece.name} is packed, which is not supported for that one")
+    if piece.name not in stored and f"{piece.name}_blocks" in stored:
+        raise SplitfireError(f"the weight {piece.name} is in MXFP4, but config.json does not declare that")
+    if f"{piece.name}_scale_2" in stored:
+        raise SplitfireError(f"the weight {piece.name} is in NVIDIA's format NVFP4, which is not supported")
 
 
 def _check(piece: Piece, stored: Stored | None, folder: Path) -> None:

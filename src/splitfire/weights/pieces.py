@@ -36,6 +36,8 @@ class Piece:
     @property
     def ranges(self) -> tuple[range, ...]:
         """This rank's range of every dimension."""
+        if len(self.part) == len(self.shape):
+            return self.part
         whole_dimensions = self.shape[len(self.part) :]
         return (*self.part, *map(range, whole_dimensions))
 
@@ -73,7 +75,10 @@ class Piece:
 
     def cut_from(self, stored: Tensor) -> Tensor:
         """Return this piece's values. `stored` is the whole tensor, or any object that reads it on being sliced."""
-        values = stored[tuple(slice(span.start, span.stop) for span in self.stored_ranges)]
+        return self.arrange(stored[tuple(slice(span.start, span.stop) for span in self.stored_ranges)])
+
+    def arrange(self, values: Tensor) -> Tensor:
+        """Transpose and reorder this rank's part of the tensor, which `values` has as the checkpoint stores it."""
         if self.transposed:
             values = values.transpose(-1, -2)
         if self.paired:
