@@ -102,7 +102,9 @@ def measure(work: Callable[[], None], files: list[Path], streams: Streams, *, co
     if event := streams.record_event():
         event.synchronize()
     return Times(
-        time.perf_counter() - before.wall_s, time.thread_time() - before.thread_s, time.process_time() - before.process_s
+        time.perf_counter() - before.wall_s,
+        time.thread_time() - before.thread_s,
+        time.process_time() - before.process_s,
     )
 
 

@@ -26,7 +26,9 @@ from splitfire.weights.prefetch import Location, WeightPrefetcher
 _ACCEPTED_DTYPES = {
     None: ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64"),
     torch.int32: ("I32",),
+    torch.int8: ("I8",),
     torch.uint8: ("U8",),
+    torch.float8_e8m0fnu: ("F8_E8M0",),
     torch.float8_e4m3fn: ("F8_E4M3",),
 }
 
@@ -156,8 +158,6 @@ def _check_format(piece: Piece, stored: dict[str, Stored]) -> None:
         raise SplitfireError(f"the weight {piece.name} is packed, which is not supported for that one")
     if piece.name not in stored and f"{piece.name}_blocks" in stored:
         raise SplitfireError(f"the weight {piece.name} is in MXFP4, but config.json does not declare that")
-    if f"{piece.name}_scale_2" in stored:
-        raise SplitfireError(f"the weight {piece.name} is in NVIDIA's format NVFP4, which is not supported")
 
 
 def _check(piece: Piece, stored: Stored | None, folder: Path) -> None:
