@@ -56,6 +56,7 @@ def main(architecture, formats, *rank_counts):
             "uses_tensor_cores": any(name in kernel.asm["ptx"] for name in ("wgmma", "mma.sync")),
         }
         for kernel in dry_run.compiled.values()
+        if kernel.name.endswith("_linear")
     ]
     print(json.dumps(report))
 

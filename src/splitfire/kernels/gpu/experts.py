@@ -1,162 +1,207 @@
-"""The matmuls that cuBLAS cannot do: by each token's own experts, by quantized weights, or both.
+"""The Triton backends for experts and for quantized weights.
 
 Each program finds its expert's tokens on the device, so a CUDA graph can capture the launch.
 """
 
-import triton
-import triton.language as tl
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from msgspec.structs import astuple
 from torch import Tensor
 
+from splitfire.kernels.backend import Precision
 from splitfire.kernels.batch import Routes
-from splitfire.kernels.gpu.launch import launch
-from splitfire.kernels.quantized import QuantizedMatrix
-from splitfire.kernels.reference.matmul import ExpertMatmul, QuantizedMatmul
+from splitfire.kernels.gpu import fp8_rows
+from splitfire.kernels.gpu.launch import launch, only_compiling
+from splitfire.kernels.gpu.matmul_kernel import _routed_linear
+from splitfire.kernels.gpu.matmul_tiles import MatmulKind, MatmulTile, MatmulTiles, count_splits, default_matmul_tiles
+from splitfire.kernels.gpu.routes import most_blocks, needs_zeros, rows_per_expert
+from splitfire.kernels.gpu.splits import add_splits
+from splitfire.kernels.gpu.tiles import Card, next_power_of_2
+from splitfire.kernels.gpu.weight_codes import InterleavedMatrix, interleave, with_outputs_adjacent
+from splitfire.kernels.quantized import Coding, QuantizedMatrix
+from splitfire.kernels.reference.matmul import ExpertMatmul, Matmul, QuantizedMatmul
+from splitfire.kernels.specs import MatmulSpec
 from splitfire.sizes import cdiv
 
-# A program multiplies this many rows by this many outputs, and this many inputs at a time.
-_ROWS = 32
-_COLUMNS = 64
-_DEPTH = 64
+_FP8_DEPTHS = range(32, 129)  # how many inputs may share a scale on the FP8 tensor cores
+_BLOCKS_TOGETHER = 8
+_LEAST_EXPERTS = 512  # matrices with up to this many experts share their compiled kernels
 
 
-@triton.jit
-def _decode(
-    words: tl.tensor,  # [columns, 1]: the address of each output's first word
-    scales: tl.tensor,  # [columns, 1]: the address of each output's first scale
-    real: tl.tensor,  # [columns, 1]: whether the output exists
-    k: tl.tensor,
-    INPUTS: tl.constexpr,
-    BITS: tl.constexpr,
-    MICROSCALED: tl.constexpr,
-    GROUP: tl.constexpr,  # how many inputs share a scale
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """Return [columns, depth] weights in float32, from input `k` on."""
-    EACH: tl.constexpr = 32 // BITS  # weights in a word
-    RUN: tl.constexpr = min(GROUP, DEPTH)  # inputs of this block that share a scale
-    places = k // EACH + tl.arange(0, DEPTH // EACH)[None, :]
-    runs = k + RUN * tl.arange(0, DEPTH // RUN)[None, :]
-    packed = tl.load(words + places, real & (places < INPUTS // EACH), 0)
-    codes = (packed[:, :, None] >> (BITS * tl.arange(0, EACH))[None, None, :]) & (2**BITS - 1)
-    if MICROSCALED:
-        # Moving E2M1's fields into a float16 gives the value divided by 16384, even for the subnormal 0.5.
-        values = ((codes & 8) << 12 | (codes & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True) * 16384.0
-    elif BITS == 4:
-        values = (codes - 8).to(tl.float32)
-    else:
-        # Ampere has no FP8 type. Moving E4M3's fields into a float16 gives the value divided by 256, even for
-        # subnormals.
-        values = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
-    if MICROSCALED:  # a scale's byte is a float32's exponent
-        exponent = tl.load(scales + runs // GROUP, real & (runs < INPUTS), 0).to(tl.uint32)
-        scale = (exponent << 23).to(tl.float32, bitcast=True)
-    else:
-        scale = tl.load(scales + runs // GROUP, real & (runs < INPUTS), 0.0).to(tl.float32)
-    return tl.reshape(tl.reshape(values, [COLUMNS, DEPTH // RUN, RUN]) * scale[:, :, None], [COLUMNS, DEPTH])
+@dataclass(frozen=True)
+class _Operands:
+    x: Tensor
+    weights: Tensor
+    routes: Routes | None
+    bias: Tensor | None
+    codes: QuantizedMatrix | None = None  # whose words `weights` is
+    x_scales: Tensor | None = None  # only if `x` and `weights` are FP8
 
 
-@triton.jit(do_not_specialize=["choices_per_row", "rows"], do_not_specialize_on_alignment=["starts"])
-def _routed_linear(
-    x: tl.tensor,
-    weights: tl.tensor,
-    scales: tl.tensor,
-    order: tl.tensor,
-    starts: tl.tensor,
-    bias: tl.tensor,  # [experts, outputs]
-    out: tl.tensor,
-    x_stride: int,
-    choices_per_row: int,
-    rows: int,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROUTED: tl.constexpr,  # otherwise the second axis of programs is over blocks of rows, not experts
-    BIASED: tl.constexpr,
-    BITS: tl.constexpr,  # 0 for plain weights
-    MICROSCALED: tl.constexpr,
-    BAND: tl.constexpr,  # how many outputs share a scale
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:
-    """Each program computes one block of outputs, for one expert's choices or for one block of rows."""
-    which = tl.program_id(1)
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
-    if ROUTED:
-        expert = which.to(tl.int64)
-        begin = tl.load(starts + which)
-        end = tl.load(starts + which + 1)
-    else:
-        expert = which.to(tl.int64) * 0
-        begin = which * ROWS
-        end = tl.minimum(rows, which * ROWS + ROWS)
-    weights_at = weights + (expert * OUTPUTS + columns) * (INPUTS * BITS // 32 if BITS else INPUTS)
-    scales_at = scales + (expert * ((OUTPUTS + BAND - 1) // BAND) + columns // BAND) * ((INPUTS + GROUP - 1) // GROUP)
-    for first in range(begin, end, ROWS):
-        places = first + tl.arange(0, ROWS)[:, None]
-        choices = (tl.load(order + places, places < end, 0) if ROUTED else places).to(tl.int64)
-        sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for k in range(0, INPUTS, DEPTH):
-            inputs = k + tl.arange(0, DEPTH)[None, :]
-            tile = tl.load(x + choices // choices_per_row * x_stride + inputs, (places < end) & (inputs < INPUTS), 0.0)
-            if BITS:
-                real = columns < OUTPUTS
-                decoded = _decode(weights_at, scales_at, real, k, INPUTS, BITS, MICROSCALED, GROUP, COLUMNS, DEPTH)
-                block = decoded.to(tile.dtype)
-            else:
-                block = tl.load(weights_at + inputs, (inputs < INPUTS) & (columns < OUTPUTS), 0.0)
-            sums = tl.dot(tile, tl.trans(block), sums, input_precision="ieee")
-        across = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        if BIASED:
-            sums += tl.load(bias + expert * OUTPUTS + across, across < OUTPUTS, 0.0).to(tl.float32)
-        tl.store(out + choices * OUTPUTS + across, sums.to(out.dtype.element_ty), (places < end) & (across < OUTPUTS))
+class TritonMatmul(Matmul):
+    """What the two backends share: choosing a tile, and launching the kernel."""
 
-
-class TritonExperts(ExpertMatmul):
     name = "triton"
+
+    def __init__(self, precision: Precision, card: Card) -> None:
+        super().__init__(precision)
+        self.card = card
+        self.tuned: dict[str, MatmulTiles] = {}  # by `MatmulKind.key`
+
+    def tiles(self, kind: MatmulKind) -> MatmulTiles:
+        return self.tuned.get(kind.key) or default_matmul_tiles(kind, self.card.shared_bytes)
+
+    def _multiply(self, operands: _Operands, kind: MatmulKind) -> Tensor:
+        routes = operands.routes
+        tiles = self.tiles(kind)
+        rows = len(routes.order if routes else operands.x)
+        allocate = torch.zeros if needs_zeros(routes) else torch.empty
+        out = allocate((rows, operands.weights.shape[-2]), dtype=self.precision.activation, device=operands.x.device)
+        if only_compiling.get():  # the warm-up's steps may not reach every tile, or any split
+            parts = out.new_empty((1, 1), dtype=torch.float32)
+            add_splits(parts, out)
+            for tile in astuple(tiles):
+                _launch(operands, tile, out, parts)
+            return out
+
+        tile = tiles.for_rows(rows_per_expert(routes) if routes else rows, routed=routes is not None)
+        if not tile.can_split and 2 * _count_programs(operands, tile) <= self.card.processors:
+            tile = tiles.some
+        programs = _count_programs(operands, tile)
+        splits = count_splits(tile, programs, cdiv(operands.x.shape[1], _depth(operands, tile)), self.card.processors)
+        parts = allocate((splits, *out.shape) if splits > 1 else (1, 0), dtype=torch.float32, device=out.device)
+        _launch(operands, tile, out, parts)
+        if splits > 1:
+            add_splits(parts, out)
+        return out
+
+
+class TritonExperts(TritonMatmul, ExpertMatmul):
     reads_on_host = False
+
+    def kind(self, inputs: int) -> MatmulKind:
+        bits = 8 * self.precision.activation.itemsize
+        return MatmulKind.of(bits, bits, inputs)
 
     def linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes, bias: Tensor | None = None) -> Tensor:
-        return _multiply(x, packed, routes, bias)
+        return self._multiply(_Operands(x, packed, routes, bias), self.kind(x.shape[1]))
 
 
-class TritonQuantized(QuantizedMatmul):
-    name = "triton"
+class TritonQuantized(TritonMatmul, QuantizedMatmul):
     reads_on_host = False
+
+    @cached_property
+    def has_fp8_cores(self) -> bool:
+        return self.precision.activation.itemsize == 2 and fp8_rows.has_fp8_cores(self.precision.device)
+
+    def uses_fp8_cores(self, coding: Coding) -> bool:
+        is_fp8 = coding.codes == "e4m3" and coding.fp8_inputs
+        return is_fp8 and _fp8_depth(coding) in _FP8_DEPTHS and self.has_fp8_cores
+
+    def kind(self, coding: Coding, inputs: int) -> MatmulKind:
+        input_bits = 8 if self.uses_fp8_cores(coding) else 8 * self.precision.activation.itemsize
+        return MatmulKind.of(coding.bits, input_bits, inputs)
+
+    def input_rounding(self, spec: MatmulSpec) -> float:
+        return fp8_rows.ROUNDING if spec.coding and self.uses_fp8_cores(spec.coding) else 0.0
+
+    def lay_out(self, spec: MatmulSpec, parts: Mapping[str, Iterable[Tensor]]) -> QuantizedMatrix:
+        matrix = super().lay_out(spec, parts)
+        if matrix.coding.block[0] == 1:
+            matrix = with_outputs_adjacent(matrix)
+        return matrix if self.uses_fp8_cores(matrix.coding) else interleave(matrix)
 
     def linear(
         self, x: Tensor, codes: QuantizedMatrix, routes: Routes | None = None, bias: Tensor | None = None
     ) -> Tensor:
-        if routes:
-            return _multiply(x, codes, routes, bias)
-        out = _multiply(x, codes, None, None)
-        return out if bias is None else out.add_(bias)
+        kind = self.kind(codes.coding, x.shape[1])
+        if not self.uses_fp8_cores(codes.coding):
+            return self._multiply(_Operands(x, codes.words, routes, bias, codes), kind)
+        rounded, scales = fp8_rows.round_to_fp8(x)
+        weights = codes.words.view(torch.float8_e4m3fn)
+        return self._multiply(_Operands(rounded, weights, routes, bias, codes, scales), kind)
 
 
-def _multiply(x: Tensor, weights: Tensor | QuantizedMatrix, routes: Routes | None, bias: Tensor | None) -> Tensor:
-    # Where the kernel does not read an argument, any tensor will do for it.
-    if isinstance(weights, QuantizedMatrix):
-        matrix = weights.words
-        scales = weights.scales
-        coding = weights.coding.bits, weights.coding.codes == "e2m1", *weights.coding.block
-    else:
-        matrix = weights
-        scales = weights
-        coding = 0, False, 1, 1
-    outputs = matrix.shape[-2]
-    if routes:
-        rows = len(routes.order)
-        row_blocks = len(matrix)  # one for each expert
-        routing = routes.order, routes.starts
-    else:
-        rows = len(x)
-        row_blocks = cdiv(rows, _ROWS)
-        routing = matrix, scales
-    allocate = x.new_zeros if routes and routes.partial else x.new_empty
-    out = allocate((rows, outputs))
-    launch(_routed_linear, cdiv(outputs, _COLUMNS), row_blocks)(
-        x, matrix, scales, *routing, x if bias is None else bias, out, x.stride(0), rows // len(x), rows,
-        outputs, x.shape[1], routes is not None, bias is not None, *coding, _ROWS, _COLUMNS, _DEPTH,
-    )  # fmt: skip
-    return out
+def _fp8_depth(coding: Coding) -> int:
+    """Return the inputs of one step on the FP8 tensor cores, which all need the same scale."""
+    return _FP8_DEPTHS[-1] if coding.constant_along_inputs else coding.block[1]
+
+
+def _depth(operands: _Operands, tile: MatmulTile) -> int:
+    return _fp8_depth(operands.codes.coding) if operands.codes and operands.x_scales is not None else tile.depth
+
+
+def _scale_run(operands: _Operands, tile: MatmulTile) -> int:
+    """Return for how many inputs a step loads a scale.
+
+    Triton loads ahead only what gives each thread four bytes or more, so a few small scales are loaded repeatedly.
+    """
+    codes = operands.codes
+    depth = _depth(operands, tile)
+    if not codes:
+        return depth
+    itemsize = 1 if codes.coding.has_zero_points else codes.scales.itemsize
+    loads = 1 if operands.x_scales is not None else cdiv(4 * 32 * tile.warps, tile.columns * itemsize)
+    return min(codes.coding.block[1], depth // loads)
+
+
+def _count_blocks(operands: _Operands, tile: MatmulTile) -> int:
+    return most_blocks(operands.routes, tile.rows) if operands.routes else cdiv(len(operands.x), tile.rows)
+
+
+def _count_programs(operands: _Operands, tile: MatmulTile) -> int:
+    return _count_blocks(operands, tile) * cdiv(operands.weights.shape[-2], tile.columns)
+
+
+def _launch(operands: _Operands, tile: MatmulTile, out: Tensor, parts: Tensor) -> None:
+    x = operands.x
+    routes = operands.routes
+    codes = operands.codes
+    rows, outputs = out.shape
+    inputs = x.shape[1]
+    depth = _depth(operands, tile)
+    experts = len(routes.starts) - 1 if routes else 1
+    blocks = _count_blocks(operands, tile)
+    together = 1 if routes else min(blocks, _BLOCKS_TOGETHER)
+    scales = codes.scales if codes else None
+    if scales is not None and scales.dtype == torch.float8_e4m3fn:
+        scales = scales.view(torch.int8)
+    launch(_routed_linear, together * cdiv(outputs, tile.columns), cdiv(blocks, together), len(parts))(
+        x=x,
+        x_scales=operands.x_scales,
+        weights=operands.weights,
+        scales=scales,
+        zero_points=codes.zero_points if codes else None,
+        factors=codes.factors if codes else None,
+        bias=operands.bias,
+        order=routes.order if routes else None,
+        starts=routes.starts if routes else None,
+        out=out,
+        parts=parts if tile.can_split else None,
+        x_stride=x.stride(0),
+        outputs=outputs,
+        inputs=inputs,
+        rows=rows,
+        choices_per_row=rows // len(x),
+        experts=experts,
+        together=together,
+        CODES=codes.coding.codes if codes and operands.x_scales is None else None,
+        INTERLEAVED=isinstance(codes, InterleavedMatrix),
+        BAND=codes.coding.block[0] if codes else 1,
+        GROUP=codes.coding.block[1] if codes else depth,
+        RUN=_scale_run(operands, tile),
+        TRANSPOSED=bool(codes and codes.coding.block[0] == 1 and codes.scales.stride(-2) == 1),
+        SCALES_SUMS=bool(codes and codes.coding.constant_along_inputs),
+        MULTIPLE=math.gcd(inputs, depth),
+        EXPERTS=max(_LEAST_EXPERTS, next_power_of_2(experts)),
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=depth,
+        STAGES=tile.stages,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from splitfire.kernels.batch import LosslessMatrix, Routes
 from splitfire.kernels.gpu.launch import launch
+from splitfire.kernels.gpu.routes import needs_zeros
+from splitfire.kernels.gpu.splits import add_splits
 from splitfire.sizes import cdiv
 
 TILE_ROWS = (16, 64)  # the rows that a program multiplies: the first if that holds them all, and otherwise the second
@@ -23,7 +25,6 @@ _VECTOR_COLUMNS = 4
 _VECTOR_DEPTH = 512  # four words for each thread, so that a thread's inputs need no shuffling
 _DECOMPRESS_DEPTH = 512
 _MOST_SPLITS = 8
-_SUM_BLOCK = 1024
 _NOTICED_MULTIPLE = 16  # Triton notices by itself when an argument is a multiple of this
 
 
@@ -167,15 +168,6 @@ def _lossless_linear(
             tl.store(parts + (split * count + choices) * outputs + columns, sums, real & (indices < end))
 
 
-@triton.jit(do_not_specialize=["splits", "size"])
-def _add_splits(parts: tl.tensor, out: tl.tensor, splits: int, size: int, BLOCK: tl.constexpr) -> None:
-    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    sums = tl.zeros([BLOCK], tl.float32)
-    for split in range(splits):
-        sums += tl.load(parts + split * size + offsets, offsets < size, 0.0)
-    tl.store(out + offsets, sums.to(out.dtype.element_ty), offsets < size)
-
-
 @triton.jit(do_not_specialize=["first_row"])
 def _decompress(
     ids: tl.tensor,
@@ -216,7 +208,7 @@ def fused_linear(
     count = len(routes.order if routes else x)
     outputs = matrix.outputs
     inputs, eighth = _sizes(matrix)
-    allocate = x.new_zeros if routes and routes.partial else x.new_empty
+    allocate = x.new_zeros if needs_zeros(routes) else x.new_empty
     out = allocate((count, outputs))
     if count == 1 and not routes:
         launch(_lossless_vector, cdiv(outputs, _VECTOR_COLUMNS))(
@@ -251,7 +243,7 @@ def fused_linear(
         num_stages=stages,
     )  # fmt: skip
     if splits > 1:
-        launch(_add_splits, cdiv(out.numel(), _SUM_BLOCK))(parts, out, splits, out.numel(), _SUM_BLOCK)
+        add_splits(parts, out)
     return out
 
 

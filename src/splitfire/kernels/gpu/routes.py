@@ -1,0 +1,35 @@
+"""What the GPU's router adds to its routes, and what a matmul can tell from routes without reading the device."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from splitfire.kernels.batch import Routes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PlacedRoutes(Routes):
+    """Routes whose `combine` skips the choices that lie outside `starts`, so that their results may hold anything."""
+
+    places: Tensor  # [choices] int32: where each choice is in `order`
+    all_experts: int  # on all ranks together
+
+
+def needs_zeros(routes: Routes | None) -> bool:
+    """Tell whether a matmul has to give zeros to the choices of padding and of other ranks' experts."""
+    if not routes or not routes.partial:
+        return False
+    # The results of a token's only choice may be used without being combined.
+    return not isinstance(routes, PlacedRoutes) or routes.weights.shape[1] == 1
+
+
+def rows_per_expert(routes: Routes) -> float:
+    experts = routes.all_experts if isinstance(routes, PlacedRoutes) else len(routes.starts) - 1
+    return len(routes.order) / experts
+
+
+def most_blocks(routes: Routes, rows: int) -> int:
+    """Return the most blocks that there can be, when each expert's choices are cut into blocks of that many rows."""
+    choices = len(routes.order)
+    used_experts = min(choices, len(routes.starts) - 1)
+    return used_experts + (choices - used_experts) // rows
