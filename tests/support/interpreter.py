@@ -9,14 +9,14 @@ def hasten_interpreter():
     from triton.language import core
     from triton.runtime import interpreter
 
+    from support.interpreter_replay import replay_builtins
+
     # The checks for overflow cost time and report nothing.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     _patch_language_once_per_launch(interpreter)
-    # Otherwise half of the time goes to building the same few types again and again.
+    replay_builtins()
     interpreter._get_np_dtype = _cached_by_name(interpreter._get_np_dtype)
-    core.block_type.with_element_ty = _cached_by_name(core.block_type.with_element_ty)
-    core.block_type.to_ir = _cached_by_name(core.block_type.to_ir)
     _reuse_tensor_shapes(core.tensor)
 
 
@@ -38,14 +38,13 @@ def _patch_language_once_per_launch(interpreter):
 
 
 def _cached_by_name(function):
-    """Cache a function of Triton's types. Not all of them can be hashed, but their names tell them apart."""
+    """Cache a function of one of Triton's types. Not all of them can be hashed, but their names tell them apart."""
     results = {}
 
-    def cached(*arguments):
-        key = tuple([getattr(argument, "name", argument) for argument in arguments])
-        if key not in results:
-            results[key] = function(*arguments)
-        return results[key]
+    def cached(kind):
+        if kind.name not in results:
+            results[kind.name] = function(kind)
+        return results[kind.name]
 
     return cached
 
