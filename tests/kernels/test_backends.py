@@ -24,6 +24,7 @@ from support.engines import TRITON_HALF, make_engine, make_kernels
 from support.logits import assert_matches_transformers, every_logprob, on_ranks
 
 ATTENTION = specs.AttentionSpec(heads=4, kv_heads=1, head_size=16)
+MLA = specs.MlaSpec(heads=2, latent=32, rope=8, nope=16, value=16)
 NORM = specs.NormSpec(72)
 SPECS = [
     specs.MatmulSpec("dense", 4096, 4096),
@@ -37,7 +38,7 @@ SPECS = [
     specs.RopeSpec(4, 2, 16, normed=True),
     specs.RopeSpec(4, 2, 16, nope_scaling=NopeScaling(0.1, 32)),
     ATTENTION,
-    specs.MlaSpec(heads=2, latent=32, rope=8),
+    MLA,
     specs.DeltaSpec(key_heads=1, value_heads=1, key_size=16, value_size=8, conv_width=4),
     specs.SampleSpec(5000),
     specs.MaskSpec(5000),
@@ -194,7 +195,7 @@ def test_prompts_go_to_varlen_attn_where_it_loads(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("torch", torch.float32), ("triton", TRITON_HALF)])
-@pytest.mark.parametrize("spec", [ATTENTION, specs.MlaSpec(heads=2, latent=32, rope=8)], ids=["gqa", "mla"])
+@pytest.mark.parametrize("spec", [ATTENTION, MLA], ids=["gqa", "mla"])
 def test_padding_tokens_attend_to_nothing(name, dtype, spec):
     out = make_probe(spec, make_kernels(name, dtype), Workload(((70, 1), (5, 2)), padding=5))()[0]
     assert out[:3].any(dim=1).all() and not out[3:].any()

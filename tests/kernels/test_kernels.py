@@ -11,14 +11,13 @@ from splitfire.kernels.batch import (
     Batch,
     BatchShape,
     HeadNorm,
-    LayerCache,
     NopeScaling,
     ramps,
 )
 from splitfire.kernels.cpu.library import usable_builds
-from splitfire.kernels.specs import AttentionSpec, MlaSpec
+from splitfire.kernels.specs import AttentionSpec
 
-from support.engines import CPU, HAS_GPU, TRITON_HALF, make_kernels
+from support.engines import CPU, HAS_GPU, make_kernels
 from support.kernel_cases import BUILDS, EXACT, assert_close, each_backend, each_fast, exact, randn
 
 
@@ -138,30 +137,6 @@ def test_attention_within_chunks_and_without_rope(name, dtype, chunk):
     spec = AttentionSpec(2, 1, 16, chunk)
     expected = attend(case.reference, spec, case.exact_batch, exact(q), case.exact_cache, 0.25)
     assert_close(attend(kernels, spec, case.batch, q, case.cache, 0.25), expected, q.dtype)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, TRITON_HALF], ids=str)
-@pytest.mark.parametrize(("spans", "heads"), [([(60, 19), (0, 2)], 3), ([(270, 1), (31, 2)], 40)])
-def test_latent_attention(dtype, spans, heads):
-    kernels, latent, rope = make_kernels("triton", dtype), 40, 12
-    case = Paged(kernels, spans, 1, latent + rope, kv_heads=1)
-    caches = [LayerCache(one.keys[..., latent:], one.keys[..., :latent]) for one in (case.cache, case.exact_cache)]
-    tokens, angles = len(case.qkv), torch.rand(300, rope // 2) * 7
-    q, absorbed = randn(kernels, tokens, heads, 4 + rope)[..., 4:], randn(kernels, tokens, heads, latent)
-    given = case.qkv[:, 8 : 8 + latent + rope], torch.cat([angles.cos(), angles.sin()], dim=1), randn(kernels, latent)
-    expected = exact(q)
-    case.reference.mla.rope_and_cache(
-        expected, exact(given[0]), case.exact_batch, caches[1], given[1], exact(given[2]), 0.01
-    )
-    kernels.mla.rope_and_cache(q, given[0], case.batch, caches[0], given[1].to(kernels.device), given[2], 0.01)
-    assert_close(q, expected, dtype)
-    assert torch.equal(case.cache.keys.isnan().cpu(), case.exact_cache.keys.isnan())
-    assert_close(case.cache.keys.nan_to_num(), case.exact_cache.keys.nan_to_num(), dtype)
-    case.exact_cache.keys.copy_(case.cache.keys)
-    spec = MlaSpec(heads, latent, rope)
-    expected = attend(case.reference, spec, case.exact_batch, exact(absorbed), exact(q), caches[1], 0.1)
-    for kernels.card.processors in (1, 16):  # with the keys whole, then split
-        assert_close(attend(kernels, spec, case.batch, absorbed, q, caches[0], 0.1), expected, dtype)
 
 
 @pytest.mark.parametrize("name", ["torch", *BUILDS])

@@ -28,6 +28,7 @@ class Workload:
     rows: tuple[tuple[int, int], ...]  # each row's tokens in the cache, and its new tokens
     shared_pages: int = 0  # how many pages all decoding rows have in common
     padding: int = 0  # padding tokens, and as many padding rows; with any, a graph could replay the batch
+    overrated: int = 0  # how far the host's bounds exceed the rows' lengths, as they do while drafts are in flight
 
     @property
     def tokens(self) -> int:
@@ -100,6 +101,7 @@ class ProbeInputs:
             shared_pages=tensor(shares * workload.shared_pages, 0),
             page_table=torch.tensor(table, dtype=torch.int32, device=self._kernels.device),
             widths=None if workload.padding else widths,
+            pasts=None if workload.padding else past + workload.overrated,
         )
         return batch, pages
 

@@ -128,19 +128,20 @@ def _mla(spec: specs.MlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
     width = spec.latent + spec.rope
     cache = inputs.empty_cache(pages, 1, width, spec.latent)
     inputs.fill(cache, batch)
-    absorbed = inputs.rows(spec.heads, spec.latent, scale=2)
-    q = inputs.rows(spec.heads, spec.rope, scale=2)
+    q = inputs.rows(spec.heads, spec.nope + spec.rope, scale=2)
+    up = inputs.normal(spec.heads, spec.nope + spec.value, spec.latent, scale=spec.latent**-0.5)
+    scale = (spec.nope + spec.rope) ** -0.5
     latents = inputs.rows(width)
     cos_sin = inputs.cos_sin(spec.rope)
     weight = inputs.normal(spec.latent)
     batch = replace(batch, plans={spec: kernels.mla.prepare(spec, batch)})
     if inputs.timed:
-        return lambda: [kernels.mla(spec, absorbed, q, batch, cache, width**-0.5)]
+        return lambda: [kernels.mla(spec, q, up, batch, cache, scale)]
 
     def run() -> list[Tensor]:
         # Attention comes first, so that it reads the same KV whichever way a backend rounds what it writes.
-        out = kernels.mla(spec, absorbed, q, batch, cache, width**-0.5)
-        kernels.mla.rope_and_cache(q, latents, batch, cache, cos_sin, weight, _EPS)
+        out = kernels.mla(spec, q, up, batch, cache, scale)
+        kernels.mla.rope_and_cache(q[..., spec.nope :], latents, batch, cache, cos_sin, weight, _EPS)
         return [out.flatten(1), q.flatten(1), *_written(cache, pages)]
 
     return run

@@ -89,6 +89,11 @@ class MlaSpec:
     heads: int
     latent: int
     rope: int
+    nope: int  # the size of the part of a query or a key that rope leaves alone
+    value: int
+    # A check sets these two, so that a small batch takes every path. With 0, a backend chooses for itself.
+    expanded_width: int = 0  # the fewest tokens of a row that attends with expanded keys
+    expanded_pages: int = 0  # the most pages whose keys are expanded at one time
 
 
 @dataclass(frozen=True)

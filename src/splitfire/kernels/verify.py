@@ -24,11 +24,13 @@ _SMALL_SIDE = 256  # of a matrix at start-up, where the reference runs on one co
 _SMALL_EXPERTS = 4
 _SMALL_KEY_HEADS = 2  # of the delta rule
 _SMALL_WINDOW = 180  # the longer rows below have left whole pages behind it, and still see enough pages to split
+_SMALL_EXPANDED_WIDTH = 20  # with the next, one of the prompts below has its keys expanded, in three blocks
+_SMALL_EXPANDED_PAGES = 2
 # Together, these workloads use every tile of attention, with split keys, a shared prefix, page edges and padding.
 _ATTENTION_WORKLOADS = (
     Workload(((300, 1), (63, 1), (64, 1)), padding=1),
     Workload(((330, 5), (140, 16), (130, 1)), shared_pages=2, padding=2),
-    Workload(((10, 2), (250, 20))),
+    Workload(((10, 2), (250, 20)), overrated=3),
     Workload(((0, 1), (60, 17)), padding=1),
 )
 # Together, these read no state, a state alone and several recent blocks. They fold before a row's tokens, among them
@@ -124,12 +126,14 @@ def _compile_side_by_side(kernels: Kernels, by_operation: dict[str, list[Spec]])
 
 
 def _shrink(spec: Spec) -> Spec:
-    """Return the spec to check at start-up, where a matmul or a window is small and the delta rule has few heads."""
+    """Return the spec to check at start-up, whose sizes are small wherever they are not compiled into kernels."""
     if isinstance(spec, specs.DeltaSpec):
         key_heads = min(spec.key_heads, _SMALL_KEY_HEADS)
         return replace(spec, key_heads=key_heads, value_heads=key_heads * spec.group)
     if isinstance(spec, specs.AttentionSpec):
         return replace(spec, window=min(spec.window, _SMALL_WINDOW))
+    if isinstance(spec, specs.MlaSpec):
+        return replace(spec, expanded_width=_SMALL_EXPANDED_WIDTH, expanded_pages=_SMALL_EXPANDED_PAGES)
     if not isinstance(spec, specs.MatmulSpec):
         return spec
     experts = _SMALL_EXPERTS if spec.experts else 0

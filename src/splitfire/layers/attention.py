@@ -85,8 +85,8 @@ class Attention:
             pair_gap = size // 2 if config.rope.rope_type == "proportional" else 0
             rope_spec = replace(rope_spec, pairs=config.rope_size // 2, pair_gap=pair_gap)
         self._rope_spec = build.needs(rope_spec)
-        # The activations that are alive at once, per token.
-        self.peak_activations = ((2 + gated) * len(heads) + 2 * len(kv_heads)) * size
+        # The activations that are alive at once, per token. With FP8 KV, a backend may convert the queries.
+        self.peak_activations = ((2 + gated + build.kernels.fp8_kv) * len(heads) + 2 * len(kv_heads)) * size
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         if cache.page_table is not None:

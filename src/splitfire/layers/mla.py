@@ -1,7 +1,6 @@
 """Multi-head latent attention (MLA): a token caches one short vector, from which every head's key and value derive.
 
-The keys and values are never computed. The projection that would make the keys is applied to the queries before
-attention (they "absorb" it), and the projection that would make the values is applied to attention's results.
+The keys and values are never stored. A backend either computes them for a long prompt, or attends to the latents.
 """
 
 import math
@@ -67,15 +66,13 @@ class MlaAttention:
         self._scale = (nope + rope) ** -0.5 * (1 + 0.1 * yarn_stretch) ** 2
         # The latent is not split by heads, so every rank caches all of it.
         self.kv_part = KvPart("mla", layers=1, heads=1, head_size=latent + rope, local_heads=range(1), latent=latent)
-        self.spec = build.needs(MlaSpec(len(heads), latent, rope))
+        self.spec = build.needs(MlaSpec(len(heads), latent, rope, nope, value))
         self.peak_activations = len(heads) * (nope + rope + 2 * latent + value)  # activations alive at once, per token
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         up = self._up.tensor.unflatten(0, (self._heads, -1))
-        key_up = up[:, : self._nope_size]
-        value_up = up[:, self._nope_size :].transpose(1, 2)
-        mixed = self._attend(self.write_kv(x, batch, cache), key_up, batch, cache)
-        return self._out(self._kernels.mla.per_head(mixed, value_up).flatten(1))
+        q = self.write_kv(x, batch, cache)
+        return self._out(self._kernels.mla(self.spec, q, up, batch, cache, self._scale).flatten(1))
 
     def write_kv(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Write the tokens' latents, and return their queries as [tokens, heads, size]."""
@@ -88,8 +85,3 @@ class MlaAttention:
         q_rope = q[..., self._nope_size :]
         self._kernels.mla.rope_and_cache(q_rope, latents, batch, cache, self._rope.table, self._norm.tensor, _EPS)
         return q
-
-    def _attend(self, q: Tensor, key_up: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        """Return each head's weighted sum of latents."""
-        absorbed = self._kernels.mla.per_head(q[..., : self._nope_size], key_up)
-        return self._kernels.mla(self.spec, absorbed, q[..., self._nope_size :], batch, cache, self._scale)

@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import Batch, LayerCache
-from splitfire.kernels.gpu.fp8_kv import match_queries
+from splitfire.kernels.gpu.fp8_kv import query_dtype
 from splitfire.kernels.gpu.launch import launch
-from splitfire.kernels.gpu.prefixes import SharedWork, attend_shared, plan_shared
+from splitfire.kernels.gpu.prefixes import SharedWork, attend_shared, plan_shared, shared_arguments
 from splitfire.kernels.gpu.shapes import AttentionWorkspace, GpuShapes
-from splitfire.kernels.gpu.softmax import LOG2_E, empty_softmax, fold_block
+from splitfire.kernels.gpu.softmax import LOG2_E, empty_softmax, fold_block, fold_part
 from splitfire.kernels.gpu.tiles import attention_cuts, padded_width, shared_cut
 from splitfire.kernels.gpu.work import Work, join_block, join_parts, join_rows, load_item, plan_work
 from splitfire.kernels.specs import AttentionSpec
@@ -49,12 +49,7 @@ def _fold_shared(
         part_rows = ((places // TILE_TOKENS * splits + split) * KV_HEADS + kv_head) * SHARED_ROWS + rows_there
         log = tl.load(part_logs + part_rows, real, -1e30)
         part = tl.load(parts + part_rows[:, None] * WIDTH + dims[None, :], real[:, None] & (dims < HEAD)[None, :], 0.0)
-        new_top = tl.maximum(top, log)
-        shrink = tl.exp2(top - new_top)
-        weight = tl.where(log > -1e29, tl.exp2(log - new_top), 0.0)  # a split that had no pages counts for nothing
-        mixed = mixed * shrink[:, None] + part * weight[:, None]
-        total = total * shrink + weight
-        top = new_top
+        top, total, mixed = fold_part(part, log, top, total, mixed)
     return top, total, mixed
 
 
@@ -168,7 +163,7 @@ def _attend(
     tokens = (first + rows // GROUP).to(tl.int64)
     columns = (kv_head * GROUP + rows % GROUP)[:, None] * HEAD + dims[None, :]
     real = (rows < count * GROUP)[:, None] & (dims < HEAD)[None, :]
-    q = match_queries(tl.load(queries + tokens[:, None] * query_stride + columns, real, 0.0), keys)
+    q = tl.load(queries + tokens[:, None] * query_stride + columns, real, 0.0)
 
     skipped = start // CHUNK * CHUNK // KEYS if CHUNK else 0
     if not CHUNK and window is not None:
@@ -240,13 +235,14 @@ class TritonAttention(AttentionWorkspace):
     ) -> Tensor:
         plan: AttentionPlan = batch.plans[spec]
         out = q.new_empty(q.shape) if plan.out is None else plan.out
+        q = q.to(query_dtype(q, cache))
         scale *= LOG2_E.value
         if plan.prefill:
             _launch(spec, plan.prefill, None, 0, q, out, batch, cache, scale, sinks)
         if plan.shared:
             attend_shared(spec, plan.shared, q, batch, cache, scale)
         if plan.decode:
-            shared_rows = 0 if spec.is_local else self.card.tiles(spec, q.dtype).prefill.rows
+            shared_rows = 0 if spec.is_local else self.card.tiles(spec, out.dtype).prefill.rows
             _launch(spec, plan.decode, plan.shared, shared_rows, q, out, batch, cache, scale, sinks)
         return out
 
@@ -281,13 +277,9 @@ def _launch(
 ) -> None:
     tile = work.cut.tile
     width = work.parts.shape[1]
-    if shared:
-        prefix = shared.places, shared.splits, shared.parts, shared.part_logs
-    else:  # any tensors of the same types, so that one compiled kernel serves both cases
-        prefix = work.items, work.items, work.parts, work.part_logs
     launch(_attend, spec.kv_heads, work.cut.max_items)(
         q, cache.keys, cache.values, out, work.items, work.arrivals, work.parts, work.part_logs,
-        batch.page_table, batch.shared_pages, *prefix, int(shared is not None),
+        batch.page_table, batch.shared_pages, *shared_arguments(shared, work),
         q.stride(0), *cache.keys.stride()[:2], batch.page_table.stride(0), scale, sinks, spec.window or None,
         spec.kv_heads, spec.group, spec.head_size, width, cache.keys.shape[2], tile.rows, tile.keys,
         spec.chunk, spec.cap, shared_rows, *(join_block(width) if tile.fused_join else (0, 0)),

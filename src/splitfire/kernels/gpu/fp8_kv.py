@@ -4,15 +4,31 @@ Attention widens the codes to float16, even for a BF16 model, because Hopper doe
 Their scales are applied to the scores and to the softmax's weights, which are far fewer than the codes.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from splitfire.kernels import kv_format
+from splitfire.kernels.batch import LayerCache
 
 _MAX = tl.constexpr(kv_format.FP8_MAX)
 _MIN_SCALE = tl.constexpr(kv_format.FP8_MIN_SCALE)
-_FLOAT16_MAX = tl.constexpr(65504.0)
+_WIDEN_FOUR = tl.constexpr("""{
+    .reg .b16 low, high;
+    mov.b32 {low, high}, $2;
+    cvt.rn.f16x2.e4m3x2 $0, low;
+    cvt.rn.f16x2.e4m3x2 $1, high;
+}""")
+
+
+def query_dtype(q: Tensor, cache: LayerCache) -> torch.dtype:
+    """Return the dtype in which the queries are multiplied by the cache's KV.
+
+    They are converted before the launch. If a kernel converted them, Triton would keep them in its scarce registers.
+    """
+    return torch.float16 if cache.value_scales is not None and q.dtype == torch.bfloat16 else q.dtype
 
 
 @triton.jit
@@ -37,7 +53,9 @@ def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Return the values of FP8 codes in that dtype, without their scales. Other KV is returned as it is."""
     if stored.dtype == tl.uint8:
         if cuda_capability_geq(8, 9):
-            stored = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+            # Triton would move its own conversion to just before a matmul, and then transpose the codes byte by byte.
+            # It leaves code that is not marked as pure where it is.
+            stored = tl.inline_asm_elementwise(_WIDEN_FOUR, "=r,=r,r", [stored], tl.float16, is_pure=False, pack=4)
         else:
             # Moving a code's fields into a float16 gives its value divided by 256, even for a subnormal. The code is
             # extended by its sign, which the shift leaves in place. The mask is 0xBF80.
@@ -45,14 +63,6 @@ def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
             stored = fields.to(tl.float16, bitcast=True) * 256.0
         stored = stored.to(dtype)
     return stored
-
-
-@triton.jit
-def match_queries(q: tl.tensor, pages: tl.tensor) -> tl.tensor:
-    """Return the queries in the dtype in which they are multiplied by the KV of those pages."""
-    if pages.dtype.element_ty == tl.uint8 and q.dtype == tl.bfloat16:
-        q = tl.clamp(q.to(tl.float32), -_FLOAT16_MAX, _FLOAT16_MAX, tl.PropagateNan.ALL).to(tl.float16)
-    return q
 
 
 @triton.jit

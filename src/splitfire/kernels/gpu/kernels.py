@@ -58,7 +58,7 @@ class GpuKernels(GpuShapes):
             silu_mul=TritonSiluMul(precision),
             rope_and_cache=TritonRopeAndCache(precision),
             attention=TritonAttention(precision, self.card),
-            mla=TritonMla(precision, self.card),
+            mla=TritonMla(precision, self.card, self.streams),
             delta_rule=TritonDeltaRule(precision),
             sample=TritonSample(precision),
             mask=TritonMask(precision),

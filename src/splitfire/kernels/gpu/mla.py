@@ -1,19 +1,31 @@
-"""Latent attention in Triton: writing a token's latent, and attending with all of a tile's heads at once."""
+"""Latent attention in Triton: writing a latent, and choosing for each row between absorbed and expanded keys."""
 
-import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kernels.backend import Precision
+from splitfire.kernels.batch import Batch, Ints, LayerCache
+from splitfire.kernels.gpu import mla_tiles
+from splitfire.kernels.gpu.fp8_kv import encode, query_dtype, scale_for, scales_after
 from splitfire.kernels.gpu.launch import launch
+from splitfire.kernels.gpu.mla_absorbed import AbsorbedLaunches
+from splitfire.kernels.gpu.mla_expanded import ExpandedWork, attend_expanded, plan_expanded
+from splitfire.kernels.gpu.prefixes import SharedWork, plan_shared
 from splitfire.kernels.gpu.shapes import GpuShapes, MlaWorkspace
-from splitfire.kernels.gpu.tiles import mla_cuts, padded_width
-from splitfire.kernels.gpu.work import Work, join_parts, load_item, plan_work
+from splitfire.kernels.gpu.softmax import LOG2_E
+from splitfire.kernels.gpu.tiles import Card, padded_width
+from splitfire.kernels.gpu.work import Work, plan_work
+from splitfire.kernels.reference.attention import per_head
 from splitfire.kernels.specs import MlaSpec
+from splitfire.kernels.streams import Streams
+from splitfire.sizes import cdiv
+
+_PAGE = GpuShapes.page_size
 
 
 @triton.jit
@@ -29,7 +41,8 @@ def _turn(at: tl.tensor, to: tl.tensor, present: tl.tensor, cos: tl.tensor, sin:
 def _rope_and_cache_latents(
     queries: tl.tensor,
     latents: tl.tensor,
-    pages: tl.tensor,
+    latent_pages: tl.tensor,
+    rope_pages: tl.tensor,
     cos_sin: tl.tensor,
     weight: tl.tensor,
     slots: tl.tensor,
@@ -38,9 +51,12 @@ def _rope_and_cache_latents(
     token_stride: int,
     head_stride: int,
     latent_stride: int,
-    page_stride: int,
+    latent_page_stride: int,
+    rope_page_stride: int,
     table_stride: int,
     eps: float,
+    LATENT_STRIDE: tl.constexpr,  # this and the next are the distances between the tokens of a page
+    ROPE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     LATENT: tl.constexpr,
     HALF: tl.constexpr,  # half of the rope part's width
@@ -62,130 +78,117 @@ def _rope_and_cache_latents(
 
     page = tl.load(page_table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64)
     source = latents + token * latent_stride
-    place = pages + page * page_stride + position % PAGE * (LATENT + 2 * HALF)
+    place = position % PAGE
     latent = tl.load(source + dims, dims < LATENT, 0.0).to(tl.float32)
     latent *= tl.rsqrt(tl.sum(latent * latent, 0) / LATENT + eps) * tl.load(weight + dims, dims < LATENT, 0.0)
-    tl.store(place + dims, latent.to(pages.dtype.element_ty), dims < LATENT)
-    _turn(source + LATENT + 2 * pairs, place + LATENT + 2 * pairs, pairs < HALF, cos, sin)
-
-
-@triton.jit(do_not_specialize=["table_stride"])
-def _attend_latents(
-    absorbed: tl.tensor,
-    rotated: tl.tensor,
-    pages: tl.tensor,
-    out: tl.tensor,
-    items: tl.tensor,  # this and the next two come from a `Work`
-    parts: tl.tensor,
-    part_logs: tl.tensor,
-    page_table: tl.tensor,
-    token_stride: int,  # of `rotated`
-    head_stride: int,
-    page_stride: int,
-    table_stride: int,
-    scale: float,
-    HEADS: tl.constexpr,
-    LATENT: tl.constexpr,
-    ROPE: tl.constexpr,
-    LATENT_UP: tl.constexpr,
-    ROPE_UP: tl.constexpr,
-    PAGE: tl.constexpr,
-    KEYS: tl.constexpr,  # how many keys are read at a time, which divides PAGE
-    ROWS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-) -> None:
-    """Attend for one block of a tile's (token, head) pairs. A tile's blocks are neighbours, so keys stay in cache."""
-    block = tl.program_id(0)
-    first, count, slot, start, split, splits, first_part, _ = load_item(items, tl.program_id(1))
-    if block * ROWS >= count * HEADS:
-        return
-    table = page_table + slot * table_stride
-    rows = block * ROWS + tl.arange(0, ROWS)
-    places = tl.arange(0, KEYS)
-    dims = tl.arange(0, LATENT_UP)[None, :]
-    turned = tl.arange(0, ROPE_UP)[None, :]
-    real = (rows < count * HEADS)[:, None]
-    offsets = (first.to(tl.int64) * HEADS + rows)[:, None] * LATENT + dims
-    q = tl.load(absorbed + offsets, real & (dims < LATENT), 0.0)
-    at = (first + rows // HEADS).to(tl.int64) * token_stride + rows % HEADS * head_stride
-    q_rope = tl.load(rotated + at[:, None] + turned, real & (turned < ROPE), 0.0)
-
-    steps = tl.cdiv(start + count, KEYS)
-    top = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row which sees nothing makes no NaN
-    total = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, LATENT_UP], tl.float32)
-    for step in range(steps * split // splits, steps * (split + 1) // splits):
-        page = tl.load(table + step * KEYS // PAGE).to(tl.int64)
-        keys = pages + page * page_stride + (step * KEYS % PAGE + places)[:, None] * (LATENT + ROPE)
-        written = (step * KEYS + places < start + count)[:, None]
-        latent = tl.load(keys + dims, written & (dims < LATENT), 0.0)
-        rope = tl.load(keys + LATENT + turned, written & (turned < ROPE), 0.0)
-        scores = tl.dot(q, tl.trans(latent), input_precision="ieee")
-        scores = tl.dot(q_rope, tl.trans(rope), scores, input_precision="ieee")
-        visible = (step * KEYS + places)[None, :] <= (start + rows // HEADS)[:, None]
-        scores = tl.where(visible, scores * scale, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_top[:, None])
-        shrink = tl.exp2(top - new_top)
-        mixed = tl.dot(weights.to(latent.dtype), latent, mixed * shrink[:, None], input_precision="ieee")
-        top = new_top
-        total = total * shrink + tl.sum(weights, 1)
-
-    total = tl.maximum(total, 1e-30)
-    mixed = mixed / total[:, None]
-    if splits > 1:
-        part_rows = (first_part + split) * TILE_ROWS + rows
-        tl.store(parts + part_rows[:, None] * LATENT_UP + dims, mixed, real)
-        tl.store(part_logs + part_rows, top + tl.log2(total))
-    else:
-        tl.store(out + offsets, mixed.to(out.dtype.element_ty), real & (dims < LATENT))
+    latent_pages += page * latent_page_stride
+    if latent_pages.dtype.element_ty == tl.uint8:
+        scale = scale_for(tl.max(tl.abs(latent), 0))
+        tl.store(scales_after(latent_pages, PAGE * LATENT) + place, scale)
+        latent = encode(latent / scale)
+    tl.store(latent_pages + place * LATENT_STRIDE + dims, latent, dims < LATENT)
+    rope_key = rope_pages + page * rope_page_stride + place * ROPE_STRIDE
+    _turn(source + LATENT + 2 * pairs, rope_key + 2 * pairs, pairs < HALF, cos, sin)
 
 
 @dataclass(frozen=True)
 class MlaPlan:
-    works: list[Work]
-    out: Tensor | None  # in a padded batch every layer writes here, so that the padding's zeros are written once
+    decode: Work | None
+    prefill: Work | None  # for the prompts that are too short for `expanded`
+    shared: SharedWork | None
+    expanded: ExpandedWork | None
+    absorbed_runs: list[slice]  # the tokens that are not in `expanded`
+    mixed: Tensor | None  # in a padded batch every layer writes here, so that the padding's zeros are written once
 
 
 class TritonMla(MlaWorkspace):
     name = "triton"
     reads_on_host = False
 
+    def __init__(self, precision: Precision, card: Card, streams: Streams) -> None:
+        super().__init__(precision, card)
+        self._streams = streams
+
     def rope_and_cache(
         self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
     ) -> None:
         sizes = q.shape[1], len(weight), q.shape[2] // 2
         launch(_rope_and_cache_latents, len(q))(
-            q, latents, cache.values, cos_sin, weight, batch.slots, batch.positions, batch.page_table,
-            *q.stride()[:2], latents.stride(0), cache.values.stride(0), batch.page_table.stride(0), eps,
-            *sizes, *map(triton.next_power_of_2, sizes), cache.values.shape[2],
+            q, latents, cache.values, cache.keys, cos_sin, weight, batch.slots, batch.positions, batch.page_table,
+            *q.stride()[:2], latents.stride(0), cache.values.stride(0), cache.keys.stride(0),
+            batch.page_table.stride(0), eps, cache.values.stride(2), cache.keys.stride(2),
+            *sizes, *map(triton.next_power_of_2, sizes), cache.keys.shape[2],
             num_warps=1,  # one warp, so that no thread reads a query that another has rotated
         )  # fmt: skip
 
     def prepare(self, spec: MlaSpec, batch: Batch) -> MlaPlan:
         dtype = self.precision.activation
-        cuts = mla_cuts(self.card, spec, dtype, batch.shape, batch.widths)
-        out_shape = batch.shape.tokens, spec.heads, spec.latent
+        width = padded_width(spec.latent)
+        limit = mla_tiles.NEVER
+        expanded = None
+        absorbed_runs = [slice(None)]
+        # The number of launches depends on the rows' lengths, so a graph, which knows none, cannot expand keys.
+        if batch.widths is not None and batch.pasts is not None:
+            limit = mla_tiles.expanded_width(self.card, spec, dtype)
+            expanded = self._plan_expanded(spec, batch.widths, batch.pasts, limit)
+            absorbed_runs = _token_runs(batch.widths, batch.widths < limit)
+        decode, prefill = mla_tiles.absorbed_cuts(self.card, spec, dtype, batch.shape, batch.widths, limit)
+        shared = mla_tiles.shared_cut(self.card, spec, dtype, batch.shape) if decode else None
+        mixed_shape = batch.shape.tokens, spec.heads, spec.latent
         return MlaPlan(
-            works=[plan_work(cut, batch, GpuShapes.page_size, padded_width(spec.latent)) for cut in cuts],
-            out=torch.zeros(out_shape, dtype=dtype, device=batch.slots.device) if batch.is_padded else None,
+            decode=plan_work(decode, batch, _PAGE, width, skips_shared=shared is not None) if decode else None,
+            prefill=plan_work(prefill, batch, _PAGE, width) if prefill else None,
+            shared=plan_shared(shared, batch, width) if shared else None,
+            expanded=expanded,
+            absorbed_runs=absorbed_runs,
+            mixed=torch.zeros(mixed_shape, dtype=dtype, device=batch.slots.device) if batch.is_padded else None,
         )
 
-    def __call__(
-        self, spec: MlaSpec, absorbed: Tensor, rotated: Tensor, batch: Batch, cache: LayerCache, scale: float
-    ) -> Tensor:
+    def __call__(self, spec: MlaSpec, q: Tensor, up: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
         plan: MlaPlan = batch.plans[spec]
-        out = torch.empty_like(absorbed) if plan.out is None else plan.out
-        keys = 16 if absorbed.itemsize > 2 else 32  # a block of keys has to fit shared memory beside the queries
-        for work in plan.works:
-            cut = work.cut
-            tile_rows = cut.programs * cut.tile.rows
-            launch(_attend_latents, cut.programs, cut.max_items)(
-                absorbed, rotated, cache.values, out, work.items, work.parts, work.part_logs, batch.page_table,
-                *rotated.stride()[:2], cache.values.stride(0), batch.page_table.stride(0), scale * math.log2(math.e),
-                spec.heads, spec.latent, spec.rope, padded_width(spec.latent), padded_width(spec.rope),
-                cache.values.shape[2], keys, cut.tile.rows, tile_rows,
-                num_warps=cut.tile.warps, num_stages=cut.tile.stages,
-            )  # fmt: skip
-            join_parts(out, work, 1, spec.heads, spec.latent, tile_rows)
+        out = q.new_empty((len(q), spec.heads, spec.value))
+        scale *= LOG2_E.value
+        if plan.absorbed_runs:
+            self._attend_absorbed(spec, q, up, out, batch, cache, scale)
+        if plan.expanded:
+            attend_expanded(spec, plan.expanded, q, up, out, batch, cache, scale)
         return out
+
+    def _plan_expanded(self, spec: MlaSpec, widths: Ints, pasts: Ints, least_width: int) -> ExpandedWork | None:
+        dtype = self.precision.activation
+        row_pages = {
+            int(row): cdiv(int(pasts[row] + widths[row]), _PAGE) for row in np.flatnonzero(widths >= least_width)
+        }
+        if not row_pages:
+            return None
+        blocks = mla_tiles.pack_blocks(row_pages, mla_tiles.expanded_pages(spec, dtype, _PAGE))
+        return plan_expanded(blocks, widths, mla_tiles.expanded_tile(self.card, dtype), _PAGE, self._streams)
+
+    def _attend_absorbed(
+        self, spec: MlaSpec, q: Tensor, up: Tensor, out: Tensor, batch: Batch, cache: LayerCache, scale: float
+    ) -> None:
+        plan: MlaPlan = batch.plans[spec]
+        absorbed = q.new_empty((len(q), spec.heads, spec.latent), dtype=query_dtype(q, cache))
+        for run in plan.absorbed_runs:
+            if absorbed.dtype == q.dtype:
+                per_head(q[run, :, : spec.nope], up[:, : spec.nope], absorbed[run])
+            else:
+                absorbed[run] = per_head(q[run, :, : spec.nope], up[:, : spec.nope])
+        mixed = q.new_empty(absorbed.shape) if plan.mixed is None else plan.mixed
+        launches = AbsorbedLaunches(spec, absorbed, q[..., spec.nope :], batch, cache, scale)
+        shared_tile = mla_tiles.shared_tile(self.card, spec, q.dtype)
+        if plan.prefill:
+            launches.attend(plan.prefill, None, shared_tile, mixed)
+        if plan.shared:
+            launches.attend_shared(plan.shared)
+        if plan.decode:
+            launches.attend(plan.decode, plan.shared, shared_tile, mixed)
+        for run in plan.absorbed_runs:
+            per_head(mixed[run], up[:, spec.nope :].mT, out[run])
+
+
+def _token_runs(widths: Ints, chosen: np.ndarray) -> list[slice]:
+    """Return the tokens of the chosen rows, with those of neighbouring rows in one run."""
+    row_starts = np.concatenate([[0], np.cumsum(widths)])
+    edges = row_starts[np.flatnonzero(np.diff(chosen, prepend=False, append=False))]
+    return [slice(start, end) for start, end in edges.reshape(-1, 2).tolist()]

@@ -11,11 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import DECODE_WIDTH, MAX_SHARED_GROUPS, Batch, LayerCache
-from splitfire.kernels.gpu.fp8_kv import match_queries
 from splitfire.kernels.gpu.launch import launch
 from splitfire.kernels.gpu.softmax import empty_softmax, fold_block
-from splitfire.kernels.gpu.tiles import MAX_SHARED_SPLITS, Cut, shared_items
-from splitfire.kernels.gpu.work import max_rows, zeroed
+from splitfire.kernels.gpu.tiles import Cut, shared_items
+from splitfire.kernels.gpu.work import Work, max_rows, zeroed
 from splitfire.kernels.specs import AttentionSpec
 
 
@@ -27,7 +26,7 @@ class SharedWork:
     tokens: Tensor  # [max_tiles * tile_tokens]: one more than the token at each place in the list, or 0
     pages: Tensor  # the same shape: the length of that token's prefix
     places: Tensor  # [rows]: what to add to a sharing row's tokens to get their places in the list
-    splits: Tensor  # [1]: among how many items every tile's pages are divided
+    splits: Tensor  # [2]: among how many items every tile's pages are divided, and how many tiles there are
     parts: Tensor  # [items, kv_heads, rows, width] float32
     part_logs: Tensor  # [items, kv_heads, rows]
 
@@ -65,8 +64,9 @@ def _plan_shared(
         place += tl.where(group < row_group, group_tiles * tile_tokens, 0)
         tiles += group_tiles
     longest = tl.max(tl.load(shared_pages + every, every < rows, 0), 0)
-    # Every program stores the same number here.
+    # Every program stores the same numbers here.
     tl.store(splits, tl.maximum(tl.minimum(tl.minimum(wave_items // tiles, longest // min_pages), MAX_SPLITS), 1))
+    tl.store(splits + 1, tiles)
     start = tl.load(row_starts + row)
     tl.store(places + row, place - start)
     offsets = tl.arange(0, MAX_WIDTH)
@@ -117,7 +117,6 @@ def _attend_shared(
     heads = kv_head * GROUP + rows % GROUP
     real = (tokens >= 0)[:, None] & (dims < HEAD)[None, :]
     q = tl.load(queries + tokens[:, None] * query_stride + heads[:, None] * HEAD + dims[None, :], real, 0.0)
-    q = match_queries(q, keys)
     keys += kv_head * head_stride
     values += kv_head * head_stride
     table = page_table + tl.load(slots + first) * table_stride  # every member of the group has the same KV there
@@ -137,16 +136,24 @@ def _attend_shared(
 def plan_shared(cut: Cut, batch: Batch, width: int) -> SharedWork:
     device = batch.slots.device
     listed = cut.max_tiles * cut.tile_tokens
-    tokens, pages, places, splits = zeroed(device, listed, listed, batch.shape.rows, 1)
+    tokens, pages, places, splits = zeroed(device, listed, listed, batch.shape.rows, 2)
     launch(_plan_shared, batch.shape.rows)(
         tokens, pages, places, splits, batch.row_starts, batch.shared_groups, batch.shared_pages,
         batch.shape.rows, cut.tile_tokens, cut.wave_items, cut.tile.min_pages,
-        MAX_SHARED_GROUPS, DECODE_WIDTH, MAX_SHARED_SPLITS, max_rows(batch),
+        MAX_SHARED_GROUPS, DECODE_WIDTH, cut.max_splits, max_rows(batch),
     )  # fmt: skip
-    part_rows = shared_items(cut) * cut.programs * cut.tile.rows
+    part_rows = shared_items(cut) * cut.item_rows
     parts = torch.empty((part_rows, width), dtype=torch.float32, device=device)
     part_logs = torch.empty(part_rows, dtype=torch.float32, device=device)
     return SharedWork(cut, tokens, pages, places, splits, parts, part_logs)
+
+
+def shared_arguments(shared: SharedWork | None, work: Work) -> tuple[Tensor | int, ...]:
+    """Return what a kernel for the rows' own pages needs of the shared prefixes, and then whether there are any."""
+    if shared:
+        return shared.places, shared.splits, shared.parts, shared.part_logs, 1
+    # Any tensors of the same types will do, so that one compiled kernel serves both cases.
+    return work.items, work.items, work.parts, work.part_logs, 0
 
 
 def attend_shared(

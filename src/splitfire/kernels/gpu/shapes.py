@@ -7,7 +7,7 @@ import torch
 from splitfire.kernels.backend import Precision
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import DECODE_WIDTH, BatchShape, Ints
-from splitfire.kernels.gpu import tiles
+from splitfire.kernels.gpu import mla_tiles, tiles
 from splitfire.kernels.gpu.tiles import Card
 from splitfire.kernels.reference.attention import Mla, PagedAttention
 from splitfire.kernels.reference.delta import DeltaRule
@@ -27,7 +27,7 @@ class AttentionWorkspace(PagedAttention):
         rows = sum(cut.part_rows for cut in tiles.attention_cuts(self.card, spec, dtype, shape) if cut)
         shared = tiles.shared_cut(self.card, spec, dtype, shape)
         if shared:
-            rows += tiles.shared_items(shared) * shared.programs * shared.tile.rows
+            rows += tiles.shared_items(shared) * shared.item_rows
         return _part_bytes(rows, spec.head_size)
 
 
@@ -37,8 +37,22 @@ class MlaWorkspace(Mla):
         self.card = card
 
     def workspace_bytes(self, spec: MlaSpec, shape: BatchShape) -> int:
-        cuts = tiles.mla_cuts(self.card, spec, self.precision.activation, shape)
-        return _part_bytes(sum(cut.part_rows for cut in cuts), spec.latent)
+        dtype = self.precision.activation
+        rows = sum(cut.part_rows for cut in mla_tiles.absorbed_cuts(self.card, spec, dtype, shape) if cut)
+        shared = mla_tiles.shared_cut(self.card, spec, dtype, shape)
+        if shared:
+            rows += tiles.shared_items(shared) * shared.item_rows
+        return _part_bytes(rows, spec.latent) + self._expansion_bytes(spec, shape)
+
+    def _expansion_bytes(self, spec: MlaSpec, shape: BatchShape) -> int:
+        """Return what expanded keys take beyond the absorbed queries and their results, which are freed before them."""
+        dtype = self.precision.activation
+        if shape.max_width < mla_tiles.expanded_width(self.card, spec, dtype):
+            return 0
+        keys = mla_tiles.expanded_pages(spec, dtype, GpuShapes.page_size) * GpuShapes.page_size
+        pairs = shape.tokens * spec.heads
+        expanded = keys * mla_tiles.expanded_key_bytes(spec, dtype) + pairs * (spec.value + 1) * 4
+        return max(0, expanded - pairs * 2 * spec.latent * dtype.itemsize)
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,17 @@ def fold_scores(
 
 
 @triton.jit
+def fold_part(
+    part: tl.tensor, log: tl.tensor, top: tl.tensor, total: tl.tensor, mixed: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold in the result for some other keys. `log` is log2 of its softmax's denominator."""
+    new_top = tl.maximum(top, log)
+    shrink = tl.exp2(top - new_top)
+    weight = tl.where(log > -1e29, tl.exp2(log - new_top), 0.0)  # a part that had no keys counts for nothing
+    return new_top, total * shrink + weight, mixed * shrink[:, None] + part * weight[:, None]
+
+
+@triton.jit
 def fold_block(
     q: tl.tensor,
     keys: tl.tensor,  # this and the next point to one head's part of the first page

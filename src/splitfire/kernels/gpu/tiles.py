@@ -8,14 +8,14 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from splitfire.kernels.batch import DECODE_WIDTH, MAX_SHARED_GROUPS, MAX_SHARED_TOKENS, BatchShape, Ints
-from splitfire.kernels.specs import AttentionSpec, MlaSpec
+from splitfire.kernels.specs import AttentionSpec
 from splitfire.sizes import cdiv
 
 MAX_SPLITS = 64  # the most splits of one tile's keys, because one program joins them all
 MAX_SHARED_SPLITS = 16
 HOPPER_SHARED_BYTES = 227 << 10
 
-_DECODE_WIDTHS = range(1, DECODE_WIDTH + 1)
+DECODE_WIDTHS = range(1, DECODE_WIDTH + 1)
 _PROMPT_WIDTHS = range(DECODE_WIDTH + 1, 1 << 30)
 _Count = Annotated[int, Meta(ge=1, le=8)]
 _Keys = Literal[16, 32, 64]
@@ -64,19 +64,24 @@ class Cut:
     programs: int  # how many programs an item has: one for each KV head, or for MLA each block of rows
     wave_items: int  # how many items fill the GPU once
     max_tiles: int
+    max_splits: int = MAX_SPLITS
 
     @property
     def max_parts(self) -> int:
         """The most items that belong to tiles with several splits. Each leaves a partial result."""
-        return min(self.wave_items * self.tile.waves, self.max_tiles * MAX_SPLITS)
+        return min(self.wave_items * self.tile.waves, self.max_tiles * self.max_splits)
 
     @property
     def max_items(self) -> int:
-        return min(self.max_tiles + self.max_parts, self.max_tiles * MAX_SPLITS)
+        return min(self.max_tiles + self.max_parts, self.max_tiles * self.max_splits)
+
+    @property
+    def item_rows(self) -> int:
+        return self.programs * self.tile.rows
 
     @property
     def part_rows(self) -> int:
-        return self.max_parts * self.programs * self.tile.rows
+        return self.max_parts * self.item_rows
 
 
 def tuning_key(spec: AttentionSpec, dtype: torch.dtype) -> str:
@@ -108,12 +113,16 @@ def attention_cuts(
 ) -> tuple[Cut | None, Cut | None]:
     """Return the launches for a batch's decoding rows and for its prompts. Either is None if it has no such rows."""
     tiles = card.tiles(spec, dtype)
-    widest_decode = shape.max_width if widths is None else widths[widths <= DECODE_WIDTH].max(initial=0)
-    decode = tiles.decode if widest_decode == 1 else tiles.verify
+    decode = tiles.decode if widest_decode(shape, widths) == 1 else tiles.verify
     return (
-        _cut(card, decode, _DECODE_WIDTHS, decode.rows // spec.group, spec.kv_heads, shape, widths),
-        _cut(card, tiles.prefill, _PROMPT_WIDTHS, tiles.prefill.rows // spec.group, spec.kv_heads, shape, widths),
+        cut_rows(card, decode, DECODE_WIDTHS, decode.rows // spec.group, spec.kv_heads, shape, widths),
+        cut_rows(card, tiles.prefill, _PROMPT_WIDTHS, tiles.prefill.rows // spec.group, spec.kv_heads, shape, widths),
     )
+
+
+def widest_decode(shape: BatchShape, widths: Ints | None) -> int:
+    """Return a bound on the tokens of a batch's decoding rows."""
+    return shape.max_width if widths is None else int(widths[widths <= DECODE_WIDTH].max(initial=0))
 
 
 def shared_cut(card: Card, spec: AttentionSpec, dtype: torch.dtype, shape: BatchShape) -> Cut | None:
@@ -121,27 +130,19 @@ def shared_cut(card: Card, spec: AttentionSpec, dtype: torch.dtype, shape: Batch
     if not shape.shared or spec.is_local:
         return None
     tile = card.tiles(spec, dtype).prefill
-    tile_tokens = tile.rows // spec.group
+    return cut_shared(card, tile, tile.rows // spec.group, spec.kv_heads, shape)
+
+
+def cut_shared(card: Card, tile: Tile, tile_tokens: int, programs: int, shape: BatchShape) -> Cut:
     tokens = min(shape.tokens, MAX_SHARED_TOKENS)
     max_tiles = cdiv(tokens, tile_tokens) + MAX_SHARED_GROUPS - 1
-    wave_items = max(1, card.processors * tile.resident // spec.kv_heads)
-    return Cut(tile, _DECODE_WIDTHS, tile_tokens, spec.kv_heads, wave_items, max_tiles)
+    wave_items = max(1, card.processors * tile.resident // programs)
+    return Cut(tile, DECODE_WIDTHS, tile_tokens, programs, wave_items, max_tiles, MAX_SHARED_SPLITS)
 
 
 def shared_items(cut: Cut) -> int:
     """Return the most items of a `shared_cut`. Every one of them leaves a partial result."""
-    return max(cut.max_tiles, min(cut.wave_items, cut.max_tiles * MAX_SHARED_SPLITS))
-
-
-def mla_cuts(card: Card, spec: MlaSpec, dtype: torch.dtype, shape: BatchShape, widths: Ints | None = None) -> list[Cut]:
-    """Return the launches for a batch. One token's heads fill a block of rows, so a decoding tile has one token."""
-    max_rows = 16 if dtype.itemsize > 2 else 32  # queries have to fit shared memory, and their sums the registers
-    cuts = []
-    for row_widths, tokens in ((_DECODE_WIDTHS, 1), (_PROMPT_WIDTHS, 16)):
-        rows = min(max_rows, max(16, next_power_of_2(tokens * spec.heads)))
-        tile = Tile(rows=rows, warps=8 if rows > 16 else 4, stages=3, resident=2, waves=2, fused_join=False)
-        cuts.append(_cut(card, tile, row_widths, tokens, cdiv(tokens * spec.heads, rows), shape, widths))
-    return [cut for cut in cuts if cut]
+    return max(cut.max_tiles, min(cut.wave_items, cut.max_tiles * cut.max_splits))
 
 
 def padded_width(size: int) -> int:
@@ -176,9 +177,10 @@ def _tiles_for_512(least: int, is_roomy: bool) -> AttentionTiles:
     return AttentionTiles(decode if least == 16 else wide, wide, wide)
 
 
-def _cut(
+def cut_rows(
     card: Card, tile: Tile, row_widths: range, tile_tokens: int, programs: int, shape: BatchShape, widths: Ints | None
 ) -> Cut | None:
+    """Return the launch for a batch's rows of those widths, or None if it cannot have any."""
     if widths is not None:
         chosen = widths[(widths >= row_widths.start) & (widths < row_widths.stop)]
         max_tiles = int(((chosen + tile_tokens - 1) // tile_tokens).sum())

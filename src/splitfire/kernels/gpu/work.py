@@ -13,7 +13,7 @@ from torch import Tensor
 
 from splitfire.kernels.batch import Batch
 from splitfire.kernels.gpu.launch import launch
-from splitfire.kernels.gpu.tiles import MAX_SPLITS, Cut, next_power_of_2
+from splitfire.kernels.gpu.tiles import Cut, next_power_of_2
 
 ITEM_FIELDS = tl.constexpr(8)
 _SHORTEST_WAVE = tl.constexpr(16)  # pages; items are not made shorter than this just to get several waves
@@ -85,14 +85,18 @@ def _plan_items(
         return
 
     splits = tl.sum(tl.where(every == row, all_splits, 0), 0)
+    row_tiles = count // splits
     start = tl.load(row_starts + row)
     width = tl.load(row_starts + row + 1) - start
     for first in range(0, count, 128):
         index = first + tl.arange(0, 128)
         present = index < count
-        # A prompt's last tiles see the most keys. Starting them first leaves small ones to even out the end.
-        offset = ((count - 1 - index) // splits) * tile_tokens
-        split = index % splits
+        # Items that read the same pages are neighbours, so they run together and share those in the L2 cache. A
+        # prompt's last tiles see the most keys. Starting them first leaves small ones to even out the end.
+        tile = index % row_tiles
+        split = index // row_tiles
+        offset = (row_tiles - 1 - tile) * tile_tokens
+        tile_part = first_part + tile * splits
         item = items + (first_item + index) * ITEM_FIELDS
         tl.store(item, start + offset, present)
         tl.store(item + 1, tl.minimum(tile_tokens, width - offset), present)
@@ -100,9 +104,9 @@ def _plan_items(
         tl.store(item + 3, tl.load(positions + start) + offset, present)
         tl.store(item + 4, split, present)
         tl.store(item + 5, splits, present)
-        tl.store(item + 6, first_part + index - split, present)
+        tl.store(item + 6, tile_part, present)
         tl.store(item + 7, row, present)
-        tl.store(part_items + first_part + index, first_item + index + 1, present & (split == 0) & (splits > 1))
+        tl.store(part_items + tile_part, first_item + index + 1, present & (split == 0) & (splits > 1))
 
 
 @triton.jit
@@ -135,8 +139,11 @@ def join_rows(
     ROWS: tl.constexpr,
     JOIN_ROWS: tl.constexpr,
     JOIN_PARTS: tl.constexpr,
-) -> None:
-    """Join the partial results of a few of a tile's rows. The loads bypass L1, since other processors wrote them."""
+) -> tl.tensor:
+    """Join the partial results of a few of a tile's rows, and return log2 of their softmax's denominators.
+
+    The loads bypass L1, since other processors wrote the parts.
+    """
     rows = first_row + tl.arange(0, JOIN_ROWS)
     dims = tl.arange(0, WIDTH)
     top = tl.full([JOIN_ROWS], -1e30, tl.float32)
@@ -156,8 +163,10 @@ def join_rows(
         total = total * shrink + tl.sum(weights, 0)
         top = new_top
     heads = rows // GROUP * (KV_HEADS * GROUP) + kv_head * GROUP + rows % GROUP
-    result = (mixed / tl.maximum(total, 1e-30)[:, None]).to(out.dtype.element_ty)
+    total = tl.maximum(total, 1e-30)
+    result = (mixed / total[:, None]).to(out.dtype.element_ty)
     tl.store(out + heads[:, None] * HEAD + dims[None, :], result, (rows < real_rows)[:, None] & (dims < HEAD)[None, :])
+    return top + tl.log2(total)
 
 
 @triton.jit
@@ -200,7 +209,7 @@ def plan_work(
     launch(_plan_items, batch.shape.rows)(
         items, part_items, batch.row_starts, batch.row_slots, batch.positions, batch.shared_pages,
         batch.shape.rows, cut.widths.start, cut.widths.stop - 1, cut.tile_tokens, cut.wave_items, cut.tile.waves,
-        cut.tile.min_pages, chunk, window or None, int(skips_shared), page_size, MAX_SPLITS, max_rows(batch),
+        cut.tile.min_pages, chunk, window or None, int(skips_shared), page_size, cut.max_splits, max_rows(batch),
     )  # fmt: skip
     parts = torch.empty((cut.part_rows, width), dtype=torch.float32, device=device)
     part_logs = torch.empty(cut.part_rows, dtype=torch.float32, device=device)

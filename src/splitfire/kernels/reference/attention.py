@@ -95,27 +95,30 @@ class Mla(PagedBackend[MlaSpec]):
         write_pages(cache.values, cache.value_scales, normalise(latent, weight, eps), batch)
         write_pages(cache.keys, cache.key_scales, rotate_pairs(rope), batch)
 
-    def per_head(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Multiply [tokens, heads, inputs] by [heads, inputs, outputs]."""
-        out = x.new_empty((*x.shape[:2], weights.shape[2]))
-        torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))
-        return out
+    def __call__(self, spec: MlaSpec, q: Tensor, up: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
+        """Attend with [tokens, heads, nope + rope] queries, and return [tokens, heads, value]. Padding gets zeros.
 
-    def __call__(
-        self, spec: MlaSpec, absorbed: Tensor, rotated: Tensor, batch: Batch, cache: LayerCache, scale: float
-    ) -> Tensor:
-        """Attend with queries that come as [tokens, heads, latent] and [tokens, heads, rope].
-
-        The result has the shape of `absorbed`, and is good until the next call. Padding tokens get zeros.
+        `up` is [heads, nope + value, latent], and makes each head's key and value from a latent. Here its keys' part is
+        applied to the queries instead (they "absorb" it), and its values' part to the weighted sums of the latents.
         """
-        q = torch.cat([absorbed, rotated], dim=2).to(self.precision.exact) * scale
-        out = torch.zeros_like(absorbed)
+        exact = self.precision.exact
+        absorbed = per_head(q[..., : spec.nope], up[:, : spec.nope])
+        queries = torch.cat([absorbed, q[..., spec.nope :]], dim=2).to(exact) * scale
+        mixed = absorbed.zero_()
         for tokens, pages, visible in _each_tile(batch, batch.plans[spec], cache):
-            latents = read_pages(cache.values, cache.value_scales, pages, visible.shape[1], q.dtype)[0]
-            rope_keys = read_pages(cache.keys, cache.key_scales, pages, visible.shape[1], q.dtype)[0]
-            scores = q[tokens] @ torch.cat([latents, rope_keys], dim=1).T
-            out[tokens] = scores.masked_fill_(~visible[:, None], -math.inf).softmax(dim=2) @ latents
-        return out
+            latents = read_pages(cache.values, cache.value_scales, pages, visible.shape[1], exact)[0]
+            rope_keys = read_pages(cache.keys, cache.key_scales, pages, visible.shape[1], exact)[0]
+            scores = queries[tokens] @ torch.cat([latents, rope_keys], dim=1).T
+            mixed[tokens] = scores.masked_fill_(~visible[:, None], -math.inf).softmax(dim=2) @ latents
+        return per_head(mixed, up[:, spec.nope :].mT)
+
+
+def per_head(x: Tensor, weights: Tensor, out: Tensor | None = None) -> Tensor:
+    """Multiply [tokens, heads, inputs] by [heads, inputs, outputs]."""
+    if out is None:
+        out = x.new_empty((*x.shape[:2], weights.shape[2]))
+    torch.bmm(x.transpose(0, 1), weights, out=out.transpose(0, 1))
+    return out
 
 
 def _weigh(spec: AttentionSpec, scores: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
