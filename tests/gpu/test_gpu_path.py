@@ -77,8 +77,9 @@ def test_every_kernel_compiles_and_fits(dry_run):
     attending = [k for k in kernels if k["name"].startswith("_attend")]
     assert all("cp.async" in k["instructions"] and {"wgmma", "mma.sync"} & set(k["instructions"]) for k in attending)
     if dry_run["architecture"] == 90:
-        assert dry_run["latent"] or all("wgmma" in k["instructions"] for k in attending if k["rows"] >= 64)
-        assert all(k["spilled_bytes"] < (512 if k in attending and k["rows"] >= 128 else 32) for k in kernels)
+        assert all("wgmma" in k["instructions"] for k in attending if k["rows"] >= 64)
+        large_rows = 64 if dry_run["latent"] else 128  # the sums of such a tile take half of the registers
+        assert all(k["spilled_bytes"] < (512 if k in attending and k["rows"] >= large_rows else 32) for k in kernels)
 
 
 def test_steps_neither_wait_for_the_device_nor_compile_nor_capture_after_the_warm_up(dry_run):

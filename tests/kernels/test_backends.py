@@ -12,7 +12,8 @@ from splitfire.kernels.backend import UnavailableError
 from splitfire.kernels.batch import LayerCache, NopeScaling, Routing
 from splitfire.kernels.cpu import backends as native
 from splitfire.kernels.cpu import matmuls
-from splitfire.kernels.probe_inputs import Workload
+from splitfire.kernels.cpu.recorder import Recorder
+from splitfire.kernels.probe_inputs import ProbeInputs, Workload
 from splitfire.kernels.probes import make_probe
 from splitfire.kernels.quantized import Coding
 from splitfire.kernels.reference.attention import PagedAttention
@@ -199,6 +200,22 @@ def test_prompts_go_to_varlen_attn_where_it_loads(monkeypatch):
 def test_padding_tokens_attend_to_nothing(name, dtype, spec):
     out = make_probe(spec, make_kernels(name, dtype), Workload(((70, 1), (5, 2)), padding=5))()[0]
     assert out[:3].any(dim=1).all() and not out[3:].any()
+
+
+@pytest.mark.parametrize("fp8_kv", [False, True], ids=["plain", "fp8"])
+@pytest.mark.parametrize("name", ["torch", "native", "triton"])
+@pytest.mark.parametrize("spec", [ATTENTION, MLA], ids=["gqa", "mla"])
+def test_a_batch_of_nothing_but_padding_gives_zeros(name, spec, fp8_kv, monkeypatch):
+    def without_rows(inputs, spec=None, with_rows=ProbeInputs.batch):
+        batch, pages = with_rows(inputs, spec)
+        for tensor, value in ((batch.row_starts, 0), (batch.shared_groups, -1), (batch.shared_pages, 0)):
+            tensor.fill_(value)
+        return batch, pages
+
+    monkeypatch.setattr(ProbeInputs, "batch", without_rows)
+    monkeypatch.setattr(Recorder, "empty", lambda _, *shape: torch.full(shape, math.nan))
+    workload = Workload(((70, 1), (0, 17)), shared_pages=1, padding=1)
+    assert not make_probe(spec, make_kernels(name, TRITON_HALF, fp8_kv), workload)()[0].any()
 
 
 def test_padding_tokens_go_to_no_expert():

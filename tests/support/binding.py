@@ -261,8 +261,8 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
     if len(sources) == 1 and not features & {"resumption", "good drafts", "wrong drafts"}:
         checked, accepted = engine.scheduler.load().drafts[sources[0]]
         # With peers, the threads' timing decides which answers a drafter has seen, and so how good its guesses are.
-        # The tiny hybrid models seldom repeat themselves, and their MTP layer is untrained.
-        may_all_fail = peers or (engine.scheduler.capacity.groups and sources[0] in ("suffix", "mtp"))
+        # The tiny hybrid models seldom repeat themselves, and an MTP layer is untrained.
+        may_all_fail = peers or sources == ["mtp"] or (engine.scheduler.capacity.groups and sources == ["suffix"])
         assert checked and (may_all_fail or (accepted and (sources == ["forced"] or accepted < checked)))
     if cuts:  # another engine carries on from the tokens alone
         engine, cuts = connected(ranks, **host) if engine.kv_transfers else new_engine(**ranks), None
@@ -284,9 +284,10 @@ def ranks_for(layout, features):
     }
 
 
-def plain_answers(folder):
+def plain_answers(folder, fp8_kv=False):
     """With no feature on, without and with grammars."""
-    return [generate(folder, make_kernels("torch", torch.float64), features) for features in (set(), {"grammar"})]
+    kernels = make_kernels("torch", torch.float64, fp8_kv)
+    return [generate(folder, kernels, features) for features in (set(), {"grammar"})]
 
 
 def train_head(folder, plain, out):

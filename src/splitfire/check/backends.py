@@ -17,12 +17,12 @@ def checks(subject: Subject) -> Iterator[Check]:
 
 
 def _compare_case(subject: Subject, case: Case, findings: Findings) -> None:
-    case.select(subject.kernels)
+    case.select()
     workloads = {f"the rows {workload.rows}": workload for workload in small_workloads(case.spec)} | case.workloads
     errors = []
     for description, workload in workloads.items():
         try:
-            errors.append(compare(case.spec, subject.kernels, workload, subject.device))
+            errors.append(compare(case.spec, case.kernels, workload, subject.device))
         except DisagreementError as error:
             raise CheckFailedError(f"for {description}, {error}") from None
     findings.figures["relative_error"] = max(errors)

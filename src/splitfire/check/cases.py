@@ -25,17 +25,19 @@ _MAX_EXPERT_WEIGHTS = 1 << 29  # the limit for all of a case's experts, which th
 
 @dataclass(frozen=True)
 class Case:
+    kernels: Kernels
     spec: Spec
     backend: Backend
     workloads: dict[str, Workload]  # by the description that the report shows
 
     @property
     def name(self) -> str:
-        return f"{self.spec.operation} ({describe_spec(self.spec)}) on {self.backend.name}"
+        kv = ", FP8 KV" if self.kernels.fp8_kv else ""
+        return f"{self.spec.operation} ({describe_spec(self.spec)}{kv}) on {self.backend.name}"
 
-    def select(self, kernels: Kernels) -> None:
+    def select(self) -> None:
         """Make the kernels use this case's backend."""
-        kernels.use(self.spec.operation, self.backend)
+        self.kernels.use(self.spec.operation, self.backend)
         try:
             self.backend.activate([self.spec])
         except UnavailableError as error:
@@ -45,14 +47,18 @@ class Case:
 def list_cases(subject: Subject) -> list[Case]:
     """Return a case for each backend of each of the models' operations.
 
-    The reference gets a case only if an operation has no other backend, because a worker would then run it.
+    The reference gets a case only if an operation has no other backend, because a worker would then run it. The fast
+    backends that write or read KV get a second case, with FP8 KV.
     """
-    kernels = subject.kernels
-    cases = [
-        Case(spec, backend, list_workloads(spec, subject.sizes, kernels.page_size))
-        for spec in model_specs(subject)
-        for backend in kernels.candidates[spec.operation][:-1] or kernels.candidates[spec.operation]
-    ]
+    cases = []
+    for spec in model_specs(subject):
+        kernels = subject.kernels
+        workloads = list_workloads(spec, subject.sizes, kernels.page_size)
+        candidates = kernels.candidates[spec.operation]
+        cases += [Case(kernels, spec, backend, workloads) for backend in candidates[:-1] or candidates]
+        if isinstance(spec, specs.RopeSpec | specs.AttentionSpec | specs.MlaSpec):
+            kernels = subject.fp8_kernels
+            cases += [Case(kernels, spec, backend, workloads) for backend in kernels.candidates[spec.operation][:-1]]
     return sorted(cases, key=lambda case: case.spec.operation)
 
 
@@ -66,10 +72,10 @@ def compile_first(subject: Subject, cases: list[Case]) -> Iterator[Check]:
     def compile_all(findings: Findings) -> None:
         with contextlib.suppress(Exception), kernels.compiling():
             for case in cases:
-                kernels.use(case.spec.operation, case.backend)
+                case.kernels.use(case.spec.operation, case.backend)
                 for workload in (*small_workloads(case.spec), *case.workloads.values()):
                     with contextlib.suppress(Exception):
-                        make_probe(case.spec, kernels, workload, subject.device)()
+                        make_probe(case.spec, case.kernels, workload, subject.device)()
 
     if kernels.warms_up:
         yield Check("compiling the kernels", compile_all, limit_s=120)
@@ -94,8 +100,12 @@ def model_specs(subject: Subject) -> list[Spec]:
 
 
 def list_workloads(spec: Spec, sizes: Sizes, page_size: int) -> dict[str, Workload]:
-    if isinstance(spec, specs.AttentionSpec | specs.MlaSpec):
+    if isinstance(spec, specs.AttentionSpec):
         return attention_workloads(sizes, page_size)
+    if isinstance(spec, specs.MlaSpec):  # the further workload has its keys expanded in several blocks
+        chunk = sizes.prompt // 4
+        past = sizes.context // 4
+        return attention_workloads(sizes, page_size) | {f"a chunk of {chunk} at {past}": Workload(((past, chunk),))}
     if isinstance(spec, specs.DeltaSpec):
         return _delta_workloads(sizes, page_size)
     if isinstance(spec, specs.SampleSpec | specs.MaskSpec):

@@ -75,6 +75,11 @@ class Subject:
         return self.new_kernels()
 
     @cached_property
+    def fp8_kernels(self) -> Kernels:
+        """The same as `kernels`, with `--kv-dtype fp8`."""
+        return choose_kernels(self.device, torch.bfloat16, self.configs[0], self.threads, fp8_kv=True)
+
+    @cached_property
     def timer(self) -> Timer:
         return Timer(self.device, self.sizes.flush_bytes)
 

@@ -10,6 +10,7 @@ from splitfire.check.subject import Subject
 from splitfire.check.timer import Rates
 from splitfire.kernels import specs
 from splitfire.kernels.base import Kernels
+from splitfire.kernels.kv_format import head_planes, token_bytes
 from splitfire.kernels.probe_delta import row_folds
 from splitfire.kernels.probe_inputs import Workload
 from splitfire.kernels.probes import make_probe
@@ -29,7 +30,6 @@ def least_work(spec: specs.Spec, workload: Workload, kernels: Kernels) -> tuple[
     """Return the bytes that any kernel has to move for the operation, and the FLOPs of its matmuls."""
     tokens = workload.tokens
     activation = kernels.activation_dtype.itemsize
-    kv = kernels.kv_dtype.itemsize
     exact = kernels.exact_dtype.itemsize
     match spec:
         case specs.MatmulSpec():
@@ -41,15 +41,15 @@ def least_work(spec: specs.Spec, workload: Workload, kernels: Kernels) -> tuple[
         case specs.ActivationSpec():
             return 3 * tokens * spec.size * activation, 0
         case specs.RopeSpec():
-            return 2 * tokens * spec.head_size * (spec.heads * activation + spec.kv_heads * (activation + kv)), 0
+            read_and_rotated = 2 * (spec.heads + spec.kv_heads) * spec.head_size * activation
+            return tokens * (read_and_rotated + 2 * spec.kv_heads * _head_bytes(kernels, spec.head_size)), 0
         case specs.AttentionSpec():
             keys, pairs = _keys_and_pairs(workload, kernels.page_size, spec)
-            moved = 2 * spec.head_size * (keys * spec.kv_heads * kv + tokens * spec.heads * activation)
+            moved = 2 * keys * spec.kv_heads * _head_bytes(kernels, spec.head_size)
+            moved += 2 * tokens * spec.heads * spec.head_size * activation
             return moved, 4 * pairs * spec.heads * spec.head_size
         case specs.MlaSpec():
-            keys, pairs = _keys_and_pairs(workload, kernels.page_size)
-            in_and_out = spec.heads * (2 * spec.latent + spec.rope)
-            return keys * (spec.latent + spec.rope) * kv + tokens * in_and_out * activation, 2 * pairs * in_and_out
+            return _mla_work(spec, workload, kernels)
         case specs.DeltaSpec():
             return _delta_work(spec, workload, kernels)
         case specs.SampleSpec():
@@ -70,8 +70,8 @@ def _report_rates(subject: Subject, findings: Findings) -> None:
 
 
 def _time_case(subject: Subject, case: Case, findings: Findings) -> None:
-    kernels = subject.kernels
-    case.select(kernels)
+    kernels = case.kernels
+    case.select()
     rates = _rates(subject)
     for description, workload in case.workloads.items():
         time_s = subject.timer.seconds(make_probe(case.spec, kernels, workload, subject.device, timed=True))
@@ -87,6 +87,22 @@ def _time_case(subject: Subject, case: Case, findings: Findings) -> None:
                 "bound_by": bound,
             }
         )
+
+
+def _head_bytes(kernels: Kernels, head_size: int, latent: int = 0) -> int:
+    return token_bytes(head_planes(head_size, latent, kernels.kv_dtype, kernels.fp8_kv))
+
+
+def _mla_work(spec: specs.MlaSpec, workload: Workload, kernels: Kernels) -> tuple[float, float]:
+    """The projection from latents is applied either to each new token, or to each key. The cheaper way counts."""
+    keys, pairs = _keys_and_pairs(workload, kernels.page_size)
+    projection = spec.latent * (spec.nope + spec.value)
+    head_sizes = spec.nope + spec.rope + spec.value
+    moved = keys * _head_bytes(kernels, spec.latent + spec.rope, spec.latent)
+    moved += spec.heads * (projection + workload.tokens * head_sizes) * kernels.activation_dtype.itemsize
+    absorbed = workload.tokens * projection + pairs * (2 * spec.latent + spec.rope)
+    expanded = keys * projection + pairs * head_sizes
+    return moved, 2 * spec.heads * min(absorbed, expanded)
 
 
 def _delta_work(spec: specs.DeltaSpec, workload: Workload, kernels: Kernels) -> tuple[float, float]:
