@@ -69,8 +69,9 @@ def test_every_kernel_compiles_and_fits(dry_run):
     names |= {"_scan_chunks", "_pick_tokens", "_apply_masks"}
     names |= {"_join_parts"} if dry_run["latent"] else {"_plan_shared", "_attend_shared"}
     compressed = {"_lossless_vector", "_lossless_linear", "_add_splits", "_decompress"}
-    names |= compressed if dry_run["lossless"] else {"_routed_linear"} if dry_run["experts"] else set()
-    assert {k["name"] for k in kernels} == names
+    names |= compressed if dry_run["lossless"] else {"_routed_linear", "_add_splits"} if dry_run["experts"] else set()
+    names |= {"_choose_experts", "_group_choices", "_combine"} if dry_run["experts"] else set()
+    assert {k["name"] for k in kernels} - {"_round_to_fp8"} == names  # only FP8 weights need that one
     assert all(k["cubin_bytes"] and k["shared_bytes"] <= SHARED_MEMORY[dry_run["architecture"]] for k in kernels)
     if not dry_run["half"]:
         return

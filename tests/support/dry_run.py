@@ -188,6 +188,7 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
         for weight in model.weights + (model.head.weights if model.head else []):
             weight.load(lambda piece: torch.empty(piece.local_shape, dtype=piece.dtype, device="meta"))
         weights = memory.total
+        compiled.clear()  # a worker has compiled the kernels that lay out weights when it chose its backends
         plan = plan_memory([model], Tuning(256, 4096, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), [80 << 30])
         (budget,) = plan.stages
         runner = runner_module.Runner(model, plan.capacity, vocab, pipeline)
