@@ -11,7 +11,8 @@ from splitfire.kernels.batch import (
     Routing,
 )
 from splitfire.kernels.quantized import Coding, QuantizedMatrix
-from splitfire.kernels.reference.matmul import decode
+from splitfire.kernels.reference.matmul import decode, planes_of
+from splitfire.kernels.specs import MatmulSpec
 
 from support.engines import make_kernels
 from support.kernel_cases import BUILDS, CPU_CASES, EXACT, assert_close, each_fast, exact, randn
@@ -82,6 +83,31 @@ def test_each_way_of_routing(name, routing):
     assert torch.equal(ours.starts, theirs.starts)
     for first, last in itertools.pairwise(ours.starts.tolist()):
         assert set(ours.order[first:last].tolist()) == set(theirs.order[first:last].tolist())
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("codes", ["int4", "int8", "e2m1", "e4m3"])
+def test_the_cpu_multiplies_every_coding(build, codes):
+    kernels = make_kernels(build, torch.bfloat16)
+    reference = make_kernels("torch", torch.bfloat16).quantized
+    x = randn(kernels, 5, 200)
+    routes = kernels.routing.route(torch.rand(5, 3), Routing(2))
+    scales = ["model", "float32", "e4m3", "e8m0"]
+    for kind, group, extras in itertools.product(scales, [8, 128], [False, True]):
+        coding = Coding(codes, (1, group), kind, has_zero_points=extras and "int" in codes, has_factors=extras)
+        spec = MatmulSpec("quantized", 75, 200, experts=3, coding=coding)
+        planes = {name: random_plane(name, *plane) for name, plane in planes_of(spec, torch.bfloat16).items()}
+        found = kernels.quantized.linear(x, kernels.quantized.lay_out(spec, planes), routes)
+        expected = reference.linear(x.double(), reference.lay_out(spec, planes), routes)
+        torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-5 * expected.abs().max())
+
+
+def random_plane(name, shape, dtype):
+    if name == "words":
+        return torch.randint(-(2**31), 2**31, shape, dtype=dtype) & ~0x02010201  # without E4M3's NaN
+    if name == "zero_points":
+        return torch.randint(256, shape, dtype=dtype)
+    return torch.randint(124, 128, shape, dtype=dtype) if dtype == torch.uint8 else torch.rand(shape).to(dtype)
 
 
 @each_fast

@@ -25,7 +25,7 @@ from splitfire.parallel.mesh import Mesh
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.request import Request, Sampling
 from splitfire.weights.prefetch import WeightPrefetcher
-from splitfire.weights.quantized import Mxfp4
+from splitfire.weights.quantized.fp4 import Mxfp4
 
 from support.checkpoints import edit_json, oracle
 from support.engines import make_engine, make_kernels, run
@@ -188,8 +188,8 @@ def test_every_layout_has_a_plan(tmp_path, size, gpus):
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, "FP8 weights are not"),
-        ({"model_type": "llama"}, "MXFP4 weights are not supported for this family"),
+        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, "'fp8' is not supported"),
+        ({"model_type": "llama"}, "quant_method 'mxfp4' is not supported for this family"),
         ({"intermediate_size": 2896}, "must be multiples of 32"),
         ({"layer_types": ["chunked_attention"] * 24}, "the layer type 'chunked_attention' is not supported"),
         ({"sliding_window": None}, "sliding_window must be above 0"),

@@ -155,12 +155,7 @@ def test_a_latent_draft_head_matches_transformers_own_layer(large, tmp_path):
 @pytest.mark.parametrize(
     ("edit", "cause"),
     [
-        (
-            {"quantization_config": {"quant_method": "awq"}},
-            "quant_method 'awq' in quantization_config is not supported",
-        ),
         ({"quantization_config": INT4 | {"transform_config": {"config_groups": {}}}}, "a transform_config"),
-        ({"quantization_config": INT4}, "symmetric False"),
         ({"quantization_config": None}, "is F8_E4M3, but config.json implies that it is not quantized"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 32]}}, "scale_inv has shape"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 2]}}, "groups of 4"),

@@ -21,9 +21,10 @@ from splitfire.weights.inventory import Inventory
 from support.checkpoints import VOCAB, edit_json, oracle, write_checkpoint
 from support.engines import make_engine, make_kernels
 from support.folders import quietly
-from support.large import DEEPSEEK, KIMI, LLAMA4, QWEN, fp8, int4, projections, published
+from support.large import DEEPSEEK, KIMI, LLAMA4, QWEN, fp8, int4, published
 from support.logits import PROMPT, every_logprob
 from support.plans import plan
+from support.quantizers import modelopt
 from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -107,19 +108,8 @@ def fused_fp8(tensors, stored):
     return config
 
 
-def nvidia_fp8(tensors, stored):
-    """Model Optimizer's layout: a single scale for each matrix, and another for its input."""
-    for name in projections(tensors):
-        scale = tensors[name].abs().max() / 448
-        stored[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
-        stored[f"{name}_scale"] = scale
-        stored[name.replace(".weight", ".input_scale")] = torch.tensor(0.03)
-        tensors[name] = stored[name].float() * scale
-    return {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head", "*.mlp.gate"]}
-
-
 def with_nvidia_file(folder):
-    model, reference = quantized(folder, "llama", {"hidden_size": 160, "intermediate_size": 264}, nvidia_fp8)
+    model, reference = quantized(folder, "llama", {"hidden_size": 160, "intermediate_size": 264}, modelopt("FP8"))
     edit_json(model / "config.json", remove=["quantization_config"])
     (model / "hf_quant_config.json").write_text(json.dumps({"quantization": NVIDIA_FP8}))
     return model, reference
@@ -145,7 +135,7 @@ FOLDERS = {
     "int4 that ignores a parent": (quantized, "qwen3_moe", QWEN, int4(ignore=["lm_head", "model.layers.0.mlp"])),
     "fp8 with globs": (quantized, "llama", WIDE, fp8_with_skipped),
     "nvidia fp8": (with_nvidia_file,),
-    "nvidia fp8 with experts": (quantized, "deepseek_v3", DEEPSEEK, nvidia_fp8),
+    "nvidia fp8 with experts": (quantized, "deepseek_v3", DEEPSEEK, modelopt("FP8")),
 }
 DIVIDED = [name for name in FOLDERS if name.startswith("fused")] + ["nvidia fp8 with experts"]
 
@@ -233,11 +223,6 @@ def widen_codes(tensors):
     tensors.update({name: tensor.float() for name, tensor in tensors.items()})
 
 
-def unquantize_keys(tensors):
-    name = "model.layers.0.self_attn.k_proj.weight"
-    tensors[name] = tensors[name].float() * tensors.pop(f"{name}_scale")
-
-
 def add_second_scale(tensors):
     tensors["model.layers.0.self_attn.q_proj.weight_scale_2"] = torch.tensor(1.0)
 
@@ -247,7 +232,6 @@ def add_second_scale(tensors):
     [
         ("fused fp8", widen_codes, "is F32, but config.json implies F8_E4M3"),
         ("nvidia fp8", widen_codes, "is F32, but config.json implies F8_E4M3"),
-        ("nvidia fp8", unquantize_keys, "all of them must be quantized, or none"),
         ("nvidia fp8", add_second_scale, "NVFP4"),
     ],
 )
@@ -264,12 +248,9 @@ def test_nvidias_file_beside_unquantized_weights_changes_nothing(tiny, folder):
     assert fingerprint(folder) == fingerprint(tiny)
 
 
-@pytest.mark.parametrize(
-    ("family", "algorithm"), [("llama", "NVFP4"), ("llama", "W4A8_AWQ"), ("llama4_text", "FP8"), ("granitemoe", "FP8")]
-)
-def test_nvidias_other_formats_are_refused_by_name_from_the_configs(folder, family, algorithm):
+@pytest.mark.parametrize("algorithm", ["NVFP4_AWQ", "W4A8_AWQ"])
+def test_nvidias_other_formats_are_refused_by_name_from_the_configs(folder, algorithm):
     (folder / "model.safetensors").unlink()
-    edit_json(folder / "config.json", model_type=family)
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": algorithm}}))
     with pytest.raises(SplitfireError, match=f"NVIDIA's format '{algorithm}' is not supported"):
         plan(folder, "1xH100")
@@ -297,7 +278,7 @@ def test_a_config_alone_says_what_is_quantized(folder, method, skipped, is_quant
     }
     edit_json(folder / "config.json", quantization_config=sections[method])
     quantization = read_declared_config(folder / "config.json").quantization
-    assert quantization.applies_to("model.layers.0.mlp.gate_proj.weight", None) == is_quantized
+    assert bool(quantization.declared_for("model.layers.0.mlp.gate_proj")) == is_quantized
 
 
 def test_plan_halves_nvidias_fp8_and_says_when_it_assumes_no_quantization(shared):

@@ -79,9 +79,10 @@ HYBRIDS = {
 }
 
 
-def write_hybrid(folder, name, *, mtp=False, **more):
+def write_hybrid(folder, name, *, mtp=False, quantize=None, **more):
     """Return the published folder, and a plain one that transformers reads as the same model."""
-    family, settings, wrapper, quantize = HYBRIDS[name]
+    family, settings, wrapper, usual_quantize = HYBRIDS[name]
+    quantize = quantize or usual_quantize
     plain = write_checkpoint(folder / "plain", family, **settings | more)
     tensors = load_file(plain / "model.safetensors")
     config = json.loads((plain / "config.json").read_text())

@@ -60,11 +60,11 @@ def test_a_download_outlasts_a_busy_hub_and_names_the_cure_for_a_refusal(folder)
     assert len(hub.downloads) == len(set(hub.downloads))
 
 
-def test_nvfp4_is_refused_before_its_weights_are_downloaded(folder):
-    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+def test_an_unsupported_format_is_refused_before_its_weights_are_downloaded(folder):
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
     with failing_hub(folder, {}) as hub:
         ((error, _),) = download(hub)
-    assert "NVIDIA's format 'NVFP4' is not supported" in error and WEIGHTS not in hub.downloads
+    assert "NVIDIA's format 'W4A8_AWQ' is not supported" in error and WEIGHTS not in hub.downloads
 
 
 def unavailable(**headers):

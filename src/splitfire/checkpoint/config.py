@@ -6,9 +6,10 @@ from typing import Annotated, Any
 from msgspec import Meta, Raw, Struct, json
 from msgspec.structs import replace
 
-from splitfire.checkpoint.families import families, text_values, unsupported_feature
-from splitfire.checkpoint.files import read_json, typed
-from splitfire.checkpoint.quantization import NVIDIA_CONFIG, Quantization, read_nvidia_quantization, read_quantization
+from splitfire.checkpoint.families import Family, families, text_values, unsupported_feature
+from splitfire.checkpoint.files import read_json, tensor_names, typed, weight_files
+from splitfire.checkpoint.quantization import Quantization
+from splitfire.checkpoint.quantizers import read_quantization, read_side_quantization, side_files
 from splitfire.errors import SplitfireError
 
 Count = Annotated[int, Meta(gt=0, le=2**40)]
@@ -174,24 +175,34 @@ class _Eos(Struct):
 
 
 def read_model_config(folder: Path) -> ModelConfig:
-    """Read config.json and no other file. The result is part of the model's identity."""
+    """Read config.json and no other file."""
     path = folder / "config.json"
     return model_config(read_json(path), path)
 
 
 def read_declared_config(path: Path) -> ModelConfig:
-    """Read a config file, together with the file beside it in which NVIDIA's checkpoints declare their quantization.
-
-    That file is hf_quant_config.json for a config.json, and NAME.hf_quant_config.json for any other NAME.json.
-    """
+    """Read a config file. If it declares no quantization, also read the files beside it in which some tools do."""
     config = model_config(read_json(path), path)
-    nvidia_path = path.with_name(NVIDIA_CONFIG if path.name == "config.json" else f"{path.stem}.{NVIDIA_CONFIG}")
-    nvidia_quantization = read_nvidia_quantization(nvidia_path)  # an unsupported format is refused in either file
-    config = replace(config, quantization=config.quantization or nvidia_quantization)
-    has_stacked_experts = config.model_type in ("llama4_text", "granitemoe")
-    if config.quantization and config.quantization.is_per_tensor and has_stacked_experts:
-        raise SplitfireError(f"{path}: NVIDIA's format 'FP8' is not supported for this family: use the BF16 model")
+    if config.quantization:
+        return config
+    config = replace(config, quantization=read_side_quantization(path))
+    if problem := _quantization_problem(config, families()[config.model_type]):
+        raise SplitfireError(f"{path}: {problem}")
     return config
+
+
+def read_stored_config(folder: Path) -> ModelConfig:
+    """Read the config of a folder that has weights. The result is part of the model's identity.
+
+    The files beside config.json count only if there are scales, because they stay behind when weights are converted to
+    BF16.
+    """
+    config = read_model_config(folder)
+    path = folder / "config.json"
+    if config.quantization or not side_files(path):
+        return config
+    has_scales = any(name.endswith(("weight_scale", ".scales")) for name in tensor_names(weight_files(folder)))
+    return read_declared_config(path) if has_scales else config
 
 
 def model_config(values: dict[str, Any], path: Path) -> ModelConfig:
@@ -211,10 +222,10 @@ def model_config(values: dict[str, Any], path: Path) -> ModelConfig:
     if "quantization_config" in raw:
         derived["quantization"] = read_quantization(raw["quantization_config"], path)
     config: ModelConfig = typed(raw | derived, family.config or ModelConfig, path)
-    if config.quantization and config.quantization.kind not in family.quantizations:
-        raise SplitfireError(f"{path}: {config.quantization.kind.upper()} weights are not supported for this family")
-    if problem := _contradiction(config) or family.problem(config, raw):
+    if problem := _quantization_problem(config, family) or _contradiction(config) or family.problem(config, raw):
         raise SplitfireError(f"{path}: {problem}")
+    if not config.dtype and config.quantization and config.quantization.method in ("awq", "gptq"):
+        return replace(config, dtype="float16")  # which is the dtype of their scales
     return config
 
 
@@ -223,6 +234,13 @@ def decode_config(encoded: bytes | Raw) -> ModelConfig:
     family = families()[json.decode(encoded, type=ModelConfig).model_type]
     config: ModelConfig = json.decode(encoded, type=family.config or ModelConfig)
     return config
+
+
+def _quantization_problem(config: ModelConfig, family: Family) -> str | None:
+    if not config.quantization or config.quantization.method in family.quantizations:
+        return None
+    supported = ", ".join(family.quantizations)
+    return f"quant_method {config.quantization.method!r} is not supported for this family; these are: {supported}"
 
 
 def _contradiction(config: ModelConfig) -> str | None:

@@ -31,7 +31,8 @@ class Family:
     wrappers: Mapping[str, str] = field(default_factory=dict)
     defaults: Values = field(default_factory=dict)  # for the keys that a config leaves out
     only_values: Values = field(default_factory=dict)  # the settings for which only one value is implemented
-    quantizations: tuple[str, ...] = ("fp8", "int4")  # the values of `Quantization.kind` that its layers can load
+    # The values of `Quantization.method` whose tensors its layers can find.
+    quantizations: tuple[str, ...] = ("awq", "compressed-tensors", "fp8", "gptq", "modelopt")
     # Returns the values to add or replace, where a config's keys are not the struct's fields.
     derive: Callable[[Values], Values] = lambda values: {}
     # Given the config and the values that it was read from, says why the model cannot run, or returns None.

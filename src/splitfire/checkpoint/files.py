@@ -3,8 +3,9 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import msgspec
 from safetensors import SafetensorError, safe_open
@@ -16,6 +17,16 @@ T = TypeVar("T")
 INDEX = "model.safetensors.index.json"
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")  # a JSON escape for half of a UTF-16 surrogate pair
 _HEADER_LENGTH_BYTES = 8  # a safetensors file begins with the length of its JSON header
+
+
+class TensorType(NamedTuple):
+    """What a weight file's header says about a tensor."""
+
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+
+
+TensorTypes = Mapping[str, TensorType]  # by the tensors' names
 
 
 def read_text(path: Path) -> str:

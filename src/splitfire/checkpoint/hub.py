@@ -11,7 +11,7 @@ from splitfire.checkpoint.config import read_declared_config
 from splitfire.checkpoint.draft import draft_files
 from splitfire.checkpoint.files import INDEX, indexed_shards, weight_files
 from splitfire.checkpoint.manifest import MANIFEST, SUFFIX, check_copies, is_bundle
-from splitfire.checkpoint.quantization import NVIDIA_CONFIG
+from splitfire.checkpoint.quantizers import SIDE_FILES
 from splitfire.checkpoint.retry import TEMPORARY_STATUSES, http_failure, with_retries
 from splitfire.checkpoint.vocabulary import tokenizer_file
 from splitfire.errors import SplitfireError, first_line
@@ -32,7 +32,7 @@ _SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    NVIDIA_CONFIG,
+    *SIDE_FILES,
     INDEX,
     MANIFEST,
 ]
@@ -73,7 +73,7 @@ def locate_config(model: str) -> Path:
     path = Path(model).expanduser()
     if path.is_file() and path.suffix == ".json":
         return path
-    folder = _folder(model) or _cached(model, lambda _: []) or _fetch(model, ["config.json", NVIDIA_CONFIG])
+    folder = _folder(model) or _cached(model, lambda _: []) or _fetch(model, ["config.json", *SIDE_FILES])
     return folder / "config.json"
 
 

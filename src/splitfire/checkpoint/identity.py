@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from splitfire.checkpoint.config import read_model_config
+from splitfire.checkpoint.config import read_stored_config
 from splitfire.checkpoint.draft import draft_files
 from splitfire.checkpoint.files import read_json, read_text, weight_files
 from splitfire.checkpoint.manifest import SUFFIX, entry_of
@@ -23,7 +23,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 def fingerprint(folder: Path) -> str:
     """Return a digest of a model's config and weights. The first call for a local folder reads every byte."""
     digests = sorted(map(_content_digest, weight_files(folder)))
-    config = msgspec.structs.replace(read_model_config(folder), mtp_layers=0)
+    config = msgspec.structs.replace(read_stored_config(folder), mtp_layers=0)
     encoded = msgspec.json.encode([config, digests], order="sorted")
     return hashlib.sha256(encoded).hexdigest()
 

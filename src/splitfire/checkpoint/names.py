@@ -30,7 +30,7 @@ def stored_names(config: ModelConfig, tensors: Container[str], *, tied: bool) ->
     """
 
     def is_stored(module: str) -> bool:
-        return f"{module}.weight" in tensors or f"{module}.weight_packed" in tensors
+        return any(f"{module}.{tensor}" in tensors for tensor in ("weight", "weight_packed", "qweight"))
 
     spellings = _spellings(config.tensor_prefix)
     names = next((one for one in spellings if is_stored(f"{one.layers}.0.input_layernorm")), spellings[0])

@@ -1,160 +1,92 @@
-"""Reads how a checkpoint's linear layers are quantized: as compressed-tensors' packed INT4, as FP8, or as MXFP4."""
+"""Describes how a checkpoint's linear layers are quantized, in the same terms whichever tool quantized them."""
 
 import fnmatch
 import re
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from functools import lru_cache
+from itertools import combinations
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct, field
 
-from splitfire.checkpoint.files import read_json, typed
-from splitfire.errors import SplitfireError
-
-NVIDIA_CONFIG = "hf_quant_config.json"  # where NVIDIA's Model Optimizer describes a checkpoint's quantization
 MXFP4_GROUP = 32  # the inputs that share a scale
+NVFP4_GROUP = 16
+REGEX = "re:"  # marks an entry in a list of modules as a regular expression
+PER_TENSOR = (0, 0)
+PER_CHANNEL = (1, 0)
 
-_Size = Annotated[int, Meta(gt=0)]
-_REGEX = "re:"  # marks an entry of `Quantization.skipped` as a regular expression
-_WHOLE_TENSOR = (0, 0)
+Kind = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+Method = Literal["fp8", "mxfp4", "compressed-tensors", "modelopt", "awq", "gptq"]
+
+_USUAL_METHODS: dict[Kind, Method] = {
+    "int4": "compressed-tensors",
+    "int8": "compressed-tensors",
+    "fp8": "fp8",
+    "mxfp4": "mxfp4",
+    "nvfp4": "modelopt",
+}
 _MXFP4_WEIGHTS = (".experts.gate_up_proj", ".experts.down_proj")  # the method `mxfp4` leaves all others as they are
-_SUPPORTED = "FP8 in blocks is, and so are NVIDIA's FP8, compressed-tensors' symmetric INT4 weights and gpt-oss's MXFP4"
 
 
-class Quantization(Struct, frozen=True):
-    """A checkpoint's kind of quantization, and the modules that are left out of it."""
+class Quantization(Struct, frozen=True, omit_defaults=True):
+    """A scheme of quantization, and the modules that have it.
 
-    kind: Literal["int4", "fp8", "mxfp4"]
+    This is hashed into the keys of cached pages, so a new field needs a default that describes the earlier formats.
+    An entry in a list of modules is a name, or "re:" and a regular expression.
+    """
+
+    kind: Kind
     block: tuple[int, int]  # how many outputs and inputs share a scale; 0 means all of them
-    # The modules that the config says are not quantized. An entry is a name, or "re:" and a regular expression.
-    skipped: tuple[str, ...] = ()
+    # The modules that are not quantized. Page keys include this even when it is empty, which the factory brings about.
+    skipped: tuple[str, ...] = field(default_factory=lambda: ())
+    other_method: Method | None = None  # set only where `method` is not the usual one for the kind
+    has_zero_points: bool = False
+    zero_points_less_one: bool = False  # the first GPTQ format stores each zero point minus one
+    act_order: bool = False  # whether a tensor gives each input's group, so that a group's inputs are scattered
+    weights_only: bool = False  # whether FP8 weights were made for activations that are not FP8
+    targets: tuple[str, ...] = ()  # the modules that have this scheme; none stands for all
+    overrides: tuple["Quantization", ...] = ()  # the schemes that take precedence for their targets, in order
 
     @property
-    def is_per_tensor(self) -> bool:
-        """Whether each matrix has a single scale, as in NVIDIA's FP8."""
-        return self.block == _WHOLE_TENSOR
+    def method(self) -> Method:
+        """The convention that the tensors' names and packing follow."""
+        return self.other_method or _USUAL_METHODS[self.kind]
 
     @property
-    def scale_suffix(self) -> str:
-        """What follows a weight's name in the name of its scales."""
-        if self.kind == "mxfp4":
-            return "_scales"
-        return "_scale_inv" if self.kind == "fp8" and not self.is_per_tensor else "_scale"
+    def schemes(self) -> tuple["Quantization", ...]:
+        """Every scheme that the checkpoint has, in order of precedence."""
+        return (*self.overrides, self)
 
-    def applies_to(self, weight: str, dtypes: Mapping[str, str] | None) -> bool:
-        """Return whether the weight with this name is quantized.
+    def declared_for(self, module: str) -> "Quantization | None":
+        """Return the scheme that the config gives the module with this name, or None if it is not quantized."""
+        if self.method == "mxfp4" and not module.endswith(_MXFP4_WEIGHTS):
+            return None
+        if self._lists(self.skipped, module):
+            return None
+        return next((scheme for scheme in self.schemes if scheme.is_aimed_at(module)), None)
 
-        The stored tensors decide, since `skipped` is often incomplete and each tool reads it in its own way. `dtypes`
-        has their dtypes by name, and is None if there is only a config.
-        """
-        if dtypes is None:
-            return self._covers(weight.removesuffix(".weight"))
-        if self.kind == "int4":
-            return f"{weight}_packed" in dtypes
-        if self.kind == "mxfp4":
-            return f"{weight}_blocks" in dtypes
-        if dtypes.get(weight) == "F8_E4M3":
-            return True
-        # Codes that were saved in a wider dtype still need their scales. Calling them quantized has them refused.
-        return weight + self.scale_suffix in dtypes and self._covers(weight.removesuffix(".weight"))
+    def is_aimed_at(self, module: str) -> bool:
+        """Return whether the module is among this scheme's targets."""
+        return not self.targets or self._lists(self.targets, module)
 
-    def _covers(self, module: str) -> bool:
-        """Return whether the config says that the module with this name is quantized."""
-        if self.kind == "mxfp4" and not module.endswith(_MXFP4_WEIGHTS):
-            return False
-        return not any(self._matches(entry, module) for entry in self.skipped)
-
-    def _matches(self, entry: str, module: str) -> bool:
-        """Return whether an entry of `skipped` names the module."""
-        if entry.startswith(_REGEX):
-            return re.match(entry.removeprefix(_REGEX), module) is not None
-        if self.kind == "int4":  # for compressed-tensors, a name does not include the modules under it
-            return f".{module}".endswith(f".{entry}")
-        return f".{entry}." in f".{module}."
+    def _lists(self, entries: tuple[str, ...], module: str) -> bool:
+        """Return whether one of the entries names the module. A name may leave out the module's outer parents."""
+        names, patterns = _split_entries(entries)
+        words = module.split(".")
+        # For compressed-tensors, a name does not include the modules under it.
+        includes_children = self.method != "compressed-tensors"
+        for start, end in combinations(range(len(words) + 1), 2):
+            if (includes_children or end == len(words)) and ".".join(words[start:end]) in names:
+                return True
+        return any(pattern.match(module) for pattern in patterns)
 
 
-class _Weights(Struct):
-    num_bits: int = 0
-    type: str = "int"
-    symmetric: bool = True
-    strategy: str = "group"
-    group_size: int | None = None
-    actorder: str | bool | None = None
+def other_method(kind: Kind, method: Method) -> Method | None:
+    """Return the value of `Quantization.other_method` for a kind of weights that follows this method."""
+    return None if _USUAL_METHODS[kind] == method else method
 
 
-class _Group(Struct):
-    weights: _Weights
-    targets: tuple[str, ...] = ("Linear",)
-    input_activations: Any = None
-
-
-class _Config(Struct):
-    """The `quantization_config` section of config.json, for the methods `fp8`, `mxfp4` and `compressed-tensors`."""
-
-    quant_method: str = ""
-    format: str = ""
-    config_groups: dict[str, _Group] = {}
-    fmt: str = "e4m3"
-    weight_block_size: tuple[_Size, _Size] | None = None
-    ignore: tuple[str, ...] = ()
-    modules_to_not_convert: tuple[str, ...] = ()
-    ignored_layers: tuple[str, ...] = ()
-    transform_config: Any = None  # rotations, which may have to be applied to activations
-
-
-class _Nvidia(Struct):
-    """Model Optimizer's settings. Its own file and config.json have different names for the skipped modules."""
-
-    quant_algo: str = ""  # empty if only the KV cache is quantized
-    exclude_modules: tuple[str, ...] = ()
-    ignore: tuple[str, ...] = ()
-
-
-def read_quantization(values: object, path: Path) -> Quantization | None:
-    """Convert a config's `quantization_config` section, and raise an error if its method is not supported."""
-    if not isinstance(values, dict):
-        raise SplitfireError(f"{path}: quantization_config should be an object")
-    if values.get("quant_method") == "modelopt":
-        return _nvidia_quantization(values, path)
-    config = typed(values, _Config, path)
-    unmarked = config.modules_to_not_convert + config.ignored_layers
-    skipped = config.ignore + tuple(map(_marked, unmarked))
-    patterns = [entry.removeprefix(_REGEX) for entry in skipped if entry.startswith(_REGEX)]
-    for pattern in patterns:
-        try:
-            re.compile(pattern)
-        except re.error as error:
-            raise SplitfireError(f"{path}: {pattern!r} in quantization_config is no pattern: {error}") from None
-    if feature := _unsupported(config):
-        raise SplitfireError(f"{path}: {feature} in quantization_config is not supported; {_SUPPORTED}")
-    if config.quant_method == "mxfp4":
-        return Quantization("mxfp4", (1, MXFP4_GROUP), skipped)
-    if config.quant_method == "fp8" and config.weight_block_size:
-        return Quantization("fp8", config.weight_block_size, skipped)
-    (group,) = config.config_groups.values()
-    group_size = max(group.weights.group_size or 0, 0)  # a missing or negative size means one scale for each output
-    return Quantization("int4", (1, group_size), skipped)
-
-
-def read_nvidia_quantization(path: Path) -> Quantization | None:
-    """Read an hf_quant_config.json, and raise an error if its format is not supported. The file may be missing."""
-    return _nvidia_quantization(read_json(path, optional=True), path)
-
-
-def _nvidia_quantization(values: dict[str, Any], path: Path) -> Quantization | None:
-    """Convert Model Optimizer's settings. Its scales for activations and KV go unused, as those are not quantized."""
-    section = values.get("quantization")
-    config = typed(section if isinstance(section, dict) else values, _Nvidia, path)
-    if not config.quant_algo:
-        return None
-    if config.quant_algo != "FP8":
-        raise SplitfireError(f"{path}: NVIDIA's format {config.quant_algo!r} is not supported; {_SUPPORTED}")
-    names = config.exclude_modules + config.ignore
-    return Quantization("fp8", _WHOLE_TENSOR, tuple(_from_glob(name) if "*" in name else name for name in names))
-
-
-def _marked(name: str) -> str:
-    """Return the entry of `Quantization.skipped` for a name from a list that does not mark its patterns.
+def from_unmarked(name: str) -> str:
+    """Return the entry for a name from a list that does not mark its patterns.
 
     A name with a star is a regular expression, as it is for transformers. If it cannot be one, it is a glob.
     """
@@ -163,46 +95,20 @@ def _marked(name: str) -> str:
     try:
         re.compile(name)
     except re.error:
-        return _from_glob(name)
-    return _REGEX + name
+        return from_glob(name)
+    return REGEX + name
 
 
-def _from_glob(glob: str) -> str:
-    """Return the entry of `Quantization.skipped` for the modules that match a glob, and for the modules under them."""
-    return f"{_REGEX}{fnmatch.translate(glob)}|{fnmatch.translate(f'{glob}.*')}"
+def from_glob(glob: str) -> str:
+    """Return the entry for the modules that match a glob, and for the modules under them."""
+    if "*" not in glob:
+        return glob
+    return f"{REGEX}{fnmatch.translate(glob)}|{fnmatch.translate(f'{glob}.*')}"
 
 
-def _unsupported(config: _Config) -> str | None:
-    """Name the first setting that is not supported, or return None."""
-    if config.quant_method == "mxfp4":
-        return None
-    if config.quant_method == "fp8":
-        if feature := _first_disallowed(config, fmt=["e4m3"]):
-            return feature
-        return None if config.weight_block_size else "no weight_block_size"
-    if feature := _first_disallowed(config, quant_method=["compressed-tensors"], format=["pack-quantized"]):
-        return feature
-    if config.transform_config:
-        return "a transform_config"
-    if len(config.config_groups) != 1:
-        return "any number of config_groups but one"
-    (group,) = config.config_groups.values()
-    if feature := _first_disallowed(group, targets=[("Linear",)], input_activations=[None]):
-        return feature
-    return _first_disallowed(
-        group.weights,
-        num_bits=[4],
-        type=["int"],
-        symmetric=[True],
-        strategy=["group", "channel"],
-        actorder=[None, False, "weight", "static"],
-    )
-
-
-def _first_disallowed(section: Struct, **allowed: list[object]) -> str | None:
-    """Return the name and value of the first field that has none of its allowed values, or None."""
-    for name, allowed_values in allowed.items():
-        value = getattr(section, name)
-        if value not in allowed_values:
-            return f"{name} {value!r}"
-    return None
+@lru_cache(maxsize=64)
+def _split_entries(entries: tuple[str, ...]) -> tuple[frozenset[str], list[re.Pattern[str]]]:
+    """Return a list's names and its patterns. Some configs list tens of thousands of modules."""
+    names = frozenset(entry.strip(".") for entry in entries if not entry.startswith(REGEX))
+    patterns = [re.compile(entry.removeprefix(REGEX)) for entry in entries if entry.startswith(REGEX)]
+    return names, patterns

@@ -52,7 +52,8 @@ def _derive(values: Values) -> Values:
 
 
 def _problem(config: GptOssConfig, values: Values) -> str | None:
-    if config.quantization and (config.hidden_size % MXFP4_GROUP or config.intermediate_size % MXFP4_GROUP):
+    is_mxfp4 = config.quantization and config.quantization.kind == "mxfp4"
+    if is_mxfp4 and (config.hidden_size % MXFP4_GROUP or config.intermediate_size % MXFP4_GROUP):
         return f"with MXFP4 weights, hidden_size and intermediate_size must be multiples of {MXFP4_GROUP}"
     if not config.sliding_window and set(config.layer_types) != {"full_attention"}:
         return "sliding_window must be above 0, unless every layer is full_attention"
@@ -75,7 +76,7 @@ FAMILIES = [
             "num_local_experts": 128,
             "num_experts_per_tok": 4,
         },
-        quantizations=("mxfp4",),
+        quantizations=("modelopt", "mxfp4"),  # the other tools split the experts' biases into many tensors
         derive=_derive,
         problem=_problem,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Literal
 
 from splitfire import layers
@@ -36,13 +37,9 @@ def _mlp(build: layers.Builder, name: str, config: ModelConfig, index: int) -> l
         has_experts = index in config.moe_layers
     if not has_experts:
         return layers.GatedMlp(build, name, hidden, config.intermediate_size_mlp)
-    names = layers.ExpertNames(
-        router=f"{name}.router.weight",
-        gate=f"{name}.experts.gate_up_proj",
-        up=None,
-        down=f"{name}.experts.down_proj",
-        transposed=True,
-    )
+    # Most quantization tools give each expert its own tensors. Fused tensors have their inputs first in this family.
+    names = layers.ExpertNames.find(build, name, router="router")
+    names = replace(names, transposed=names.up is None)
     return layers.Experts(
         build,
         names,

@@ -1,23 +1,35 @@
 """What a layer is given to build itself with: kernels, the mesh and weight formats."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import TypeVar
 
 from torch import Tensor
 
 from splitfire.checkpoint.config import RopeConfig
+from splitfire.checkpoint.files import TensorTypes
 from splitfire.checkpoint.quantization import Quantization
-from splitfire.errors import SplitfireError
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.specs import MatmulSpec, Spec
 from splitfire.layers.rope import Rope
 from splitfire.parallel.mesh import Mesh
-from splitfire.weights.formats import Convert, DecodedMatrix, Dense, Matrix, Ones, Scalar, Vector, Weight, WeightFormat
+from splitfire.weights.formats import (
+    Convert,
+    DecodedDense,
+    DecodedMatrix,
+    Dense,
+    Matrix,
+    Ones,
+    Scalar,
+    SideBySide,
+    Vector,
+    Weight,
+    WeightFormat,
+)
 from splitfire.weights.lossless import Lossless
 from splitfire.weights.pieces import Piece
-from splitfire.weights.quantized import Quantized, scheme_of
+from splitfire.weights.quantized.choose import QuantizedFormat, format_of
 
 W = TypeVar("W", bound=Weight)
 M = TypeVar("M", bound=Matrix)
@@ -42,7 +54,7 @@ class Builder:
     mesh: Mesh = field(default_factory=Mesh)
     quantization: Quantization | None = None
     lossless: bool = False  # whether matrices that are not quantized are held in the 12-bit code
-    dtypes: Mapping[str, str] | None = None  # each stored tensor's dtype by its name, unless there is only a config
+    dtypes: TensorTypes | None = None  # each stored tensor's dtype and shape, unless there is only a config
     weights: list[Weight] = field(default_factory=list)
     specs: list[Spec] = field(default_factory=list)  # every operation that the layers use, at each of its shapes
     matrices: dict[MatmulSpec, Matrix] = field(default_factory=dict)  # a layer's matrix for each distinct shape
@@ -68,12 +80,12 @@ class Builder:
         return assumed if self.dtypes is None else piece.name in self.dtypes or self.is_quantized(piece)
 
     def is_quantized(self, piece: Piece) -> bool:
-        return self._format(piece) is not Dense
+        return self._quantized_format(piece) is not None
 
     def input_granule(self, piece: Piece) -> int:
         """Return the number of inputs that must stay together when ranks divide the piece's inputs."""
-        scheme = self._scheme(piece)
-        return scheme.input_granule if scheme else 1
+        quantized = self._quantized_format(piece)
+        return quantized.matrix_class.input_granule if quantized else 1
 
     def rope(self, config: RopeConfig, head_size: int) -> Rope:
         """Return the table of angles that all layers with this rope share."""
@@ -84,24 +96,18 @@ class Builder:
 
         With `biased_experts`, its backend is also checked with a bias for each expert.
         """
-        if len({self._format(piece) is Dense for piece in pieces}) > 1:
-            names = " and ".join(piece.name.format(0) for piece in pieces)
-            raise SplitfireError(f"{names} are multiplied as one, so all of them must be quantized, or none")
-        checkpoint_format = self._format(pieces[0])
-        weight_format = Lossless if self.lossless and checkpoint_format is Dense else checkpoint_format
-        matrix: Matrix = weight_format(list(pieces), self.kernels)
-        matrix.specs = [replace(spec, biased=biased_experts) for spec in matrix.specs]
-        self.matrices.setdefault(matrix.specs[0], matrix)
-        return self._keep_matrix(matrix)
+        parts = [self._one_matrix(list(run), biased_experts) for _, run in groupby(pieces, self._quantized_format)]
+        return parts[0] if len(parts) == 1 else SideBySide(parts, self.kernels)
 
     def table(self, piece: Piece) -> Dense | Lossless:
-        """Declare an embedding or an output head. No supported checkpoint quantizes these."""
-        matrix = Lossless([piece], self.kernels) if self.lossless else Dense([piece], self.kernels)
-        return self._keep_matrix(matrix)
+        """Declare an embedding or an output head."""
+        if self.lossless and not self._is_stored_quantized(piece):
+            return self._keep_matrix(Lossless([piece], self.kernels))
+        return self._dense(piece)
 
     def router(self, piece: Piece) -> Dense:
-        """Declare the matrix that scores the experts, which is never quantized or compressed."""
-        return self._keep_matrix(Dense([piece], self.kernels))
+        """Declare the matrix that scores the experts, which is never held quantized or compressed."""
+        return self._dense(piece)
 
     def plain(self, piece: Piece) -> DecodedMatrix:
         """Declare a matrix that the layer reads as an ordinary tensor, whatever its format in the checkpoint."""
@@ -123,6 +129,24 @@ class Builder:
             self.all_reduces.total += 1
         return partial_sum
 
+    def _one_matrix(self, pieces: list[Piece], biased_experts: bool) -> Matrix:
+        """Declare a matrix whose pieces are all in one format."""
+        checkpoint_format = self._format(pieces[0])
+        weight_format = Lossless if self.lossless and checkpoint_format is Dense else checkpoint_format
+        matrix: Matrix = weight_format(pieces, self.kernels)
+        matrix.specs = [replace(spec, biased=biased_experts) for spec in matrix.specs]
+        self.matrices.setdefault(matrix.specs[0], matrix)
+        return self._keep_matrix(matrix)
+
+    def _dense(self, piece: Piece) -> Dense:
+        """Declare a matrix that is held as plain numbers, even if the checkpoint has quantized it."""
+        if self._is_stored_quantized(piece):
+            return self._keep_matrix(DecodedDense(piece, self._format(piece), self.kernels))
+        return self._keep_matrix(Dense([piece], self.kernels))
+
+    def _is_stored_quantized(self, piece: Piece) -> bool:
+        return self.dtypes is not None and self.is_quantized(piece)
+
     def _keep(self, weight: W) -> W:
         self.weights.append(weight)
         return weight
@@ -134,15 +158,8 @@ class Builder:
 
     def _format(self, piece: Piece) -> WeightFormat:
         """Return the format in which the checkpoint stores the piece."""
-        scheme = self._scheme(piece)
-        return partial(scheme, quantization=self.quantization) if scheme and self.quantization else Dense
+        quantized = self._quantized_format(piece)
+        return partial(quantized.declare, stored=self.dtypes) if quantized else Dense
 
-    def _scheme(self, piece: Piece) -> type[Quantized] | None:
-        """Return the scheme with which the checkpoint quantizes the piece, if it does."""
-        quantization = self.quantization
-        if not quantization or not quantization.applies_to(piece.name.format(0), self.dtypes):
-            return None
-        scheme = scheme_of(quantization)
-        if not scheme.can_hold(piece):
-            raise SplitfireError(f"{piece.name} is quantized, which is not supported in this family of models")
-        return scheme
+    def _quantized_format(self, piece: Piece) -> QuantizedFormat | None:
+        return format_of(piece.name.format(0), self.quantization, self.dtypes)

@@ -5,6 +5,7 @@ A format knows how to slice, load and multiply its weights. A layer only says wh
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -16,6 +17,8 @@ from splitfire.kernels.batch import Routes
 from splitfire.kernels.reference.matmul import Matmul
 from splitfire.kernels.specs import MatmulSpec
 from splitfire.weights.pieces import Piece, Read, by_expert, joined_shape
+
+_DECODED_ROWS = 4096  # how many outputs of a quantized table are decoded at a time
 
 
 class Weight(Protocol):
@@ -96,6 +99,55 @@ class Dense:
         return self._kernels.experts if len(self._shape) == 3 else self._kernels.dense
 
 
+class DecodedDense(Dense):
+    """A router or a table that the checkpoint has quantized. It is decoded as it loads, a run of outputs at a time."""
+
+    def __init__(self, piece: Piece, weight_format: WeightFormat, kernels: Kernels) -> None:
+        super().__init__([piece], kernels)
+        outputs, inputs = piece.ranges
+        runs = [outputs[start : start + _DECODED_ROWS] for start in range(0, len(outputs), _DECODED_ROWS)]
+        self._runs = [DecodedMatrix(replace(piece, part=(run, inputs)), weight_format, kernels) for run in runs]
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for run in self._runs for piece in run.pieces]
+
+    def load(self, read: Read) -> None:
+        self.tensor = self._backend.pack(
+            self._shape, self._kernels.weight_dtype, (run.decode(read) for run in self._runs)
+        )
+
+
+class SideBySide:
+    """Matrices in different formats that have the same inputs, and whose outputs follow one another."""
+
+    def __init__(self, parts: list[Matrix], kernels: Kernels) -> None:
+        self._parts = parts
+        self._kernels = kernels
+        self.specs = [spec for part in parts for spec in part.specs]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for part in self._parts for piece in part.pieces]
+
+    def load(self, read: Read) -> None:
+        for part in self._parts:
+            part.load(read)
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        widths = [part.specs[0].outputs for part in self._parts]
+        biases = [None] * len(widths) if bias is None else bias.split(widths)
+        return self._kernels.join([part.multiply(x, share) for part, share in zip(self._parts, biases, strict=True)])
+
+    def multiply_routed(self, x: Tensor, routes: Routes, bias: Tensor | None = None) -> Tensor:
+        assert bias is None, "experts with biases are stored in one tensor"
+        return self._kernels.join([part.multiply_routed(x, routes) for part in self._parts])
+
+
 class Vector:
     """A norm's weights or a bias, which is too small to gain from any format.
 
@@ -159,6 +211,9 @@ class DecodedMatrix:
         self.nbytes = piece.local_shape[0] * piece.local_shape[1] * self._dtype.itemsize
 
     def load(self, read: Read) -> None:
+        self.tensor = self.decode(read).to(self._dtype)
+
+    def decode(self, read: Read) -> Tensor:
         source = self._make_source()
         source.load(read)
-        self.tensor = source.values().to(self._dtype)
+        return source.values()

@@ -7,8 +7,8 @@ from typing import Self
 
 import torch
 
-from splitfire.checkpoint.config import ModelConfig, read_declared_config, read_model_config
-from splitfire.checkpoint.files import read_json, weight_files
+from splitfire.checkpoint.config import ModelConfig, read_stored_config
+from splitfire.checkpoint.files import TensorType, TensorTypes, read_json, weight_files
 from splitfire.checkpoint.names import DecoderNames, published_names, stored_names
 from splitfire.weights.loader import Stored, open_tensors
 from splitfire.weights.pieces import DTYPES
@@ -22,7 +22,7 @@ class Inventory:
 
     config: ModelConfig
     names: DecoderNames
-    dtypes: Mapping[str, str] | None  # each stored tensor's dtype by its name, or None if only the config is known
+    dtypes: TensorTypes | None  # each stored tensor's dtype and shape, or None if only the config is known
 
     @classmethod
     def of_config(cls, config: ModelConfig) -> Self:
@@ -31,7 +31,7 @@ class Inventory:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        config = read_model_config(folder)
+        config = read_stored_config(folder)
         path = folder / "config.json"
         # A model that also has a vision part may say outside its text config that the tables are tied.
         tied = config.tie_word_embeddings or read_json(path).get("tie_word_embeddings") is True
@@ -41,14 +41,11 @@ class Inventory:
             # Many tied models store the table twice. Holding it once leaves more memory for KV.
             if tied and _are_copies(stored.get(f"{names.embedding}.weight"), stored.get(f"{names.output}.weight")):
                 names = replace(names, output=names.embedding)
-        # NVIDIA's file counts only if there are scales, because it stays behind when weights are converted to BF16.
-        if not config.quantization and any(name.endswith("weight_scale") for name in dtypes):
-            config = read_declared_config(path)
         return cls(config, names, dtypes)
 
 
-def dtypes_of(stored: Mapping[str, Stored]) -> dict[str, str]:
-    return {name: tensor.dtype for name, tensor in stored.items()}
+def dtypes_of(stored: Mapping[str, Stored]) -> TensorTypes:
+    return {name: TensorType(tensor.dtype, tensor.shape) for name, tensor in stored.items()}
 
 
 def _are_copies(first: Stored | None, second: Stored | None) -> bool:

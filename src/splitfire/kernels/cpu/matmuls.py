@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from splitfire.kernels.backend import Precision
 from splitfire.kernels.batch import (
     LosslessMatrix,
     Routes,
@@ -12,15 +13,26 @@ from splitfire.kernels.batch import (
 )
 from splitfire.kernels.cpu.backends import PANEL, TYPES, Native
 from splitfire.kernels.cpu.library import Argument, Op
+from splitfire.kernels.cpu.recorder import Recorder
 from splitfire.kernels.quantized import QuantizedMatrix
-from splitfire.kernels.reference.matmul import DenseMatmul, ExpertMatmul, LosslessMatmul, Matmul, QuantizedMatmul
+from splitfire.kernels.reference.matmul import (
+    DenseMatmul,
+    ExpertMatmul,
+    LosslessMatmul,
+    Matmul,
+    QuantizedMatmul,
+    gather_into,
+)
 from splitfire.kernels.reference.routing import Router
 from splitfire.sizes import cdiv
 
 _NOT_COMPRESSED = None, None, None, None, 0  # an empty `LosslessMatrix` struct
-_NOT_QUANTIZED = None, 0, 0  # an empty `Coding` struct
-# Packing only moves elements, so int32 words can pass for float32. Bytes are the scales of MXFP4: `E8M0` in csrc/.
-_ELEMENT_TYPES = TYPES | {torch.int32: TYPES[torch.float32], torch.uint8: 3}
+_NOT_QUANTIZED = None, None, None, 0, 0  # an empty `Coding` struct
+# These repeat constants in csrc/quantized.h.
+_CODES = {"int4": 1, "int8": 2, "e2m1": 3, "e4m3": 4}
+_SCALE_TYPES = TYPES | {torch.uint8: 3, torch.float8_e4m3fn: 4}
+# Packing only moves elements, so int32 words can pass for float32, and any bytes for E8M0.
+_ELEMENT_TYPES = _SCALE_TYPES | {torch.int32: TYPES[torch.float32], torch.float8_e4m3fn: _SCALE_TYPES[torch.uint8]}
 
 
 class _Panels(Native, Matmul):
@@ -84,12 +96,26 @@ class NativeExperts(_Panels, ExpertMatmul):
 class NativeQuantized(_Panels, QuantizedMatmul):
     scales_each_output = True
 
+    def __init__(self, precision: Precision, recorder: Recorder) -> None:
+        super().__init__(precision, recorder)
+        self._call = recorder.call
+
     def linear(
         self, x: Tensor, codes: QuantizedMatrix, routes: Routes | None = None, bias: Tensor | None = None
     ) -> Tensor:
-        coding = codes.scales, codes.coding.bits, codes.coding.block[1]
-        weights = codes.words, _ELEMENT_TYPES[codes.scales.dtype], *_NOT_COMPRESSED, *coding
+        coding = codes.scales, codes.zero_points, codes.factors, _CODES[codes.coding.codes], codes.coding.block[1]
+        weights = codes.words, _SCALE_TYPES[codes.scales.dtype], *_NOT_COMPRESSED, *coding
         return self._routed_linear(x, weights, codes.outputs, routes, bias)
+
+    def gather_inputs(self, x: Tensor, orders: Tensor, routes: Routes | None = None) -> Tensor:
+        out = self._empty(len(routes.order if routes else x), orders.shape[1])
+
+        def gather(out: Tensor, x: Tensor, *route_lists: Tensor) -> None:
+            # A recording hands over its buffers as float32, whatever they hold.
+            gather_into(out, x, orders, *(numbers.view(torch.int32) for numbers in route_lists))
+
+        self._call(gather, out, x, *((routes.order, routes.starts) if routes else ()))
+        return out
 
 
 class NativeLossless(_Panels, LosslessMatmul):

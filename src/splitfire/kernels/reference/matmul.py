@@ -19,6 +19,7 @@ from splitfire.sizes import cdiv
 T = TypeVar("T")
 
 _WIDEN_ELEMENTS = 1 << 19  # weights converted at a time: few enough to still be in cache for the matmul
+_GATHERED_ELEMENTS = 1 << 22  # experts' inputs that are sorted at a time, each of which needs an index
 _SCALE_DTYPES = {"float32": torch.float32, "e4m3": torch.float8_e4m3fn, "e8m0": torch.uint8}
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low three bits; the fourth is its sign
 
@@ -102,6 +103,15 @@ class QuantizedMatmul(Matmul):
         experts = map(codes.expert, range(len(codes.words)))
         return _by_expert(x, experts, codes.outputs, routes, self.linear, bias)
 
+    def gather_inputs(self, x: Tensor, orders: Tensor, routes: Routes | None = None) -> Tensor:
+        """Return `x` with the order of columns that a matrix holds. With routes, the result has a row for each choice.
+
+        `orders` is [experts or 1, columns], and names each column's input. The index after the last input gives zero.
+        """
+        out = x.new_empty((len(routes.order if routes else x), orders.shape[1]))
+        gather_into(out, x, orders, *((routes.order, routes.starts) if routes else ()))
+        return out
+
 
 class LosslessMatmul(Matmul):
     reads_on_host = True
@@ -168,25 +178,52 @@ def planes_of(spec: MatmulSpec, model_dtype: torch.dtype) -> dict[str, tuple[tup
 def decode(codes: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
     """Return one quantized matrix, in the reference's layout, as plain weights."""
     coding = codes.coding
+    exact = torch.promote_types(dtype, torch.float32)  # many scales are too small for float16
     if coding.codes == "e2m1":
-        magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=dtype, device=codes.words.device)
+        magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=exact, device=codes.words.device)
         values = torch.cat([magnitudes, -magnitudes])[_nibbles(codes.words)]
     elif coding.codes == "e4m3":
-        values = codes.words.view(torch.float8_e4m3fn).to(dtype)
+        values = codes.words.view(torch.float8_e4m3fn).to(exact)
     else:
-        values = (_nibbles(codes.words) if coding.bits == 4 else codes.words.view(torch.uint8)).to(dtype)
+        values = (_nibbles(codes.words) if coding.bits == 4 else codes.words.view(torch.uint8)).to(exact)
 
     def for_each_weight(blocks: Tensor) -> Tensor:
-        repeated = blocks.to(dtype).repeat_interleave(coding.block[0], 0).repeat_interleave(coding.block[1], 1)
+        repeated = blocks.to(exact).repeat_interleave(coding.block[0], 0).repeat_interleave(coding.block[1], 1)
         return repeated[: len(values), : values.shape[1]]
 
     if coding.codes in ("int4", "int8"):
         values -= 2 ** (coding.bits - 1) if codes.zero_points is None else for_each_weight(codes.zero_points)
-    scales = codes.scales
-    if coding.scales == "e8m0":
-        scales = (scales.int() << 23).view(torch.float32)  # the byte is a float32's exponent
-    weights = values * for_each_weight(scales)
-    return weights if codes.factors is None else (weights * codes.factors).to(dtype)
+    values *= for_each_weight(from_e8m0(codes.scales) if coding.scales == "e8m0" else codes.scales)
+    if codes.factors is not None:
+        values *= codes.factors
+    return values.to(dtype)
+
+
+def from_e8m0(exponents: Tensor) -> Tensor:
+    """Return the powers of two that bytes stand for. Each byte is the exponent field of a float32."""
+    return (exponents.int() << 23).view(torch.float32)
+
+
+def gather_into(
+    out: Tensor, x: Tensor, orders: Tensor, choices: Tensor | None = None, starts: Tensor | None = None
+) -> None:
+    """Do `gather_inputs` without reading a value on the host. `choices` and `starts` are those of the routes."""
+    if orders.shape[1] > x.shape[1]:
+        x = functional.pad(x, (0, 1))
+    if choices is None or starts is None:
+        torch.index_select(x, 1, orders[0], out=out)
+        return
+    count = len(out)
+    places = torch.arange(count, dtype=starts.dtype, device=x.device)
+    place_experts = torch.searchsorted(starts, places, right=True) - 1
+    # A choice that reaches no expert here keeps expert 0's order. Its place writes to a spare element.
+    is_here = (place_experts >= 0) & (place_experts < len(orders))
+    experts = place_experts.new_zeros(count + 1).scatter_(0, choices.long().where(is_here, count), place_experts)
+    step = max(1, _GATHERED_ELEMENTS // out.shape[1])
+    rows = places // (count // len(x))
+    for start in range(0, count, step):
+        part = slice(start, min(start + step, count))
+        torch.gather(x[rows[part]], 1, orders[experts[part]].long(), out=out[part])
 
 
 def _nibbles(words: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ static void routed_linear_run(const RoutedLinear *op, i64 task, i64 tasks) {
     const i64 runs = tasks / op->experts;
     const i64 expert = task / runs;
     const i64 run = task % runs;
-    const i64 quantized = op->coding.bits;
+    const i64 quantized = op->coding.codes;
     const i64 type = quantized ? F32 : op->type;
     const i64 depth = quantized ? QUANTIZED_DEPTH : BLOCK_DEPTH;
     const i64 end = op->order ? op->starts[expert + 1] : op->choices;
