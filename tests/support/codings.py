@@ -5,6 +5,8 @@ import torch
 from splitfire.kernels.quantized import Coding, QuantizedMatrix
 from splitfire.kernels.reference.matmul import decode, planes_of
 
+from support.kernel_cases import exact
+
 CODINGS = {
     "int4": Coding("int4", (1, 32), "model"),
     "int4 with zero points": Coding("int4", (1, 128), "model", has_zero_points=True),
@@ -49,3 +51,10 @@ def random_matrix(backend, spec):
     weights = torch.stack([decode(one, torch.float64) for one in each])
     # Runs of outputs need not end where experts do.
     return backend.lay_out(spec, {name: tensor.flatten(0, -2).split(100) for name, tensor in tensors.items()}), weights
+
+
+def by_experts(x, weights, logits, top_k, bias=0):
+    """Return [choices, outputs] in float64."""
+    chosen = logits.cpu().topk(top_k).indices
+    every = torch.einsum("ti,eoi->teo", exact(x), weights) + bias
+    return every[torch.arange(len(x))[:, None], chosen].flatten(0, 1)

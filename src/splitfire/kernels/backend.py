@@ -34,5 +34,9 @@ class Backend:
         """Return the relative error that this backend adds by rounding its inputs below the activations' dtype."""
         return 0.0
 
+    def runs(self, spec: Any) -> bool:
+        """Tell whether this backend does any of the spec's work itself, and does not pass all of it to the next."""
+        return True
+
     def activate(self, specs: list[Any]) -> None:
         """Load whatever the backend needs to run those specs, or raise `UnavailableError`."""

@@ -48,10 +48,11 @@ def matmul_probe(spec: specs.MatmulSpec, kernels: Kernels, inputs: ProbeInputs) 
     return lambda: [kernels.dense.linear(x, packed, spec.outputs), kernels.dense.embed(ids, packed)]
 
 
-def _quantized_weights(spec: specs.MatmulSpec, kernels: Kernels, inputs: ProbeInputs) -> QuantizedMatrix:
+def random_planes(spec: specs.MatmulSpec, model_dtype: torch.dtype, inputs: ProbeInputs) -> dict[str, Tensor]:
+    """Return the tensors of a quantized matrix, in the reference's layout."""
     coding = spec.coding
     assert coding
-    planes = planes_of(spec, kernels.weight_dtype)
+    planes = planes_of(spec, model_dtype)
     tensors = {"words": inputs.words(*planes["words"][0])}
     if coding.codes == "e4m3":
         tensors["words"] &= ~0x01010101  # E4M3's only NaN has every bit set but the sign
@@ -68,6 +69,11 @@ def _quantized_weights(spec: specs.MatmulSpec, kernels: Kernels, inputs: ProbeIn
         tensors["zero_points"] = (2**coding.bits * inputs.uniform(*shape)).to(torch.uint8)
     if coding.has_factors:
         tensors["factors"] = (0.5 + inputs.uniform(*planes["factors"][0])) / 10_000
+    return tensors
+
+
+def _quantized_weights(spec: specs.MatmulSpec, kernels: Kernels, inputs: ProbeInputs) -> QuantizedMatrix:
+    tensors = random_planes(spec, kernels.weight_dtype, inputs)
     parts = {name: list(tensor) if spec.experts else [tensor] for name, tensor in tensors.items()}
     return kernels.quantized.lay_out(spec, parts)
 

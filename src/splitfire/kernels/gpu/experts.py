@@ -18,9 +18,9 @@ from splitfire.kernels.gpu import fp8_rows
 from splitfire.kernels.gpu.launch import launch, only_compiling
 from splitfire.kernels.gpu.matmul_kernel import _routed_linear
 from splitfire.kernels.gpu.matmul_tiles import MatmulKind, MatmulTile, MatmulTiles, count_splits, default_matmul_tiles
-from splitfire.kernels.gpu.routes import most_blocks, needs_zeros, rows_per_expert
+from splitfire.kernels.gpu.routes import most_blocks, needs_zeros, padded_experts, rows_per_expert
 from splitfire.kernels.gpu.splits import add_splits
-from splitfire.kernels.gpu.tiles import Card, next_power_of_2
+from splitfire.kernels.gpu.tiles import Card
 from splitfire.kernels.gpu.weight_codes import InterleavedMatrix, interleave, with_outputs_adjacent
 from splitfire.kernels.quantized import Coding, QuantizedMatrix
 from splitfire.kernels.reference.matmul import ExpertMatmul, Matmul, QuantizedMatmul
@@ -29,7 +29,6 @@ from splitfire.sizes import cdiv
 
 _FP8_DEPTHS = range(32, 129)  # how many inputs may share a scale on the FP8 tensor cores
 _BLOCKS_TOGETHER = 8
-_LEAST_EXPERTS = 512  # matrices with up to this many experts share their compiled kernels
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,10 @@ class TritonMatmul(Matmul):
 
     name = "triton"
 
-    def __init__(self, precision: Precision, card: Card) -> None:
+    def __init__(self, precision: Precision, card: Card, tuned: dict[str, MatmulTiles]) -> None:
         super().__init__(precision)
         self.card = card
-        self.tuned: dict[str, MatmulTiles] = {}  # by `MatmulKind.key`
+        self.tuned = tuned  # by `MatmulKind.key`
 
     def tiles(self, kind: MatmulKind) -> MatmulTiles:
         return self.tuned.get(kind.key) or default_matmul_tiles(kind, self.card.shared_bytes)
@@ -197,7 +196,7 @@ def _launch(operands: _Operands, tile: MatmulTile, out: Tensor, parts: Tensor) -
         TRANSPOSED=bool(codes and codes.coding.block[0] == 1 and codes.scales.stride(-2) == 1),
         SCALES_SUMS=bool(codes and codes.coding.constant_along_inputs),
         MULTIPLE=math.gcd(inputs, depth),
-        EXPERTS=max(_LEAST_EXPERTS, next_power_of_2(experts)),
+        EXPERTS=padded_experts(experts),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=depth,

@@ -12,19 +12,20 @@ from splitfire.kernels.gpu.weight_codes import code_unit, decode_codes, decode_s
 
 @triton.jit
 def find_block(
-    starts: tl.tensor, experts: int, block: tl.tensor, ROWS: tl.constexpr, EXPERTS: tl.constexpr
+    starts: tl.tensor, experts: int, block: tl.tensor, rows: int, EXPERTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Cut each expert's choices into blocks. Return one block's expert, and where it and that expert's choices end.
+    """Cut each expert's choices into blocks of that many rows, and find one of the blocks.
 
-    The block begins at the second result. Past the last block, that is not less than the third.
+    Return its expert, where it begins in the routes' order, and where that expert's choices end. A block that does not
+    exist begins at that end or later.
     """
     each = tl.arange(0, EXPERTS)
     counts = tl.load(starts + each + 1, each < experts, 0) - tl.load(starts + each, each < experts, 0)
-    ends = tl.cumsum((counts + ROWS - 1) // ROWS, axis=0)
+    ends = tl.cumsum(tl.cdiv(counts, rows), axis=0)
     is_earlier = (ends <= block) & (each < experts - 1)
     expert = tl.sum(is_earlier.to(tl.int32))
     earlier_blocks = tl.max(tl.where(is_earlier, ends, 0))
-    return expert, tl.load(starts + expert) + (block - earlier_blocks) * ROWS, tl.load(starts + expert + 1)
+    return expert, tl.load(starts + expert) + (block - earlier_blocks) * rows, tl.load(starts + expert + 1)
 
 
 @triton.jit

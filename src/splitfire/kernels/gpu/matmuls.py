@@ -1,12 +1,18 @@
 """Lists the GPU's backends for experts, quantized weights and routing."""
 
 from splitfire.kernels.gpu.experts import TritonExperts, TritonQuantized
+from splitfire.kernels.gpu.humming import HummingQuantized
+from splitfire.kernels.gpu.matmul_tiles import MatmulTiles
 from splitfire.kernels.gpu.routing import TritonRouter
 from splitfire.kernels.gpu.shapes import GpuShapes
+from splitfire.kernels.gpu.torch_matmuls import GroupedExperts, ScaledQuantized
 
 
 def offer_matmuls(kernels: GpuShapes) -> None:
-    precision = kernels.precision
-    experts = TritonExperts(precision, kernels.card)
-    quantized = TritonQuantized(precision, kernels.card)
-    kernels.offer(experts=experts, quantized=quantized, routing=TritonRouter(precision))
+    tuned: dict[str, MatmulTiles] = {}
+    shared = kernels.precision, kernels.card, tuned
+    kernels.offer(experts=TritonExperts(*shared), quantized=TritonQuantized(*shared))
+    kernels.offer(routing=TritonRouter(kernels.precision))
+    # The libraries' backends are not used until `choose_backends` has activated them.
+    kernels.candidates["experts"].insert(0, GroupedExperts(*shared))
+    kernels.candidates["quantized"][:0] = [HummingQuantized(*shared), ScaledQuantized(*shared)]

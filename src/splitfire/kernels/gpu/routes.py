@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from splitfire.kernels.batch import Routes
+from splitfire.kernels.gpu.tiles import next_power_of_2
+
+_LEAST_EXPERTS = 512  # matrices with up to this many experts share their compiled kernels
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +29,11 @@ def needs_zeros(routes: Routes | None) -> bool:
 def rows_per_expert(routes: Routes) -> float:
     experts = routes.all_experts if isinstance(routes, PlacedRoutes) else len(routes.starts) - 1
     return len(routes.order) / experts
+
+
+def padded_experts(experts: int) -> int:
+    """Return the size of the vector in which a kernel holds a number for each expert."""
+    return max(_LEAST_EXPERTS, next_power_of_2(experts))
 
 
 def most_blocks(routes: Routes, rows: int) -> int:
