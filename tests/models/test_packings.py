@@ -16,10 +16,12 @@ from splitfire.layers.builder import Builder
 from splitfire.weights import loader
 from splitfire.weights.inventory import dtypes_of
 from splitfire.weights.pieces import Piece, unpaired
+from splitfire.weights.quantized.made_up import made_up_part
 
 from support import quantizers
 from support.engines import make_kernels
 from support.quantizers import compressed, in_activation_order, transformers_fp8
+from support.spread import exhaustive_only
 
 SAMPLES = safe_open(Path(__file__).parents[1] / "data/packings/samples.safetensors", "pt")
 PACKERS = {
@@ -76,20 +78,20 @@ def declare(section, stored, folder, kernels):
 def weights_of(matrix, kernels, shape):
     """Read a matrix back by multiplying with it."""
     *experts, _, inputs = shape
-    x = torch.eye(inputs)
+    x = torch.eye(inputs, device=kernels.device)
     if not experts:
-        return matrix.multiply(x).T
-    logits = torch.arange(0.0, -experts[0], -1).repeat(inputs, 1)
+        return matrix.multiply(x).T.cpu()
+    logits = torch.arange(0.0, -experts[0], -1, device=kernels.device).repeat(inputs, 1)
     results = matrix.multiply_routed(x, kernels.routing.route(logits, Routing(experts[0])))
-    return results.unflatten(0, (inputs, -1)).permute(1, 2, 0)
+    return results.unflatten(0, (inputs, -1)).permute(1, 2, 0).cpu()
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("backend", ["torch", "native", "prefetched"])
+@pytest.mark.parametrize("backend", ["torch", "native", "prefetched", exhaustive_only("triton")])
 def test_every_slice_has_the_values_that_the_library_reads(name, backend, tmp_path, monkeypatch):
     section, weight, stored, values = sample(name)
     monkeypatch.setattr(loader, "uses_prefetcher", lambda device: backend == "prefetched")
-    kernels = make_kernels("native" if backend == "native" else "torch", torch.float32)
+    kernels = make_kernels("torch" if backend == "prefetched" else backend, torch.float32)
     build, load = declare(section, stored, tmp_path, kernels)
     experts = tuple(map(range, values.shape[:-2]))
     declared = []
@@ -103,7 +105,7 @@ def test_every_slice_has_the_values_that_the_library_reads(name, backend, tmp_pa
         assert matrix.specs[0].coding
         torch.testing.assert_close(weights_of(matrix, kernels, expected.shape), expected, atol=1e-6, rtol=1e-6)
         if plain:
-            torch.testing.assert_close(plain.tensor, expected[: len(plain.tensor)], atol=1e-6, rtol=1e-6)
+            torch.testing.assert_close(plain.tensor.cpu(), expected[: len(plain.tensor)], atol=1e-6, rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "llama 4" not in name])
@@ -117,6 +119,15 @@ def test_the_config_alone_gives_the_same_size_and_coding(name, tmp_path):
     coding = from_config.specs[0].coding
     assert coding.fp8_inputs == ("fp8" in name and name not in ("fp8 by tensor", "fp8 by block"))
     assert coding.constant_along_inputs == (values.shape[1] < coding.block[1] and "order" not in name)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_made_up_weights_have_the_deviation_that_was_asked_for(name):
+    quantization = read_quantization(sample(name)[0], Path())
+    build = Builder(make_kernels("torch", torch.float32), quantization=quantization)
+    matrix = build.matrix(Piece("proj.weight", (32, 96)))
+    matrix.load(lambda piece: made_up_part(piece, quantization, 0.1, torch.Generator().manual_seed(0)))
+    assert 0.07 < matrix.values().std() < 0.14
 
 
 def test_equal_shares_of_a_matrix_take_equal_memory():

@@ -19,11 +19,13 @@ from splitfire.layers.builder import Builder
 from splitfire.models import build_model
 from splitfire.protocol.layout import Layout
 from splitfire.weights.inventory import Inventory
+from splitfire.weights.pieces import Piece
 
 from support import gpt_oss, hybrids
 from support.checkpoints import edit_json
 from support.engines import CPU, make_engine, make_kernels
 from support.folders import quietly
+from support.fuzz import fuzz, mutate
 from support.large import DEEPSEEK, LLAMA4, QWEN, published
 from support.logits import PROMPT, assert_matches_transformers, every_logprob
 from support.quantizers import (
@@ -245,6 +247,21 @@ def test_the_first_formats_keep_their_part_of_the_page_keys(section, encoded):
 def test_other_settings_are_refused_by_name(section, cause):
     with pytest.raises(SplitfireError, match=cause):
         read_quantization(section, Path())
+
+
+def test_damaged_settings_are_read_or_refused():
+    sections = [gptq(dynamic={"-:a": {}, "b": {"bits": 8}}).section, awq().section, modelopt_mixed({}, {})]
+    sections.append(in_groups(self_attn=FP8_BLOCK, up_proj=NVFP4, rest=INT4_ZERO_POINTS)({}, {}))
+
+    def case(rng):
+        try:
+            quantization = read_quantization(mutate(rng, rng.choice(sections)), Path())
+            Builder(make_kernels("torch", torch.float32), quantization=quantization).matrix(Piece("b.weight", (8, 64)))
+        except SplitfireError:
+            return "refused"
+        return "read"
+
+    fuzz(case, 200, "read", "refused")
 
 
 def test_deepseek_in_nvfp4_is_sized_from_its_configs(shared, tmp_path):
