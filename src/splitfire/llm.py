@@ -89,6 +89,7 @@ class LLM:
         tp: int | None = None,
         pp: int | None = None,
         ep: int | None = None,
+        dp: int | None = None,
     ) -> None:
         name = os.fspath(model)
         draft_name = None if draft is None else os.fspath(draft)
@@ -105,7 +106,7 @@ class LLM:
             weights=weights,
             kv_dtype=kv_dtype,
         )
-        options = with_ranks(options, tp=tp, pp=pp, ep=ep)
+        options = with_ranks(options, tp=tp, pp=pp, ep=ep, dp=dp)
         supervisor = Supervisor(["both"])
         # The gateway is asynchronous, so it runs on an event loop in a background thread.
         self._loop = asyncio.new_event_loop()

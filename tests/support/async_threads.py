@@ -80,7 +80,7 @@ PATCHES = {
     "concurrent.futures.Future.result": _result,
     "splitfire.engine.transfers.dispatch.SimpleQueue": _Queue,
     "splitfire.engine.transfers.exports.SimpleQueue": _Queue,
-    "splitfire.engine.ranks.__main__.SimpleQueue": _Queue,
+    "splitfire.engine.ranks.connection.SimpleQueue": _Queue,
     "socket.socket.sendall": _sendall,
     "socket.socket.recv_into": _recv_into,
 }

@@ -16,7 +16,7 @@ from splitfire.kernels.cpu.kernels import CpuKernels
 from splitfire.kernels.cpu.library import usable_builds
 from splitfire.kv.spec import cache_groups
 from splitfire.protocol.layout import Layout
-from splitfire.protocol.messages import Start, WorkerOptions
+from splitfire.protocol.messages import Start, WorkerInfo, WorkerOptions
 from splitfire.protocol.ranks import DeviceReady
 from splitfire.sizes import cdiv
 from splitfire.speculate.cost import StepCost
@@ -83,8 +83,8 @@ def make_engine(
     specs = [stage.kv_spec for stage in blueprint.stages(layout)]
     groups = cache_groups(specs)  # a block takes as many pages on every stage as on the fullest
     pages = groups.request_pages(kv_tokens) if groups else cdiv(kv_tokens, specs[0].page_size)
-    kv_bytes = layout.width * pages * sum(spec.page_bytes for spec in specs)
-    start = Start(str(folder), vocab_size, [EOS], replace(options, kv_bytes=kv_bytes))
+    kv_bytes = layout.stage_ranks * pages * sum(spec.page_bytes for spec in specs)
+    start = Start(str(folder), vocab_size, [EOS], replace(options, kv_bytes=kv_bytes), WorkerInfo(secret="secret"))
     if layout.ranks > 1:
         init_devices(rank_group := rank_group or rank_group_of(layout.ranks, device=kernels.device.type), start)
         assert {placed.kernels.split(",")[0] for placed in rank_group.replies(DeviceReady)} == {

@@ -7,11 +7,12 @@ from functools import cache
 
 from torch.distributed import ProcessGroupGloo
 
-from splitfire.engine.ranks.__main__ import follow
+from splitfire.engine.ranks.connection import follow
 from splitfire.parallel.local import LocalLauncher
 from splitfire.parallel.rank_group import RankGroup
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.ranks import RankPlacement
+from splitfire.worker.rank import lead
 
 LAYOUTS = {"tp2": Layout(tp=2), "pp2": Layout(pp=2), "ep2": Layout(ep=2), "tp2 x pp2": Layout(tp=2, pp=2)}
 
@@ -33,7 +34,7 @@ class ThreadLauncher(LocalLauncher):
 
     def launch(self, all_rank_args, ended):
         for rank_args in all_rank_args:
-            threading.Thread(target=follow, args=[rank_args, lambda: None], daemon=True).start()
+            threading.Thread(target=follow, args=[rank_args, lambda: None, lead], daemon=True).start()
 
 
 def _on_failure(cause):

@@ -64,7 +64,7 @@ def test_a_dead_or_frozen_rank_ends_its_worker_and_a_busy_one_does_not(roomy, ex
     env = ENV | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{ENV['PYTHONPATH']}"}
     flags = "--prefill", "1", "--decode", "1", "--pp", "2"
     with serve(roomy, *EXACT, *flags, env=env) as server, ThreadPoolExecutor() as pool:
-        assert "with --pp 2" in server.log and server.worker()["layout"] == {"tp": 1, "pp": 2, "ep": 1}
+        assert "with --pp 2" in server.log and server.worker()["layout"] == {"tp": 1, "pp": 2, "ep": 1, "dp": 1}
         assert server.stream(prompt_of(300), 10) == expected(prompt_of(300), 10)
         assert server.total("received_pages", "decode") == 10
         outlast_a_held_gil(server, pool, tmp_path, expected)

@@ -51,6 +51,7 @@ def serve(
     tp: flags.Tp = None,
     pp: flags.Pp = None,
     ep: flags.Ep = None,
+    dp: flags.Dp = None,
     ray: flags.Ray = None,
     max_requests: flags.MaxRequests = None,
     drain_seconds: flags.DrainSeconds = 30,
@@ -76,7 +77,7 @@ def serve(
         weights=weights,
         kv_dtype=kv_dtype,
     )
-    options = with_ranks(options, tp=tp, pp=pp, ep=ep, ray=ray)
+    options = with_ranks(options, tp=tp, pp=pp, ep=ep, dp=dp, ray=ray)
     roles = _roles(workers, prefill, decode, role)
     api_key = flags.server_secret("--api-key", api_key)
     flags.check_not_blank("--key-file", key_file)

@@ -17,7 +17,7 @@ from splitfire.gc_freeze import importing
 from splitfire.protocol.messages import Role, WorkerInfo
 from splitfire.sockets import bind, is_loopback, parse_address
 from splitfire.tls import client_context, peer_tls, read_certificate
-from splitfire.worker.dial import GatewayAddress
+from splitfire.worker.dial import Addresses, GatewayAddress
 from splitfire.worker.probes import Probes
 from splitfire.worker.timings import StartupTimings
 
@@ -62,6 +62,7 @@ def worker(
     tp: flags.Tp = None,
     pp: flags.Pp = None,
     ep: flags.Ep = None,
+    dp: flags.Dp = None,
     ray: flags.Ray = None,
 ) -> None:
     """Run a model for gateways. SIGTERM moves its requests to other workers, and then it leaves."""
@@ -79,12 +80,13 @@ def worker(
         weights=weights,
         kv_dtype=kv_dtype,
     )
-    options = with_ranks(options, tp=tp, pp=pp, ep=ep, ray=ray)
+    options = with_ranks(options, tp=tp, pp=pp, ep=ep, dp=dp, ray=ray)
     if role not in (*get_args(Role), "auto"):
         raise SplitfireError(f"--role {role!r} is unknown: use prefill, decode, both or auto")
     gateways = _gateway_addresses(join, ssl_ca_certs)
     certificate = read_certificate(ssl_certfile, ssl_keyfile)
-    tls = peer_tls(certificate, ssl_ca_certs) if certificate else None
+    if certificate:
+        peer_tls(certificate, ssl_ca_certs)  # so that a mistake shows before the model loads
     _check_encryption(gateways, ssl_ca_certs, has_certificate=bool(certificate))
     secret = flags.server_secret("--secret", secret)
     hosts = [host or "127.0.0.1", *(gateway.host for gateway in gateways)]
@@ -100,7 +102,7 @@ def worker(
         from splitfire.checkpoint.hub import locate
         from splitfire.gateway.service import start_message
         from splitfire.text.model import TextModel
-        from splitfire.worker.join import Addresses, run_worker
+        from splitfire.worker.join import run_worker
 
     timings.end("imports")
     start = start_message(TextModel(locate(model)), options)
@@ -108,7 +110,7 @@ def worker(
     worker_id = f"{socket.gethostname()}-{secrets.token_hex(3)}"
     first_role = "both" if role == "auto" else cast(Role, role)
     info = WorkerInfo(worker_id, first_role, secret=secret or "", auto_role=role == "auto")
-    run_worker(replace(start, info=info), Addresses(gateways, host, port, tls), probes, timings)
+    run_worker(replace(start, info=info), Addresses(gateways, host, port, certificate, ssl_ca_certs), probes, timings)
     sys.stderr.flush()
     os._exit(0)  # exit without waiting for threads, which may be stuck in a grammar or on the device
 

@@ -10,6 +10,7 @@ import torch
 from llguidance import LLMatcher
 
 from splitfire.engine.grammar import Grammars
+from splitfire.engine.ranks.lockstep import Lockstep
 from splitfire.engine.runner.runner import LaunchedStep, PreparedStep, Runner
 from splitfire.kv.memory import Fence, wait_for
 from splitfire.kv.pages import WorkerPages
@@ -28,6 +29,8 @@ class Engine:
     Up to `depth` sampled steps are in flight. At depth 2, the host plans and reports one step while the device runs
     another, unless the drafter gains more from knowing the last step's tokens. In a pipeline, each earlier stage holds
     one further step.
+
+    Data-parallel replicas launch every step together, through `lockstep`. An idle replica's step has no rows.
     """
 
     def __init__(
@@ -43,9 +46,10 @@ class Engine:
         self.runner = runner
         self.pages = pages
         self.grammars = grammars
+        self.lockstep: Lockstep | None = None
         self.blocked = True  # whether another turn would do nothing, unless something arrives first
         self.planned: Callable[[], None] = lambda: None  # called between planning a step and running it
-        self._depth = depth
+        self.depth = depth
         self._draft_fence: Fence = None  # follows the draft head's work on the last committed step
         # `_passing` has the steps in a pipeline's earlier stages, and `_in_flight` those whose sampling is launched.
         # Each step comes with the runner's state for it, and the seconds that the host took to launch it.
@@ -79,6 +83,8 @@ class Engine:
         started_s = self._clock()
         with self.runner.streams.annotate("plan"):
             step = self.scheduler.plan([passing for passing, _, _ in self._passing])
+        if self.lockstep:
+            step = self._agree(self.lockstep, step)
         if step:
             self.planned()
             if not self._in_flight and not self._passing:
@@ -92,7 +98,7 @@ class Engine:
         # A step that was cut short may not have set up its slots. No later one may use them, so it is settled now.
         while self._in_flight and self._in_flight[-1][1] is None:
             events += self._commit_oldest()
-        if len(self._in_flight) >= (self._depth if step or reached_last_stage else 1):
+        if len(self._in_flight) >= (self.depth if step or reached_last_stage else 1):
             events += self._commit_oldest()
         self.blocked = was_idle and not step
         return events
@@ -106,6 +112,18 @@ class Engine:
             return self._draft_fence
         self._launch(self.runner.catch_up)
         return self.runner.memory.fence()
+
+    def _agree(self, lockstep: Lockstep, planned: Step | None) -> Step | None:
+        """Return this replica's part of the step that all replicas take, or None if none of them has one."""
+        # A pipeline is filled or drained by all replicas in the same turn, since its last stage has collectives too.
+        if not (planned or self._passing or lockstep.is_due):
+            return None
+        step = planned or Step()
+        with self.runner.streams.annotate("agree"):
+            step.replicas = lockstep.exchange(step.size())
+        others = (size for replica, size in enumerate(step.replicas) if replica != lockstep.replica)
+        self.scheduler.replicas_are_streaming = any(size.is_streaming for size in others)
+        return step if step.most_tokens else None
 
     def _launch(self, work: Callable[..., T], *arguments: object) -> T | None:
         """Call the runner, or return None if the device has no memory for that.
@@ -151,9 +169,10 @@ class Engine:
             if event.finish:
                 self.grammars.forget(event.id)
         now_s = self._clock()
-        if outcomes is not None:
-            self.scheduler.drafter.timed(step, now_s - self._mark_s, launching_s + now_s - arrived_s)
-            self.scheduler.prefill_budget.observe(step, now_s - self._mark_s)
+        if outcomes is not None and step.rows:
+            if 2 * step.tokens >= step.most_tokens:  # or else the time is that of another replica's larger step
+                self.scheduler.drafter.timed(step, now_s - self._mark_s, launching_s + now_s - arrived_s)
+                self.scheduler.prefill_budget.observe(step, now_s - self._mark_s)
             self.scheduler.utilization.observe(step, now_s - self._mark_s, self.scheduler.pool.leased)
         self._mark_s = now_s
         return events
@@ -166,8 +185,7 @@ class Engine:
         return self.scheduler.commit(step, outcomes)
 
     def _abandon(self, step: Step) -> list[Event]:
-        tokens = sum(row.width for row in step.rows)
-        log.warning("A step of %d tokens ran out of GPU memory, so it is redone in smaller ones", tokens)
+        log.warning("A step of %d tokens ran out of GPU memory, so it is redone in smaller ones", step.most_tokens)
         # Part of the step may still be writing to pages that are about to be freed.
         wait_for(self.runner.memory.fence())
         return self.scheduler.abandon(step)

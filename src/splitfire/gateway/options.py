@@ -68,19 +68,24 @@ def worker_options(
 
 
 def with_ranks(
-    options: WorkerOptions, tp: int | None, pp: int | None, ep: int | None, ray: str | None = None
+    options: WorkerOptions,
+    tp: int | None,
+    pp: int | None,
+    ep: int | None,
+    dp: int | None = None,
+    ray: str | None = None,
 ) -> WorkerOptions:
     """Add the parallel layout and the Ray address to `options`. With no rank count, the engine chooses the layout."""
-    for flag, count in (("--tp", tp), ("--pp", pp), ("--ep", ep)):
+    for flag, count in (("--tp", tp), ("--pp", pp), ("--ep", ep), ("--dp", dp)):
         if count is not None and not (isinstance(count, int) and count > 0):
             raise SplitfireError(f"{flag} {count!r} should be a number of ranks, 1 or more")
-    layout = Layout(tp or 1, pp or 1, ep or 1)
+    layout = Layout(tp or 1, pp or 1, ep or 1, dp or 1)
     layout.check()
     if ray not in (None, "auto"):
         parse_address(ray or "", "--ray", _RAY_PORT)
     if ray and ":" in options.device:
         raise SplitfireError(f"--device {options.device} does not go with --ray, which chooses the GPUs")
-    return replace(options, layout=layout if tp or pp or ep else None, ray=ray)
+    return replace(options, layout=layout if tp or pp or ep or dp else None, ray=ray)
 
 
 def tier_options(

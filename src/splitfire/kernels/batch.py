@@ -50,6 +50,9 @@ class Batch:
     # move the state to (its target), the state to read, and the state to write if the target is past the base. Both
     # positions are page boundaries, and the two states may be the same.
     folds: Tensor | None = None
+    # Under data parallelism, either all replicas are padded to `shape` or each has its own number of tokens.
+    replica_tokens: Tensor | None = None  # in the first case, [replicas]: each one's tokens that are not padding
+    replica_sizes: tuple[int, ...] = ()  # in the second case, each replica's `shape.tokens`
 
     @property
     def is_padded(self) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from splitfire.checkpoint.files import TensorTypes
 from splitfire.checkpoint.quantization import Quantization
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.specs import MatmulSpec, Spec
+from splitfire.layers.collectives import Collectives
 from splitfire.layers.rope import Rope
 from splitfire.parallel.mesh import Mesh
 from splitfire.weights.formats import (
@@ -37,16 +38,6 @@ S = TypeVar("S", bound=Spec)
 
 
 @dataclass
-class AllReduceCount:
-    """Counts the all-reduces that a rank has launched.
-
-    A rank that abandons a step still has to take part in the step's remaining all-reduces.
-    """
-
-    total: int = 0
-
-
-@dataclass
 class Builder:
     """Collects the weights that layers declare. Nothing is allocated until they are loaded."""
 
@@ -58,8 +49,16 @@ class Builder:
     weights: list[Weight] = field(default_factory=list)
     specs: list[Spec] = field(default_factory=list)  # every operation that the layers use, at each of its shapes
     matrices: dict[MatmulSpec, Matrix] = field(default_factory=dict)  # a layer's matrix for each distinct shape
-    all_reduces: AllReduceCount = field(default_factory=AllReduceCount)
     ropes: dict[tuple[RopeConfig, int], Rope] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.collectives = Collectives(self.kernels, self.mesh)
+
+    def for_head(self, **changes: Any) -> "Builder":
+        """Return a builder for a draft head, which has its own weights and shares all else with the model."""
+        build = replace(self, weights=[], **changes)
+        build.collectives = self.collectives
+        return build
 
     def scratch(self) -> "Builder":
         """Return a builder for layers that are only looked at, and never loaded."""
@@ -124,10 +123,7 @@ class Builder:
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         """Add up the partial sums of all ranks and return the total. `partial_sum` may be overwritten."""
-        if self.mesh.size > 1:
-            self.kernels.apply(self.mesh.all_reduce, partial_sum)
-            self.all_reduces.total += 1
-        return partial_sum
+        return self.collectives.all_reduce(partial_sum)
 
     def _one_matrix(self, pieces: list[Piece], biased_experts: bool) -> Matrix:
         """Declare a matrix whose pieces are all in one format."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from splitfire.kernels.batch import SILU, Activation, Batch, Routing
+from splitfire.kernels.batch import SILU, Activation, Batch, Routes, Routing
 from splitfire.kernels.specs import ActivationSpec, RoutingSpec
 from splitfire.layers.builder import Builder
 from splitfire.layers.mlp import GatedMlp
@@ -53,7 +53,8 @@ class ExpertNames:
 class Experts:
     """A router and its experts, and optionally a `shared` expert that processes every token.
 
-    Each rank holds a slice of every expert or, with expert parallelism, a slice of each expert in its group.
+    Each rank holds a slice of every expert or, with expert parallelism, a slice of each expert in its group. Under
+    data parallelism, a rank's experts serve the tokens of every replica.
     """
 
     def __init__(
@@ -88,7 +89,8 @@ class Experts:
         down = replace(down, part=(experts, range(hidden), units))
         self._down = build.matrix(down, biased_experts=bool(self._down_bias))
         self._kernels = build.kernels
-        self._all_reduce = build.all_reduce
+        self._collectives = build.collectives
+        self._replicas = build.mesh.replicas.size
         self._routing = routing
         self._count = count
         self._local_experts = experts
@@ -103,36 +105,32 @@ class Experts:
             routed_width += hidden
         shared_width = 2 * hidden + shared.peak_activations if shared else 0
         router_width = 12 * count
-        self.peak_activations = max(routed_width, shared_width, router_width)
+        self.peak_activations = max(self._replicas * routed_width, shared_width, self._replicas * router_width)
 
     def __call__(self, x: Tensor, batch: Batch, router_inputs: Tensor | None = None) -> Tensor:
-        out = self._routed(x, batch, x if router_inputs is None else router_inputs)
+        out = self._collectives.combine(self._routed(x, batch, router_inputs), batch)
         if self._shared:
             shared = self._shared.partial_sum(x)
             if self._shared_gate:
                 shared = self._kernels.gate(shared, self._shared_gate.multiply(x))
             out = self._kernels.add(out, shared)
-        return self._all_reduce(out)
+        return self._collectives.all_reduce(out)
 
     def unread_bytes(self, tokens: float) -> float:
-        """Return the expected bytes of the experts that none of that many tokens chooses."""
-        chance_unchosen = math.pow(1 - self._routing.top_k / self._count, tokens)
+        """Return the expected bytes of the experts that no token chooses, if each replica has that many tokens."""
+        chance_unchosen = math.pow(1 - self._routing.top_k / self._count, self._replicas * tokens)
         return (self._gate_up.nbytes + self._down.nbytes) * chance_unchosen
 
-    def _routed(self, x: Tensor, batch: Batch, router_inputs: Tensor) -> Tensor:
-        """Return this rank's part of the weighted sum of each token's chosen experts."""
+    def _routed(self, x: Tensor, batch: Batch, router_inputs: Tensor | None) -> Tensor:
+        """Return this rank's part of the weighted sum of the chosen experts, for each token of each replica."""
         kernels = self._kernels
-        real_tokens = batch.row_starts[-1:] if batch.is_padded else None
-        routes = kernels.routing.route(
-            self._router.multiply_exactly(router_inputs, _values(self._router_bias)),
-            self._routing,
-            _values(self._bias),
-            real_tokens,
-            _values(self._scales),
-        )
-        local = self._local_experts
-        if len(local) < self._count:
-            routes = replace(routes, starts=routes.starts[local.start : local.stop + 1], partial=True)
+        dispatch = self._collectives.dispatch
+        if router_inputs is None:
+            x = dispatch(x, batch)
+            routes = self._route(x, batch)
+        else:
+            routes = self._route(dispatch(router_inputs, batch), batch)
+            x = dispatch(x, batch)
         inputs = kernels.routing.combine(x, routes) if self._weighs_inputs else x
         # The calls are nested so that each intermediate tensor is freed as early as `peak_activations` assumes.
         results = self._down.multiply_routed(
@@ -143,6 +141,23 @@ class Experts:
             _values(self._down_bias),
         )
         return results if self._weighs_inputs else kernels.routing.combine(results, routes)
+
+    def _route(self, router_inputs: Tensor, batch: Batch) -> Routes:
+        """Choose each token's experts, and keep the choices of this rank's experts."""
+        real_tokens = batch.replica_tokens
+        if self._replicas == 1 and batch.is_padded:
+            real_tokens = batch.row_starts[-1:]
+        routes = self._kernels.routing.route(
+            self._router.multiply_exactly(router_inputs, _values(self._router_bias)),
+            self._routing,
+            _values(self._bias),
+            real_tokens,
+            _values(self._scales),
+        )
+        local = self._local_experts
+        if len(local) == self._count:
+            return routes
+        return replace(routes, starts=routes.starts[local.start : local.stop + 1], partial=True)
 
 
 def _gate_and_up(names: ExpertNames, shape: tuple[int, int, int], experts: range, units: range) -> list[Piece]:

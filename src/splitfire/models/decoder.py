@@ -24,7 +24,7 @@ from splitfire.checkpoint.draft import DraftConfig
 from splitfire.checkpoint.families import Family
 from splitfire.checkpoint.names import DecoderNames
 from splitfire.kernels.batch import Batch
-from splitfire.kernels.specs import AttentionSpec
+from splitfire.kernels.specs import AttentionSpec, MlaSpec
 from splitfire.kv.spec import StatePart
 from splitfire.layers.block import Block, Cache, Mixer, Residual
 from splitfire.layers.builder import Builder
@@ -57,15 +57,16 @@ class Decoder:
         self.mesh = build.mesh
         self.lossless = build.lossless
         self.weights = build.weights
-        # A draft head adds to the same `specs`, `matrices`, `all_reduces` and `ropes`.
+        # A draft head adds to the same `specs`, `matrices`, `collectives` and `ropes`.
         self.specs = build.specs
         self.matrices = build.matrices
-        self.all_reduces = build.all_reduces
+        self.collectives = build.collectives
         self.ropes = build.ropes
         self.layers = layers or range(config.num_hidden_layers)
         self.is_first = self.layers.start == 0
         self.is_last = self.layers.stop == config.num_hidden_layers
         self.head: EagleHead | MtpHead | None = None
+        self.head_has_experts = False
         self.aux_layers: tuple[int, ...] = ()  # the layers whose inputs the draft head reads
         self._build = build
         self._names = names
@@ -86,7 +87,7 @@ class Decoder:
 
         # Where a stage's bytes lie in a whole page depends on the other stages' layers too.
         mixers = [self._mixer(index) for index in range(config.num_hidden_layers)]
-        can_share = any(isinstance(mixer.spec, AttentionSpec) for mixer in mixers)
+        can_share = any(isinstance(mixer.spec, AttentionSpec | MlaSpec) for mixer in mixers)
         self.min_shared_pages = self.kernels.min_shared_pages if can_share else 0
         declared = [mixer.kv_part for mixer in mixers]
         self.kv_spec = kv_spec_of(declared, self.layers, self.kernels)
@@ -102,7 +103,7 @@ class Decoder:
         self.aux_layers = config.aux_layers
         self.peak_activations += len(self.aux_layers) * self.config.hidden_size
         if self.is_last:
-            build = replace(self._build, quantization=config.layer.quantization, dtypes=None, weights=[])
+            build = self._build.for_head(quantization=config.layer.quantization, dtypes=None)
             self.head = EagleHead(build, folder, config, self.embedding, self.output)
             self._add_head_kv(self.head)
             if released := self.kv_spec.released:
@@ -111,10 +112,11 @@ class Decoder:
 
     def add_mtp_head(self) -> None:
         """Attach the checkpoint's own MTP layer as the draft head, if it has one and this is the last stage."""
-        build = replace(self._build, weights=[])
+        build = self._build.for_head()
         if self.is_last and self._has_mtp_layer():
             layer = self._family.mtp(build, self._names.layers, self.config)
             self.head = MtpHead(build, layer, self.config.hidden_size, self.embedding(), self.output)
+            self.head_has_experts = any(isinstance(mlp, Experts) for mlp in layer.block.mlps)
             if self._family.had_whole_pages:
                 self.kv_spec = replace(self.kv_spec, released=self.kv_spec.released or self.kv_spec)
             self._add_head_kv(self.head)
@@ -215,7 +217,7 @@ class Decoder:
         if isinstance(part, StatePart):
             return sum(plane.units * plane.unit_bytes for plane in part.state)
         tokens = min(_TYPICAL_TOKENS, part.window or _TYPICAL_TOKENS)
-        return tokens * part.token_elements * self.kernels.kv_dtype.itemsize
+        return tokens * self.kv_spec.layer_bytes(part) // self.kv_spec.page_size
 
     def _has_mtp_layer(self) -> bool:
         """Tell whether the checkpoint has a whole MTP layer. A conversion may have dropped some of its tensors."""

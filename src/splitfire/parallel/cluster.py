@@ -95,8 +95,9 @@ class Cluster:
 
         A bundle holds whole stages or an equal part of one stage, so a stage stays on one node if it can.
         """
+        stage = layout.stage_ranks
         divisors = (count for count in range(1, min(self._sizes) + 1) if layout.ranks % count == 0)
-        return max(count for count in divisors if count % layout.width == 0 or layout.width % count == 0)
+        return max(count for count in divisors if count % stage == 0 or stage % count == 0)
 
 
 class RayLauncher:

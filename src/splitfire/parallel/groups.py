@@ -4,8 +4,8 @@ The process groups are made directly, so there is no default group, and a proces
 """
 
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -15,13 +15,15 @@ from torch import Tensor, distributed
 from torch.distributed import HashStore, PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.distributed_c10d import AllgatherOptions, AllreduceOptions  # type: ignore[attr-defined]
 
-from splitfire.parallel.mesh import Mesh
+from splitfire.parallel import exchange
+from splitfire.parallel.mesh import Mesh, Replicas
+from splitfire.parallel.one_shot import one_shot_all_reduce
+from splitfire.parallel.waiting import delay_errors, finish
 from splitfire.protocol.layout import Layout
 from splitfire.sockets import is_loopback
 
 # This timeout is never what ends a worker, because the ranks' heartbeats and the gateway notice trouble much sooner.
 _TIMEOUT = timedelta(hours=1)
-_ERROR_DELAY_S = 3.0  # see `_delay_errors`
 
 
 class PipelineLinks:
@@ -38,8 +40,8 @@ class PipelineLinks:
 
     def send(self, *tensors: Tensor) -> None:
         """Wait for the previous message, and start sending this one. Leave its tensors alone until the next call."""
-        _finish(lambda: self._sending)
-        self._sending = _delay_errors(
+        finish(lambda: self._sending)
+        self._sending = delay_errors(
             lambda: [self._outgoing.send([tensor], 1, tag) for tag, tensor in enumerate(tensors)]
         )
 
@@ -51,7 +53,7 @@ class PipelineLinks:
 
     def receive_into(self, *tensors: Tensor) -> None:
         """Overwrite the tensors with the previous stage's next message, once the device has done its earlier work."""
-        _finish(lambda: [self._incoming.recv([tensor], 0, tag) for tag, tensor in enumerate(tensors)])
+        finish(lambda: [self._incoming.recv([tensor], 0, tag) for tag, tensor in enumerate(tensors)])
 
 
 class Rendezvous(Store):
@@ -152,28 +154,40 @@ def connect(
         options._devices = [gloo.create_device(hostname=host)]
         options._threads = 1
         options._timeout = _TIMEOUT
-        return _delay_errors(lambda: gloo(group_store, group_rank, size, options))
+        return delay_errors(lambda: gloo(group_store, group_rank, size, options))
 
     stage = layout.stage_of(rank)
-    lane = rank % layout.width  # the rank's index within its stage
-    mesh = Mesh()
+    replica = layout.replica_of(rank)
+    lane = rank % layout.width  # the rank's index among those that slice its layers
+    on_gpu = device.type == "cuda"
+    reduce = _nccl_reduce if on_gpu else _gloo_reduce
+    mesh = Mesh(lane, layout.width, layout.expert_groups)
     pipeline = None
     if layout.width > 1:
-        stage_group = make_group(f"stage {stage}", lane, layout.width)
-        on_gpu = device.type == "cuda"
-        mesh = Mesh(
-            rank=lane,
-            size=layout.width,
-            expert_groups=layout.ep,
-            all_reduce=partial(_nccl_reduce if on_gpu else _gloo_reduce, stage_group),
-            all_gather=partial(_nccl_gather if on_gpu else _gloo_gather, stage_group),
+        group_name = f"stage {stage} of replica {replica}"
+        group = make_group(group_name, lane, layout.width)
+        gather = _nccl_gather if on_gpu else _gloo_gather
+        mesh = replace(mesh, all_reduce=partial(reduce, group), all_gather=partial(gather, group))
+        if on_gpu:
+            own_name = f"{name}/{group_name}/one shot"
+            one_shot = one_shot_all_reduce(mesh, group, PrefixStore(own_name, store), own_name, device, host)
+            mesh = replace(mesh, all_reduce=one_shot or mesh.all_reduce)
+    if layout.dp > 1:
+        group = make_group(f"lane {lane} of stage {stage}", replica, layout.dp)
+        replicas = Replicas(
+            rank=replica,
+            size=layout.dp,
+            all_reduce=partial(reduce, group),
+            all_gather=partial(exchange.nccl_all_gather if on_gpu else exchange.gloo_all_gather, group),
+            reduce_scatter=partial(exchange.nccl_reduce_scatter if on_gpu else exchange.gloo_reduce_scatter, group),
         )
+        mesh = replace(mesh, replicas=replicas)
     if layout.pp > 1:
         # A link is a group of two, in which the sender is rank 0 and the receiver is rank 1. All stages make their
         # links in the same order, because gloo waits here for the other end.
         previous_stage = (stage - 1) % layout.pp
         links = sorted([(stage, 0), (previous_stage, 1)])
-        groups = {end: make_group(f"lane {lane} from {sender}", end, 2) for sender, end in links}
+        groups = {end: make_group(f"lane {lane} of replica {replica} from {sender}", end, 2) for sender, end in links}
         pipeline = PipelineLinks(incoming=groups[1], outgoing=groups[0], device=device)
     return mesh, pipeline
 
@@ -181,7 +195,7 @@ def connect(
 def try_links(mesh: Mesh, pipeline: PipelineLinks | None, is_last: bool, device: torch.device) -> None:
     """Use every group once. NCCL connects and takes its memory at a group's first use, which should precede loading."""
     probe = torch.zeros(1, device=device)
-    mesh.all_reduce(probe)
+    mesh.sum_over_stage(probe)
     mesh.all_gather(probe)
     if pipeline and is_last:
         pipeline.send(probe)
@@ -194,7 +208,7 @@ def try_links(mesh: Mesh, pipeline: PipelineLinks | None, is_last: bool, device:
 def _nccl_reduce(group: Any, partial_sum: Tensor) -> None:
     options: Any = AllreduceOptions()
     options.asyncOp = False  # on the caller's stream
-    _finish(lambda: [group.allreduce([partial_sum], options)])
+    finish(lambda: [group.allreduce([partial_sum], options)])
 
 
 def _nccl_gather(group: Any, local: Tensor) -> Tensor:
@@ -205,7 +219,7 @@ def _nccl_gather(group: Any, local: Tensor) -> Tensor:
     options: Any = AllgatherOptions()
     options.asyncOp = False  # on the caller's stream
     gathered = local.new_empty((group.size(), *local.shape))
-    _finish(lambda: [group._allgather_base(gathered.view(-1), local.contiguous().view(-1), options)])
+    finish(lambda: [group._allgather_base(gathered.view(-1), local.contiguous().view(-1), options)])
     return gathered
 
 
@@ -215,36 +229,7 @@ def _gloo_reduce(group: Any, partial_sum: Tensor) -> None:
 
 
 def _gloo_gather(group: Any, local: Tensor) -> Tensor:
-    """Return every rank's tensor, stacked.
-
-    This uses plain sends, which for a step's small tensors take a tenth of the time of gloo's own collectives.
-    """
-    gathered = local.new_empty((group.size(), *local.shape))
-    rank = group.rank()
-    gathered[rank] = local
-    others = [other for other in range(len(gathered)) if other != rank]
-
-    def exchange() -> list[Any]:
-        receives = [group.recv([gathered[other]], other, 0) for other in others]
-        sends = [group.send([gathered[rank]], other, 0) for other in others]
-        return receives + sends
-
-    _finish(exchange)
+    """Return every rank's tensor, stacked."""
+    gathered: Tensor = local.new_empty((group.size(), *local.shape))
+    exchange.gloo_all_gather(group, [1] * len(gathered), local[None], gathered)
     return gathered
-
-
-def _finish(start: Callable[[], Sequence[Any]]) -> None:
-    """Call `start`, and wait for the operations that it returns. On a GPU the stream waits, and the host does not."""
-    _delay_errors(lambda: [work.wait() for work in start() if work is not None])
-
-
-def _delay_errors(work: Callable[[], Any]) -> Any:
-    """Return the result of `work`, but delay any RuntimeError.
-
-    Most likely such an error means that a rank has died, and another thread is about to report which rank.
-    """
-    try:
-        return work()
-    except RuntimeError:
-        time.sleep(_ERROR_DELAY_S)
-        raise

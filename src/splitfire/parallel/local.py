@@ -41,7 +41,7 @@ def start_ranks(all_rank_args: Sequence[RankArgs], ended: Callable[[str], None])
 
     processes = []
     for rank_args in all_rank_args:
-        process = spawn("splitfire.engine.ranks", stdin=subprocess.PIPE)
+        process = spawn("splitfire.worker.rank", stdin=subprocess.PIPE)
         assert process.stdin
         with contextlib.suppress(OSError), process.stdin:
             process.stdin.write(msgspec.msgpack.encode(rank_args))

@@ -1,6 +1,5 @@
 """Lets a worker's leader start the other ranks, send them commands, and notice when any of them ends."""
 
-import contextlib
 import secrets
 import select
 import threading
@@ -13,10 +12,11 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from splitfire.parallel.calls import Call, Caller, answer
+from splitfire.parallel.followers import Followers, send_to_all
 from splitfire.parallel.groups import StoreServer
 from splitfire.protocol.messages import HEARTBEAT_S, Failed
 from splitfire.protocol.ranks import Heartbeat, Hello, RankArgs, RankPlacement, ToLeader, decode_to_leader
-from splitfire.protocol.wire import Channel, accept, frame
+from splitfire.protocol.wire import Channel, accept
 from splitfire.sockets import bind
 
 T = TypeVar("T")
@@ -70,20 +70,21 @@ class RankGroup:
         joined = [future.result() for future in self._joined.values()]
         deadline.cancel()
         self.pids = [hello.pid for hello, _ in joined]
-        self.callers = [Caller(hello.address, secret) for hello, _ in joined]
+        self.addresses = [leader_address, *(hello.address for hello, _ in joined)]  # where each rank takes calls
+        self.secret = secret
+        self._callers = {hello.rank: Caller(hello.address, secret) for hello, _ in joined}
         self._channels = {hello.rank: channel for hello, channel in joined}
 
     def send(self, message: msgspec.Struct, ranks: Iterable[int] | None = None) -> None:
         """Send a command to `ranks`, by default to all the other ranks. Only one thread may call this."""
-        data = frame(message)
-        recipients = self._channels if ranks is None else ranks
-        for rank in recipients:
-            with contextlib.suppress(OSError):  # the thread that watches the rank reports a broken connection
-                self._channels[rank].socket.sendall(data)
+        send_to_all(message, [self._channels[rank] for rank in (self._channels if ranks is None else ranks)])
 
-    def replies(self, kind: type[T]) -> list[T]:
-        """Wait for the next reply of each of the other ranks, and return the replies in the order of the ranks."""
-        replies = [queue.get() for queue in self._replies.values()]
+    def followers(self, ranks: Sequence[int]) -> Followers:
+        return Followers([self._channels[rank] for rank in ranks], [self._callers[rank] for rank in ranks])
+
+    def replies(self, kind: type[T], ranks: Iterable[int] | None = None) -> list[T]:
+        """Wait for the next reply of each of `ranks`, by default of all the other ranks, and return them in order."""
+        replies = [self._replies[rank].get() for rank in (self._replies if ranks is None else ranks)]
         assert all(isinstance(reply, kind) for reply in replies)
         return [reply for reply in replies if isinstance(reply, kind)]
 

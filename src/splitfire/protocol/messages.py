@@ -62,7 +62,7 @@ class WorkerInfo(Struct, frozen=True):
     id: str = "worker-0"
     role: Role = "both"
     share: tuple[int, int] = (0, 1)  # the worker's index among the workers that share this machine, and their number
-    secret: str | None = None  # None for a worker that will have no peers, and so opens no port
+    secret: str | None = None  # for the links to peers; a worker that will have none opens no port
     # Replaces the weights' digest until that is known. With None, the worker waits for the real digest.
     provisional_digest: str | None = field(default=None, name="stand_in")
     auto_role: bool = False  # a gateway may change the role
@@ -109,6 +109,10 @@ class Identity(Struct, frozen=True):
     dtype: str
     kv_layout: str
     known: bool = True  # false while the digests are provisional
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        return self.kv_layout.endswith(" fp8")
 
     @property
     def namespace(self) -> bytes:
@@ -164,6 +168,9 @@ class Ready(Struct, tag=True, kw_only=True):
     auto_role: bool = False  # a gateway may change the role
     gateways: int = 1  # how many gateways the worker has been told to join
     groups: CacheGroups | None = None  # None if every layer caches every token
+    # Each data-parallel replica is a worker of its own to a gateway. They name the first, with which they all fail.
+    first_replica: str = ""
+    replica_addresses: list[tuple[str, int]] = []  # where the others wait for the gateway that started the first
 
     def describe_start(self) -> str:
         phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in self.started_s.items() if seconds >= 0.05)

@@ -32,6 +32,16 @@ class Hello(Struct, tag=True):
     address: tuple[str, int]  # where the rank takes calls
 
 
+class Commands(Struct, tag=True):
+    """Opens the connection over which a rank gets its commands from the leader of its replica."""
+
+
+class Rounds(Struct, tag=True):
+    """Opens the connection over which two replicas agree on their steps."""
+
+    replica: int  # the caller's
+
+
 class Heartbeat(Struct, tag=True):
     pass
 
@@ -50,7 +60,7 @@ class Loaded(Struct, tag=True):
 
     weights: int  # the bytes of all its weights
     compressed: tuple[int, int]  # the bytes of its lossless weights, and the bytes that they would take if dense
-    quantized: int  # the bytes of its INT4 and FP8 weights
+    quantized: int  # the bytes of its quantized weights
     unplanned: int  # the bytes that it took beyond what its shapes implied; this can be negative
     backends: dict[str, str]  # the backend for each operation
     # The digests of the weights and the draft head, if the rank is not on the leader's machine.
@@ -67,7 +77,13 @@ class Allocated(Struct, tag=True):
     """A rank's reply to `Allocate`."""
 
 
-ToLeader = Hello | Heartbeat | DeviceReady | Loaded | Warmed | Allocated | Failed
+class Serving(Struct, tag=True):
+    """A rank's reply to `Lead`."""
+
+    gateway_address: tuple[str, int] | None  # where the replica waits for the gateway that started the worker
+
+
+ToLeader = Hello | Heartbeat | DeviceReady | Loaded | Warmed | Allocated | Serving | Failed
 
 decode_rank_args = msgspec.msgpack.Decoder(RankArgs).decode
 decode_to_leader = msgspec.msgpack.Decoder(ToLeader).decode

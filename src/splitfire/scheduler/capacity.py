@@ -17,6 +17,7 @@ class Capacity:
     step_drafts: int = 0  # draft tokens in one step, over all of its requests
     looks_ahead: bool = False  # a page's last row of KV depends on the token after the page, as a draft head's does
     stages: int = 1  # pipeline stages; the running requests are dealt among that many steps
+    replicas: int = 1  # data-parallel replicas, which each have all of these limits and take every step together
     paced: bool = False  # prompts get a smaller part of a step while other requests are streaming
     min_shared_pages: int = 0  # the fewest common pages worth reading once for several rows; 0 if the kernels cannot
     groups: CacheGroups | None = None  # None if every layer caches every token

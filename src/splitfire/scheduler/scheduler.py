@@ -61,6 +61,7 @@ class Scheduler:
         self.pool = self.cache.device
         self.vocab_size: int | None = None  # set where there is a model, because its kernels trust their token ids
         self.drafter = drafter or Drafter()
+        self.replicas_are_streaming = False  # their streams wait for this replica's prompts too
         self.prefill_budget = PrefillBudget(capacity.step_tokens, capacity.page_size)
         self.utilization = Utilization(capacity, clock)
         self._backoff = Backoff(capacity.step_tokens)
@@ -213,7 +214,7 @@ class Scheduler:
             step.shared = find_shared(self._sequences_of(step), capacity.min_shared_pages)
 
         # Prompts get the rest of the budget, or as much of it as keeps the streams and the pipeline even.
-        if capacity.paced and is_streaming:
+        if capacity.paced and (is_streaming or self.replicas_are_streaming):
             budget = min(budget, self.prefill_budget.prompt_tokens)
         if capacity.stages > 1:
             prompts = chain(prefilling, self._queues.waiting())
@@ -272,7 +273,7 @@ class Scheduler:
                 events.append(Event(row.request.id, finish="error", error=_NO_MEMORY))
                 self._finish(sequence)
         self.commit(step, [Outcome() for _ in step.rows])
-        self._backoff.failed(sum(row.width for row in step.rows))
+        self._backoff.failed(step.most_tokens)
         return events
 
     def check(self) -> None:

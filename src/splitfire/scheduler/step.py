@@ -55,6 +55,10 @@ class Row:
     def width(self) -> int:
         return self.count + len(self.drafts)
 
+    @property
+    def is_drafted_on_device(self) -> bool:
+        return bool(self.drafts) and self.drafts[0] == DEVICE_DRAFT
+
 
 @dataclass(slots=True)
 class SharedPrefix:
@@ -62,6 +66,22 @@ class SharedPrefix:
 
     rows: list[int]
     pages: int
+
+
+class PassSize(NamedTuple):
+    """What decides the shape of one pass over the layers."""
+
+    tokens: int
+    max_width: int  # the most tokens in a row
+    shared: bool = False  # whether some rows have a prefix in common
+
+
+class StepSize(NamedTuple):
+    """What replicas tell each other about a step, which they all have to launch together."""
+
+    forward: PassSize
+    draft_rows: list[int]  # how many rows the draft head runs in each of its passes
+    is_streaming: bool  # whether the step has a decoding row
 
 
 @dataclass(slots=True)
@@ -73,6 +93,26 @@ class Step:
     new_pages: list[tuple[int, int, int]] = field(default_factory=list)  # slot, place in its page table, page
     shared: list[SharedPrefix] = field(default_factory=list)
     new_blocks: list[NewBlock] = field(default_factory=list)
+    # Under data parallelism, the size of every replica's step. A replica's step may then have no rows.
+    replicas: list[StepSize] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return sum(row.width for row in self.rows)
+
+    @property
+    def most_tokens(self) -> int:
+        """The most tokens that any replica has in the step."""
+        return max((size.forward.tokens for size in self.replicas), default=self.tokens)
+
+    def size(self) -> StepSize:
+        widths = [row.width for row in self.rows]
+        head_drafts = [len(row.drafts) for row in self.rows if row.is_drafted_on_device]
+        return StepSize(
+            forward=PassSize(sum(widths), max(widths, default=0), bool(self.shared)),
+            draft_rows=[sum(count > depth for count in head_drafts) for depth in range(max(head_drafts, default=0))],
+            is_streaming=any(row.count == 1 and row.samples for row in self.rows),
+        )
 
 
 @dataclass(slots=True)

@@ -61,6 +61,7 @@ def main(descriptor: int) -> None:
         from splitfire.worker.dial import GatewayAddress
         from splitfire.worker.joiner import Joiner
         from splitfire.worker.peers import open_to_peers
+        from splitfire.worker.replicas import start_replicas
         from splitfire.worker.server import Worker
 
     try:
@@ -68,8 +69,11 @@ def main(descriptor: int) -> None:
         start = started.result()
         timings.end("finding the model")
         worker = Worker.start(start, digests, lost, timings)
-        if start.info.secret is not None and start.info.share[1] > 1:
-            open_to_peers(worker, bind("127.0.0.1", 0), "127.0.0.1", start.info.secret, start.options.transport)
+        start_replicas(worker)
+        has_replicas = worker.ready.layout.dp > 1
+        if start.info.secret and (start.info.share[1] > 1 or has_replicas):
+            host = worker.rank_group.host if worker.rank_group and has_replicas else "127.0.0.1"
+            open_to_peers(worker, bind(host, 0), host, start.info.secret, start.options.transport)
     except SplitfireError as error:
         link.send(Failed(str(error)))
         return

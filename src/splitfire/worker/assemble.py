@@ -19,6 +19,7 @@ from splitfire.engine.setup.tuning import Tuning
 from splitfire.errors import SplitfireError
 from splitfire.kv.pages import WorkerPages
 from splitfire.models.decoder import Decoder
+from splitfire.parallel.followers import Followers
 from splitfire.parallel.groups import PipelineLinks, prepare_nccl
 from splitfire.parallel.mesh import Mesh
 from splitfire.parallel.rank_group import RankGroup
@@ -45,7 +46,7 @@ def assemble(
     digests: Callable[[], tuple[str, str]],
     timings: StartupTimings,
 ) -> tuple[Engine, list[Loaded]]:
-    """Return a warm engine, and each rank's report on its weights.
+    """Return the first replica's warm engine, and each rank's report on its weights.
 
     `digests` waits for the leader's digests of the weights. Ranks on other machines must have the same digests.
     """
@@ -69,9 +70,10 @@ def assemble(
     free = [min(ranks[rank].free - loaded[rank].unplanned for rank in members) for members in stage_ranks]
     planned = plan_memory(stages, tuning, start.options, free, names).capacity
     without_kv = replace(planned, pages=0)
+    followers = rank_group.followers(layout.ranks_of(0)[1:]) if rank_group else Followers([], [])
     if rank_group:
-        rank_group.send(WarmUp(without_kv, alone))
-        runner: Runner = LeaderRunner(model, without_kv, start.vocab_size, pipeline, rank_group)
+        rank_group.send(WarmUp(without_kv, alone, rank_group.addresses))
+        runner: Runner = LeaderRunner(model, without_kv, start.vocab_size, pipeline, followers)
     else:
         runner = Runner(model, without_kv, start.vocab_size)
     headroom = warm_up_and_measure(runner, without_kv, model, alone=alone)
@@ -92,7 +94,7 @@ def assemble(
     if rank_group:
         rank_group.replies(Allocated)
     timings.end("KV and graphs")
-    pages = WorkerPages(runner.memory, machine_id(), rank_group.callers if rank_group else ())
+    pages = WorkerPages(runner.memory, machine_id(), followers.callers)
     return engine_around(runner, pages, start, capacity, tuning.depth), loaded
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from splitfire.protocol.messages import GATEWAY_HEADER, GIVE_UP_S, JOIN_PATH, JOIN_UPGRADE, PROCESSES_HEADER
 from splitfire.protocol.tls_tunnel import through_tls
 from splitfire.protocol.wire import Channel, HandshakeError
+from splitfire.tls import Certificate
 
 _CONNECT_S = 3.0
 _MAX_HEADER_BYTES = 1 << 14
@@ -22,6 +23,17 @@ class GatewayAddress:
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Addresses:
+    """Where the worker finds its gateways, and where it serves pages to its peers."""
+
+    gateways: list[GatewayAddress]
+    host: str | None  # None means the local address from which a gateway is reached
+    port: int
+    certificate: Certificate | None  # if given, the links to peers are encrypted
+    ca_file: str | None
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,11 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from splitfire.engine.loop import Engine
+from splitfire.engine.ranks.lockstep import Lockstep, ReplicaGoneError
 from splitfire.engine.setup.digests import Digests
 from splitfire.engine.transfers.dispatch import KvTransfers
 from splitfire.parallel.rank_group import RankGroup
+from splitfire.parallel.waiting import ERROR_DELAY_S
 from splitfire.protocol.keys import short_key
 from splitfire.protocol.messages import (
     HEARTBEAT_S,
@@ -28,6 +30,7 @@ from splitfire.protocol.messages import (
 )
 from splitfire.protocol.notes import Note
 from splitfire.protocol.request import Event, Request
+from splitfire.sizes import cdiv
 from splitfire.worker.compiling import GrammarQueue
 from splitfire.worker.gateways import Gateways
 from splitfire.worker.link import GatewayLink
@@ -47,13 +50,14 @@ class Worker:
         # Each item is a link and its message, which is None if the link has closed. A bare None only wakes the loop.
         self._inbox: SimpleQueue[tuple[GatewayLink, ToWorker | None] | None] = SimpleQueue()
         self.kv_transfers = KvTransfers(engine, self._wake)
-        self.draining = False
+        self._is_asked_to_drain = False
         self.gateways = Gateways(self._state())
-        self._rank_group: RankGroup | None = None
+        self.rank_group: RankGroup | None = None
         self._digests = digests
         self._compiling = GrammarQueue(engine.grammars, self._wake)
         self._turned_s: float | None = None  # when the loop last finished a turn, if it has started
         self._needs_check = False  # whether anything has changed since the scheduler's last integrity check
+        self.is_first = True  # false for the other replicas of a worker, which work on until the first one exits
 
     @classmethod
     def start(cls, start: Start, digests: Digests, lost: Callable[[str], None], timings: StartupTimings) -> Self:
@@ -61,10 +65,28 @@ class Worker:
         check_tiers(start.options, start.info)
         engine, ready, rank_group = start_engine(start, digests, lost, timings)
         worker = cls(engine, ready, digests)
-        worker._rank_group = rank_group
-        scopes = add_tiers(worker.kv_transfers, start.options.tiers, start.info)
-        worker.ready = replace(worker.ready, tiers=scopes)
+        worker.rank_group = rank_group
+        worker.add_tiers(start, replica=0)
         return worker
+
+    def add_tiers(self, start: Start, replica: int) -> None:
+        """Add the tiers. The replicas of a worker divide the host memory that the operator has given to those."""
+        replicas = self.ready.layout.dp
+        tiers = start.options.tiers
+        tiers = replace(tiers, host_bytes=cdiv(tiers.host_bytes, replicas), store_bytes=tiers.store_bytes // replicas)
+        index, workers = start.info.share
+        info = replace(start.info, share=(index * replicas + replica, workers * replicas))
+        self.ready = replace(self.ready, tiers=add_tiers(self.kv_transfers, tiers, info))
+
+    def keep_in_step(self, lockstep: Lockstep) -> None:
+        """Take every step together with the other replicas, and drain when any of them does."""
+        self.engine.lockstep = lockstep
+        lockstep.wake = self._wake
+
+    @property
+    def draining(self) -> bool:
+        lockstep = self.engine.lockstep
+        return self._is_asked_to_drain or bool(lockstep and lockstep.draining)
 
     @property
     def is_stalled(self) -> bool:
@@ -72,7 +94,9 @@ class Worker:
 
     def drain(self) -> None:
         """Ask the gateways to move the requests away and then close their links. Safe in a signal handler."""
-        self.draining = True
+        self._is_asked_to_drain = True
+        if self.engine.lockstep:
+            self.engine.lockstep.draining = True
         self._wake()
 
     def add_link(self, link: GatewayLink) -> None:
@@ -92,12 +116,22 @@ class Worker:
 
     def serve(self) -> None:
         """Run the step loop until the worker is draining and has no link left."""
-        if self._rank_group:
-            self._rank_group.started()
+        if self.rank_group:
+            self.rank_group.started()
         self._turned_s = time.monotonic()
         ended = threading.Event()
         threading.Thread(target=self._send_heartbeats, args=[ended], name="heartbeat", daemon=True).start()
-        while self.gateways.links or not self.draining or not self._inbox.empty():
+        try:
+            self._loop()
+        except ReplicaGoneError:
+            if self.is_first:
+                time.sleep(ERROR_DELAY_S)  # another thread is about to report which rank has gone
+                raise
+        finally:
+            ended.set()
+
+    def _loop(self) -> None:
+        while not self.is_first or self.gateways.links or not self.draining or not self._inbox.empty():
             events = self._take_messages()
             for request, matcher in self._compiling.take_ready():
                 events += self._add(request, matcher)
@@ -112,7 +146,6 @@ class Worker:
             self.kv_transfers.dispatch()
             self._turned_s = time.monotonic()
             self._report(events, self.kv_transfers.take_changes())
-        ended.set()
 
     def _wake(self) -> None:
         self._inbox.put(None)
@@ -146,6 +179,8 @@ class Worker:
         """
         events: list[Event] = []
         wait = self.engine.blocked
+        if wait and self.engine.lockstep:
+            self.engine.lockstep.wake_for_next_round()
         while wait or not self._inbox.empty():
             try:
                 delivery = self._inbox.get(timeout=HEARTBEAT_S)

@@ -50,7 +50,7 @@ def start_engine(
         start=start,
         blueprint=blueprint,
         layout=layout,
-        tuning=default_tuning(whole, options),
+        tuning=default_tuning(whole, options, layout.dp),
         ranks=ranks,
         rank_group=rank_group,
         digests=digests.of_weights,
@@ -111,7 +111,7 @@ def _describe_savings(loaded: list[Loaded], *, asked: bool) -> str:
     saved = 1 - compressed / dense
     parts = [f"{format_size(dense)} of BF16 matrices take {format_size(compressed)} ({saved:.1%} saved)"]
     if quantized:
-        parts.append(f"{format_size(quantized)} of INT4 or FP8 are unchanged")
+        parts.append(f"{format_size(quantized)} of quantized weights are unchanged")
     parts.append(f"{format_size(total - compressed - quantized)} of other weights are unchanged")
     reason = "" if asked else ", since dense ones do not fit"
     return f"Lossless weights{reason}: {'; '.join(parts)}"

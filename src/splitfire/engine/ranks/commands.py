@@ -12,7 +12,7 @@ from splitfire.protocol.messages import Start
 from splitfire.protocol.ranks import RankPlacement
 from splitfire.protocol.request import Request
 from splitfire.scheduler.capacity import Capacity
-from splitfire.scheduler.step import Admission, Fold, NewBlock, Row, SharedPrefix, Step
+from splitfire.scheduler.step import Admission, Fold, NewBlock, Row, SharedPrefix, Step, StepSize
 
 
 class InitDevice(Struct, tag=True):
@@ -41,12 +41,21 @@ class WarmUp(Struct, tag=True):
 
     capacity: Capacity
     alone: bool  # as in `LoadWeights`
+    addresses: list[tuple[str, int]]  # of every rank, so that the leader of a replica can reach the others
 
 
 class Allocate(Struct, tag=True):
     """Make the pages, and capture the graphs. The answer is `Allocated`."""
 
     pages: int
+
+
+class Lead(Struct, tag=True):
+    """Build an engine for the replica that this rank leads, and serve gateways with it. The answer is `Serving`."""
+
+    capacity: Capacity
+    depth: int
+    worker: msgspec.Raw  # the replica's description as a worker, which the engine does not look into
 
 
 class BeginStep(Struct, tag=True):
@@ -58,6 +67,7 @@ class BeginStep(Struct, tag=True):
     shared: list[SharedPrefix]
     eager: bool
     new_blocks: list[NewBlock]
+    replicas: list[StepSize]
 
     @classmethod
     def of(cls, step: Step, eager: bool) -> Self:
@@ -69,7 +79,7 @@ class BeginStep(Struct, tag=True):
         for admission in step.admissions:
             request = replace(admission.request, grammar=None, rules=None, generated=[])  # only the leader needs these
             admissions.append(Admission(admission.slot, request, admission.tokens, admission.computed))
-        return cls(rows, admissions, step.new_pages, step.shared, eager, step.new_blocks)
+        return cls(rows, admissions, step.new_pages, step.shared, eager, step.new_blocks, step.replicas)
 
     def step(self, requests: dict[int, Request]) -> Step:
         """Rebuild the step. `requests` keeps each slot's request from one step to the next, and is updated here."""
@@ -78,7 +88,7 @@ class BeginStep(Struct, tag=True):
             Row(requests[slot], slot, start, count, samples, range(first, end), drafts, fold=fold)
             for slot, start, count, samples, first, end, drafts, fold in self.rows
         ]
-        return Step(rows, self.admissions, self.new_pages, self.shared, self.new_blocks)
+        return Step(rows, self.admissions, self.new_pages, self.shared, self.new_blocks, self.replicas)
 
 
 class RunForward(Struct, tag=True):
@@ -93,6 +103,8 @@ class CatchUp(Struct, tag=True):
     pass
 
 
-Command = InitDevice | LoadWeights | WarmUp | Allocate | StageStep | BeginStep | RunForward | RunSampling | CatchUp
+Command = (
+    InitDevice | LoadWeights | WarmUp | Allocate | Lead | StageStep | BeginStep | RunForward | RunSampling | CatchUp
+)
 
 decode_command = msgspec.msgpack.Decoder(Command).decode

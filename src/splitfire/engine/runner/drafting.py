@@ -1,6 +1,7 @@
 """Runs a draft head on the device. Its drafts go straight into the slots, so the host need not wait for them."""
 
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from splitfire.kernels.base import Program
 from splitfire.kernels.batch import Batch, BatchShape, Ints
 from splitfire.models.decoder import Decoder
 from splitfire.scheduler.capacity import Capacity
-from splitfire.scheduler.step import Step
+from splitfire.scheduler.step import PassSize, Step, StepSize
 
 PENDING_TOKENS = 16  # the head's KV may lag behind the target's by fewer than this many tokens
 
@@ -41,6 +42,7 @@ class DraftRunner:
         width = model.head.width
         self.name = model.head.name
         self._head = model.head
+        self._has_experts = model.head_has_experts
         self._kernels = kernels
         self._target = target
         self._slots = slots
@@ -70,7 +72,7 @@ class DraftRunner:
 
     def has_graph(self, packed: PackedBatch) -> bool:
         """Tell whether `extend_kv` would replay a graph for this batch, and so cannot run out of memory."""
-        return packed.widths is None and self._extend_graphs.has(_without_attention(packed.shape))
+        return packed.has_graph_shape and self._extend_graphs.has(_without_attention(packed.shape))
 
     def extend_kv(self, packed: PackedBatch, aux_hidden_states: list[Tensor]) -> list[Tensor]:
         """Write the head's KV for a step whose tokens are sampled. This overwrites the batch's ids.
@@ -86,11 +88,13 @@ class DraftRunner:
             self._head.mesh.wait_for_all(device)  # so that the leader's fence covers every rank's pages
             return []
 
+        batch = packed.unpack()
+
         def extend() -> bool:
-            self._extend(packed.unpack(), *aux_hidden_states)
+            self._extend(batch, *aux_hidden_states)
             return True
 
-        succeeded = self._guard.attempt(extend, shape.tokens)
+        succeeded = self._guard.attempt(extend, batch)
         failed = torch.full((1,), float(not succeeded), dtype=torch.float32, device=device)
         self._head.mesh.all_reduce(failed)
         return [failed]
@@ -123,13 +127,21 @@ class DraftRunner:
         padding = packed.shape.tokens - states.shape[1]
         self.extend_kv(packed, list(functional.pad(states, (0, 0, 0, padding))))
 
-    def draft(self, slots: Ints, counts: Ints, *, eager: bool = False) -> None:
-        """Write that many drafts after each slot's newest token. Each position takes one copy and one replay."""
-        for depth in range(counts.max()):
+    def draft(self, slots: Ints, counts: Ints, replicas: list[StepSize], *, eager: bool = False) -> None:
+        """Write that many drafts after each slot's newest token. Each position takes one copy and one replay.
+
+        If the head has experts, they serve all `replicas`, so each replica takes part in every other's passes.
+        """
+        all_rows = [size.draft_rows for size in replicas if self._has_experts]
+        passes = list(zip_longest(*all_rows, fillvalue=0)) or [()] * counts.max(initial=0)
+        for depth, rows in enumerate(passes):
             going = slots[counts > depth]
             settings = self._sampler.settings(going)
-            packed = self._slots.arrange(going, np.ones_like(going), shift=depth - 1, eager=eager, extras=settings)
-            if packed.widths is None and self._draft_graphs.has(packed.shape):
+            sizes = [PassSize(count, 1) for count in rows]
+            packed = self._slots.arrange(
+                going, np.ones_like(going), replicas=sizes, shift=depth - 1, eager=eager, extras=settings
+            )
+            if packed.has_graph_shape and self._draft_graphs.has(packed.shape):
                 self._draft_graphs.replay(packed.shape, packed.packet)
             else:
                 self._draft_once(packed.unpack(), *packed.extras())

@@ -40,6 +40,7 @@ class ForwardPass:
         shape = _buffer_count(model), slots.shapes.max_tokens, config.hidden_size
         buffers = torch.zeros(shape, dtype=kernels.activation_dtype, device=kernels.device)
         self._outputs, self._inputs = buffers.tensor_split([model.output_count])
+        model.collectives.allocate(slots.shapes.max_step_tokens, config.hidden_size)
         self._guard = OomGuard(model, config.hidden_size)
         self.graphs = Graphs("the forward pass", model, slots.shapes.batches, self._make_program, _traits)
         self.eager_steps: Counter[str] = Counter()  # by cause
@@ -48,7 +49,8 @@ class ForwardPass:
     @staticmethod
     def bytes_for(model: Decoder, shapes: GraphShapes) -> int:
         elements = _buffer_count(model) * shapes.max_tokens * model.config.hidden_size
-        return elements * model.kernels.activation_dtype.itemsize
+        exchanged = model.collectives.buffer_bytes(shapes.max_step_tokens, model.config.hidden_size)
+        return elements * model.kernels.activation_dtype.itemsize + exchanged
 
     def allocate_pages(self, pages: int) -> None:
         """Replace the KV memory. Graphs hold its address, so any have to be dropped first."""
@@ -66,17 +68,18 @@ class ForwardPass:
     def run(self, packed: PackedBatch, inputs: Tensor | None) -> PassResult:
         """`inputs` are what the stage before passed on. Without any, as in a warm-up, a later stage uses zeros."""
         tokens = packed.shape.tokens
-        if packed.widths is None and self.graphs.has(packed.shape):
+        if packed.has_graph_shape and self.graphs.has(packed.shape):
             if inputs is not None:
                 self._inputs[:, :tokens] = inputs
             self.graphs.replay(packed.shape, packed.packet)
             return PassResult(list(self._outputs[:, :tokens]), None)
-        self.eager_steps["uncaptured" if packed.widths is None else "size"] += 1
+        self.eager_steps["uncaptured" if packed.has_graph_shape else "size"] += 1
         if inputs is None:
             inputs = self._inputs.new_zeros((len(self._inputs), tokens, self._inputs.shape[2]))
-        outputs = self._guard.attempt(lambda: self._forward(packed.unpack(), *inputs), tokens)
+        batch = packed.unpack()
+        outputs = self._guard.attempt(lambda: self._forward(batch, *inputs), batch)
         failed = torch.full((1,), float(outputs is None), dtype=torch.float32, device=inputs.device)
-        self._model.mesh.all_reduce(failed)
+        self._model.mesh.sum_over_stage(failed)  # every replica's results depend on this rank's experts
         if outputs is None:
             zeros = inputs.new_zeros((1, inputs.shape[2])).expand(tokens, -1)
             outputs = [zeros] * self._model.output_count

@@ -25,6 +25,7 @@ class GraphShapes:
                     shapes.add(self._decoding(size, 1, shared))
         self.batches = sorted(shapes, reverse=True)
         self.max_tokens = self.batches[0].tokens if shapes else 0
+        self.max_step_tokens = max(capacity.step_tokens, self.max_tokens)  # padding may make a step larger
 
         max_draws = min(capacity.slots + capacity.step_drafts, capacity.step_tokens)
         self._draw_sizes = _sizes_up_to(sorted({*self._decode_sizes, *self._mixed_sizes}), max_draws)

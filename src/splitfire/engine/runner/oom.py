@@ -5,36 +5,36 @@ from typing import TypeVar
 
 import torch
 
+from splitfire.kernels.batch import Batch
+from splitfire.layers.collectives import Collective
 from splitfire.models.decoder import Decoder
 
 T = TypeVar("T")
 
 
 class OomGuard:
-    """Guards one kind of pass, whose only collectives are a fixed number of all-reduces of [tokens, width] values."""
+    """Guards one kind of pass, which always has the same collectives, each of `width` values for each token."""
 
     def __init__(self, model: Decoder, width: int) -> None:
-        self._model = model
+        self._collectives = model.collectives
         self._width = width
-        self._all_reduces: int | None = None  # in a whole pass; the warm-up shows how many
+        self._whole_pass: list[Collective] | None = None  # the warm-up shows which they are
 
-    def attempt(self, run_pass: Callable[[], T], tokens: int) -> T | None:
+    def attempt(self, run_pass: Callable[[], T], batch: Batch) -> T | None:
         """Return the pass's result, or None if it ran out of memory."""
-        count = self._model.all_reduces
-        before = count.total
+        launched: list[Collective] = []
+        self._collectives.log = launched
         try:
             result = run_pass()
         except torch.OutOfMemoryError:
-            if self._all_reduces is None:
+            if self._whole_pass is None:
                 raise
         else:
-            self._all_reduces = count.total - before
+            self._whole_pass = launched
             return result
+        finally:
+            self._collectives.log = None
         # Only here, outside the handler, has the exception let go of the pass's activations.
-        missing = self._all_reduces - (count.total - before)
-        if missing:
-            kernels = self._model.kernels
-            zeros = torch.zeros((tokens, self._width), dtype=kernels.activation_dtype, device=kernels.device)
-            for _ in range(missing):
-                self._model.mesh.all_reduce(zeros)
+        if missing := self._whole_pass[len(launched) :]:
+            self._collectives.take_part_in(missing, batch, self._width)
         return None

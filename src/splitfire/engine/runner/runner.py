@@ -24,7 +24,7 @@ from splitfire.models.decoder import Decoder
 from splitfire.parallel.groups import PipelineLinks
 from splitfire.protocol.request import Logprob
 from splitfire.scheduler.capacity import Capacity
-from splitfire.scheduler.step import DEVICE_DRAFT, Outcome, Row, Step
+from splitfire.scheduler.step import Outcome, Row, Step
 
 _BROKEN = "the model produced logits that are not finite: check its weights, or use a wider --dtype"
 
@@ -119,7 +119,7 @@ class Runner:
     ) -> None:
         self._pipeline = pipeline
         self.streams = model.kernels.streams
-        self.is_alone = model.mesh.size == 1 and pipeline is None  # whether it is its worker's only rank
+        self.is_alone = model.mesh.stage_ranks == 1 and pipeline is None  # whether it is its worker's only rank
         self.slots = Slots(capacity, model.kernels)
         self.forward_pass = ForwardPass(model, capacity, self.slots)
         self._states = StateBuffers(model, capacity, self.slots.shapes)
@@ -182,14 +182,24 @@ class Runner:
             self._sampler.admit(admission.slot, admission.request)
         slots = np.array([row.slot for row in step.rows], np.int32)
         widths = np.array([row.width for row in step.rows], np.int32)
-        drafted_rows = [index for index, row in enumerate(step.rows) if row.drafts and row.drafts[0] == DEVICE_DRAFT]
-        if self.draft_runner and drafted_rows:
+        drafted_rows = [index for index, row in enumerate(step.rows) if row.is_drafted_on_device]
+        if self.draft_runner and (drafted_rows or step.replicas):
             with self.streams.annotate("draft"):
-                self.draft_runner.draft(slots[drafted_rows], widths[drafted_rows] - 1, eager=eager)
+                self.draft_runner.draft(slots[drafted_rows], widths[drafted_rows] - 1, step.replicas, eager=eager)
         has_drafts = any(row.drafts for row in step.rows)
         drafts = [row.drafts for row in step.rows] if has_drafts else []
         folds = [row.fold for row in step.rows]
-        packed = self.slots.arrange(slots, widths, step.shared, drafts=drafts, folds=folds, eager=eager)
+        replicas = [size.forward for size in step.replicas]
+        packed = self.slots.arrange(
+            slots,
+            widths,
+            step.shared,
+            drafts=drafts,
+            folds=folds,
+            pasts=[row.start for row in step.rows],
+            replicas=replicas,
+            eager=eager,
+        )
         batch = packed.unpack()
         self.slots.locate(batch)
         self.slots.fill_ids(batch, has_drafts=has_drafts)
@@ -214,7 +224,7 @@ class Runner:
             tokens = [sampled]
         prompt_scores = self._sampling_pass.score_prompts(rows, forward.widths, forward.hidden)
 
-        head = self.draft_runner
+        head = self.draft_runner if rows else None
         head_inputs = forward.aux_hidden_states or [forward.hidden]  # an MTP head reads the final states
         puts_off_head = not self._pipeline and forward.widths.sum() == len(rows) < PENDING_TOKENS
         failures = forward.failures

@@ -14,10 +14,10 @@ from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import DECODE_WIDTH, MAX_SHARED_TOKENS, Batch, BatchShape, Ints, ramps
 from splitfire.kernels.states import NO_STATE
 from splitfire.scheduler.capacity import Capacity
-from splitfire.scheduler.step import DEVICE_DRAFT, Fold, SharedPrefix, Step
+from splitfire.scheduler.step import DEVICE_DRAFT, Fold, PassSize, SharedPrefix, Step
 from splitfire.sizes import cdiv
 
-_BATCH_ARRAYS = 8
+_BATCH_ARRAYS = 9
 _NO_ROWS = np.zeros(0, np.int32)
 _LOOKAHEAD = 2  # a draft head writes this far past a token's position, and does so for padding too
 
@@ -29,10 +29,18 @@ class PackedBatch:
     packet: Packet
     shape: BatchShape
     page_table: Tensor
-    widths: Ints | None  # None if the batch is padded to the shape of a graph
+    widths: Ints | None  # None if the batch is padded
+    pasts: Ints | None = None  # this field and the next are as in `Batch`
+    replica_sizes: tuple[int, ...] = ()
+
+    @property
+    def has_graph_shape(self) -> bool:
+        """Whether the batch is padded to the shape of a graph, as those of any other replicas are."""
+        return self.widths is None and not self.replica_sizes
 
     def unpack(self) -> Batch:
-        ids, slots, positions, row_starts, row_slots, shared_groups, shared_pages, folds, *_ = self.packet.tensors()
+        arrays = self.packet.tensors()[:_BATCH_ARRAYS]
+        ids, slots, positions, row_starts, row_slots, shared_groups, shared_pages, folds, replica_tokens = arrays
         return Batch(
             shape=self.shape,
             ids=ids,
@@ -44,7 +52,10 @@ class PackedBatch:
             shared_pages=shared_pages,
             page_table=self.page_table,
             widths=self.widths,
+            pasts=self.pasts,
             folds=folds if folds.ndim == 2 else None,
+            replica_tokens=replica_tokens if len(replica_tokens) and not self.replica_sizes else None,
+            replica_sizes=self.replica_sizes,
         )
 
     def extras(self) -> list[Tensor]:
@@ -61,6 +72,7 @@ class SlotPages:
         self.spare = capacity.slots
         self.shapes = GraphShapes(kernels, capacity)
         self._streams = kernels.streams
+        self._replicas = capacity.replicas
         self._has_states = bool(capacity.groups and capacity.groups.state_pages)
         shape = capacity.slots + 1, cdiv(capacity.context, capacity.page_size)
         self.page_table = torch.full(shape, capacity.pages, dtype=torch.int32, device=kernels.device)
@@ -82,6 +94,8 @@ class SlotPages:
         *,
         drafts: Sequence[list[int]] = (),
         folds: Sequence[Fold | None] = (),
+        pasts: Sequence[int] = (),
+        replicas: Sequence[PassSize] = (),
         shift: int = 0,
         eager: bool = False,
         extras: Sequence[np.ndarray] = (),
@@ -90,15 +104,30 @@ class SlotPages:
 
         The host does not know the slots' lengths, so positions count from `shift` past the end of the KV, and the
         only ids are each row's `drafts`. `extras` have an entry for each token, and follow the batch in the packet.
+        `pasts` are upper bounds on the rows' first positions.
+
+        `replicas` has the size of each replica's batch. Without it, the others are taken to have this one's size.
         """
-        exact = BatchShape(int(widths.sum()), len(widths), int(widths.max()), bool(shared))
-        padded = None if eager else self.shapes.for_batch(exact.tokens, exact.max_width, exact.shared)
-        arrays = self._arrays(padded or exact, slots, widths, shared, drafts, folds, shift, extras)
-        return PackedBatch(Packet(self._streams, *arrays), padded or exact, self.page_table, None if padded else widths)
+        own = PassSize(int(widths.sum()), int(widths.max(initial=0)), bool(shared))
+        sizes = replicas or [own] * self._replicas
+        tokens = [size.tokens for size in sizes]
+        largest = PassSize(*map(max, zip(*sizes, strict=True)))
+        padded = None if eager else self.shapes.for_batch(*largest)
+        # A replica without rows runs one token of padding, so that its experts serve the others.
+        shape = padded or BatchShape(max(1, own.tokens), max(1, len(widths)), max(1, own.max_width), own.shared)
+        arrays = self._arrays(shape, slots, widths, shared, drafts, folds, tokens, shift, extras)
+        return PackedBatch(
+            packet=Packet(self._streams, *arrays),
+            shape=shape,
+            page_table=self.page_table,
+            widths=None if padded or not own.tokens else widths,
+            pasts=np.array(pasts, np.int32) if pasts and not padded else None,
+            replica_sizes=() if padded or self._replicas == 1 else tuple(max(1, count) for count in tokens),
+        )
 
     def padding(self, shape: BatchShape, extras: Sequence[np.ndarray] = ()) -> PackedBatch:
         """Return a batch of that shape with no rows. Running it changes nothing but the spare slot and its page."""
-        arrays = self._arrays(shape, _NO_ROWS, _NO_ROWS, (), (), (), 0, extras)
+        arrays = self._arrays(shape, _NO_ROWS, _NO_ROWS, (), (), (), [0] * self._replicas, 0, extras)
         arrays[0] = np.zeros(shape.tokens, np.int32)  # its ids may be used without having been filled in
         return PackedBatch(Packet(self._streams, *arrays), shape, self.page_table, None)
 
@@ -110,6 +139,7 @@ class SlotPages:
         shared: Sequence[SharedPrefix],
         drafts: Sequence[list[int]],
         folds: Sequence[Fold | None],
+        replica_tokens: list[int],
         shift: int,
         extras: Sequence[np.ndarray],
     ) -> list[ArrayLike]:
@@ -135,6 +165,7 @@ class SlotPages:
             groups,
             pages,
             _fold_array(folds, shape.rows) if self._has_states else _NO_ROWS,
+            np.array(replica_tokens, np.int32) if self._replicas > 1 else _NO_ROWS,
             *(pad(extra, shape.tokens) for extra in extras),
         ]
 

@@ -65,4 +65,6 @@ class StageRunner:
     def _arrange(self, step: StageStep) -> PackedBatch:
         slots = np.array(step.slots, np.int32)
         widths = np.array(step.widths, np.int32)
-        return self._slots.arrange(slots, widths, step.shared, folds=step.folds, eager=step.eager)
+        return self._slots.arrange(
+            slots, widths, step.shared, folds=step.folds, pasts=step.pasts, replicas=step.replicas, eager=step.eager
+        )

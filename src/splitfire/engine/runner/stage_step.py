@@ -4,7 +4,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from splitfire.scheduler.step import Fold, NewBlock, SharedPrefix, Step
+from splitfire.scheduler.step import Fold, NewBlock, PassSize, SharedPrefix, Step
 
 
 class StageStep(Struct, tag=True):
@@ -17,10 +17,14 @@ class StageStep(Struct, tag=True):
     eager: bool
     new_blocks: list[NewBlock]
     folds: list[Fold]  # of every row, or of none
+    pasts: list[int]  # each row's `start`
+    replicas: list[PassSize]
 
     @classmethod
     def of(cls, step: Step, eager: bool) -> Self:
         slots = [row.slot for row in step.rows]
         widths = [row.width for row in step.rows]
         folds = [row.fold for row in step.rows if row.fold]
-        return cls(slots, widths, step.new_pages, step.shared, eager, step.new_blocks, folds)
+        pasts = [row.start for row in step.rows]
+        replicas = [size.forward for size in step.replicas]
+        return cls(slots, widths, step.new_pages, step.shared, eager, step.new_blocks, folds, pasts, replicas)

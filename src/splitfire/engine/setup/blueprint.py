@@ -18,7 +18,7 @@ from splitfire.kernels.base import Kernels
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model
 from splitfire.models.decoder import Decoder
-from splitfire.parallel.mesh import Mesh
+from splitfire.parallel.mesh import Mesh, Replicas
 from splitfire.parallel.stages import cut_stages
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import Start, WorkerOptions
@@ -76,7 +76,9 @@ class Blueprint:
             return [self.whole]
         if layout.ep > 1 and self.config.num_local_experts == 1:
             raise SplitfireError("--ep divides a model's experts, and this one has none: use --tp or --pp")
-        mesh = Mesh(0, layout.width, layout.ep)
+        if layout.dp > 1 and self.config.num_local_experts == 1:
+            raise SplitfireError("--dp is for replicas that share experts, and this model has none: use --workers")
+        mesh = Mesh(0, layout.width, layout.expert_groups, replicas=Replicas(0, layout.dp))
         layer_costs = self.build(mesh).layer_costs()
         return [self.build(mesh, layers) for layers in cut_stages(layer_costs, layout.pp)]
 

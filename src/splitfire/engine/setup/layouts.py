@@ -1,6 +1,7 @@
 """The layouts that a number of GPUs allow for a model, what each leaves for KV, and which to use."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,12 +15,13 @@ from splitfire.engine.setup.tuning import default_tuning
 from splitfire.errors import SplitfireError
 from splitfire.kernels.choose import choose_dtype
 from splitfire.kernels.gpu.shapes import GpuShapes
+from splitfire.models.decoder import Decoder
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import WorkerOptions
 from splitfire.weights.inventory import Inventory
 
-# A layout has enough KV with this many tokens, or with this share of the most that any layout holds.
-_ENOUGH_TOKENS = 1_000_000
+# A layout has enough KV with this many tokens for each GPU, or with this share of the most that any layout holds.
+_ENOUGH_TOKENS = 500_000
 _ENOUGH_SHARE = 0.75
 
 
@@ -38,9 +40,10 @@ class LayoutOption:
         if not self.plan:
             return 0
         capacity = self.plan.capacity
+        pages = self.layout.dp * capacity.pages
         if not capacity.groups:
-            return capacity.pages * capacity.page_size
-        return capacity.pages * capacity.context // capacity.request_pages(capacity.context)
+            return pages * capacity.page_size
+        return pages * capacity.context // capacity.request_pages(capacity.context)
 
     @property
     def flags(self) -> str:
@@ -48,7 +51,7 @@ class LayoutOption:
 
     def totals(self) -> tuple[int, int, int]:
         """Return the bytes of weights, overhead and KV on all GPUs together."""
-        budgets = (self.plan.stages if self.plan else []) * self.layout.width
+        budgets = (self.plan.stages if self.plan else []) * self.layout.stage_ranks
         overhead = sum(budget.overhead + CUDA_CONTEXT_BYTES for budget in budgets)
         weights = sum(budget.weights for budget in budgets)
         kv = sum(budget.kv for budget in budgets)
@@ -73,23 +76,18 @@ def compare_layouts(inventory: Inventory, options: WorkerOptions, gpus: int, gpu
         options.draft,
         mtp=options.speculate,
     )
-    tuning = default_tuning(blueprint.whole, options)
-    widths = [width for width in range(gpus, 0, -1) if gpus % width == 0]
     compared = []
-    for width in widths:
-        has_experts_to_divide = config.num_local_experts > 1 and width > 1
-        for ep in [1, width] if has_experts_to_divide else [1]:
-            layout = Layout(tp=width, pp=gpus // width, ep=ep)
-            free = [gpu_bytes - CUDA_CONTEXT_BYTES] * layout.pp
-            try:
-                fit = blueprint.fit(layout, tuning, options, free)
-            except SplitfireError as error:
-                compared.append(LayoutOption(layout, problem=str(error)))
-                continue
-            costs = [sum(stage.layer_costs()) for stage in fit.stages]
-            layers = tuple(len(stage.layers) for stage in fit.stages)
-            imbalance = max(costs) / min(costs) - 1
-            compared.append(LayoutOption(layout, fit.plan, layers, imbalance, fit.blueprint.lossless))
+    for layout in _layouts(blueprint.whole, gpus):
+        tuning = default_tuning(blueprint.whole, options, layout.dp)
+        try:
+            fit = blueprint.fit(layout, tuning, options, [gpu_bytes - CUDA_CONTEXT_BYTES] * layout.pp)
+        except SplitfireError as error:
+            compared.append(LayoutOption(layout, problem=str(error)))
+            continue
+        costs = [sum(stage.layer_costs()) for stage in fit.stages]
+        layers = tuple(len(stage.layers) for stage in fit.stages)
+        imbalance = max(costs) / min(costs) - 1
+        compared.append(LayoutOption(layout, fit.plan, layers, imbalance, fit.blueprint.lossless))
     return compared
 
 
@@ -100,6 +98,32 @@ def recommend(compared: list[LayoutOption], width: int) -> LayoutOption | None:
     """
     fitting = [option for option in compared if option.plan]
     fitting = [option for option in fitting if not option.lossless] or fitting
-    fitting = [option for option in fitting if option.layout.width <= width] or fitting
-    enough = min(_ENOUGH_TOKENS, _ENOUGH_SHARE * max((option.tokens for option in fitting), default=0))
-    return next((option for option in fitting if option.tokens >= enough), None)
+    fitting = [option for option in fitting if option.layout.stage_ranks <= width] or fitting
+    near_most = _ENOUGH_SHARE * max((option.tokens for option in fitting), default=0)
+    return next(
+        (option for option in fitting if option.tokens >= min(near_most, _ENOUGH_TOKENS * option.layout.ranks)), None
+    )
+
+
+def _layouts(whole: Decoder, gpus: int) -> Iterator[Layout]:
+    """Yield the layouts with the fewest stages first, and among those the ones with the fewest replicas."""
+    has_experts = whole.config.num_local_experts > 1
+    kv_heads = whole.kv_spec.parts[0].heads
+    for stage_ranks in reversed(_divisors(gpus)):
+        stages = gpus // stage_ranks
+        yield Layout(tp=stage_ranks, pp=stages)
+        if has_experts and stage_ranks > 1:
+            yield Layout(tp=stage_ranks, pp=stages, ep=stage_ranks)
+            for replicas in _divisors(stage_ranks)[1:]:
+                # Replicas repeat the weights of attention, which pays only where fewer of them would repeat KV.
+                if replicas * kv_heads <= stage_ranks:
+                    yield Layout(
+                        tp=stage_ranks // replicas,
+                        pp=stages,
+                        ep=stage_ranks if stage_ranks > replicas else 1,
+                        dp=replicas,
+                    )
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

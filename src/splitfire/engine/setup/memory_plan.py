@@ -61,7 +61,7 @@ def plan_memory(
     names: Sequence[str] = (),
     measured: Sequence[int] = (),
 ) -> MemoryPlan:
-    """Decide how many KV pages a worker has and how long its context is, or raise NoRoomError.
+    """Decide how many KV pages each of a worker's replicas has and how long its context is, or raise NoRoomError.
 
     For each pipeline stage, `free` is the memory of the rank that has least, and `names` says which rank that is.
     `measured` is the memory that each stage really has left for KV, where a warm-up has shown it. Every rank holds
@@ -72,7 +72,7 @@ def plan_memory(
     page_size = last.kv_spec.page_size
     if options.context and options.context > config.max_context:
         raise SplitfireError(f"--context is {options.context:,} but the model's is {config.max_context:,}: lower it")
-    page_bytes = last.mesh.size * sum(stage.kv_spec.page_bytes for stage in stages)
+    page_bytes = last.mesh.stage_ranks * sum(stage.kv_spec.page_bytes for stage in stages)
     asked = None if options.kv_bytes is None else options.kv_bytes // page_bytes
 
     # Tables for a context of millions of tokens would take gigabytes from KV that could never hold such a context.
@@ -84,7 +84,7 @@ def plan_memory(
     capacity = _capacity_without_pages(stages, tuning, context)
 
     if not names:
-        names = ["a rank" if len(stages) * last.mesh.size > 1 else "the model"] * len(stages)
+        names = ["a rank" if len(stages) * last.mesh.stage_ranks > 1 else "the model"] * len(stages)
     room = min(
         _room(stage, capacity, stage_free, name) for stage, stage_free, name in zip(stages, free, names, strict=True)
     )
@@ -161,6 +161,7 @@ def _capacity_without_pages(stages: Sequence[Decoder], tuning: Tuning, context: 
         step_drafts=tuning.step_drafts,
         looks_ahead=bool(last.head),
         stages=queued_steps,
+        replicas=last.mesh.replicas.size,
         paced=tuning.paced,
         min_shared_pages=last.min_shared_pages,
         groups=cache_groups([stage.kv_spec for stage in stages]),
@@ -191,7 +192,7 @@ def _budget(model: Decoder, capacity: Capacity) -> Budget:
     reserve = 0
     if model.kernels.device.type == "cuda":
         reserve = GPU_MARGIN + _GPU_RUNTIME
-        if model.mesh.size * capacity.stages > 1:
+        if model.mesh.stage_ranks * capacity.stages > 1:
             reserve += NCCL_RESERVE
     return Budget(
         weights=model.weight_bytes,

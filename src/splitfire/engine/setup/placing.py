@@ -29,6 +29,9 @@ def place_worker(start: Start) -> tuple[Layout, Launcher]:
     index, workers = start.info.share
     device = choose_device(options.device)
     layout = options.layout
+    problem = _problem_with_replicas(start)
+    if layout and layout.dp > 1 and problem:
+        raise SplitfireError(problem)
     if layout:  # building the stages raises an error for a layout that does not suit the model
         Blueprint(Inventory.read(folder), Kernels(torch.device("cpu"), torch.bfloat16), options.draft).stages(layout)
     cluster = None
@@ -37,10 +40,12 @@ def place_worker(start: Start) -> tuple[Layout, Launcher]:
     if not layout and device.type == "cuda" and ":" not in options.device:
         local_gpus = torch.cuda.device_count()
         all_gpus = cluster.devices if cluster else local_gpus
-        layout = _pick_layout(folder, options, all_gpus // workers, local_gpus, logs=index == 0)
+        layout = _pick_layout(
+            folder, options, all_gpus // workers, local_gpus, may_replicate=not problem, logs=index == 0
+        )
     if cluster:
         if not layout or layout.ranks == 1:
-            raise SplitfireError("--ray has no use for a worker of one rank: give --tp, --pp or --ep")
+            raise SplitfireError("--ray has no use for a worker of one rank: give --tp, --pp, --ep or --dp")
         return layout, cluster.reserve(layout)
     layout = layout or Layout()
     gpus = torch.cuda.device_count() if device.type == "cuda" else 0
@@ -74,7 +79,20 @@ def local_places(device: str, gpus: int, index: int, workers: int, ranks: int) -
     ]
 
 
-def _pick_layout(folder: Path, options: WorkerOptions, gpus: int, local_gpus: int, *, logs: bool) -> Layout | None:
+def _problem_with_replicas(start: Start) -> str | None:
+    """Return why this worker cannot have data-parallel replicas, or None if it can."""
+    if start.info.auto_role:
+        return "--role auto does not go with --dp, because replicas take every step together: give a fixed role"
+    if start.options.ray and start.info.other_gateway_ports:
+        return (
+            "--gateway-processes does not go with --ray and --dp here: run `splitfire gateway` and `splitfire worker`"
+        )
+    return None
+
+
+def _pick_layout(
+    folder: Path, options: WorkerOptions, gpus: int, local_gpus: int, *, may_replicate: bool, logs: bool
+) -> Layout | None:
     """Choose a layout on as many of the GPUs as the model can be divided among. Return None for a single GPU."""
     if gpus < 2:
         return None
@@ -83,6 +101,7 @@ def _pick_layout(folder: Path, options: WorkerOptions, gpus: int, local_gpus: in
     problems = []
     for count in range(gpus, 0, -1):
         compared = compare_layouts(inventory, options, count, gpu_bytes)
+        compared = [option for option in compared if may_replicate or option.layout.dp == 1]
         if best := recommend(compared, local_gpus):
             if logs:
                 log.warning("Using %s on %d of the GPUs; `splitfire plan` compares the layouts", best.layout, count)

@@ -128,6 +128,11 @@ class Fleet:
             indexes[tier] = self.shared[tier, scope] if scope else new_index()
         state = WorkerState(indexes, ready.groups)
         link = WorkerLink(ready, state, reader, writer, self._on_change, self.gateway_id, self._on_note)
+        for other in self._connected():
+            if ready.first_replica and other.ready.first_replica == ready.first_replica:
+                link.replicas = other.replicas  # they share the list
+                link.replicas.append(link)
+                break
         self.workers[ready.id] = link
         link.send(Welcome())
         peers = [worker.ready.peer for worker in self._connected() if worker.ready.peer]
@@ -230,6 +235,9 @@ def _difference(worker: Identity, fleet: Identity) -> str | None:
         return f"it runs in {worker.dtype} and the other workers in {fleet.dtype}: give them the same --dtype"
     if worker.draft != fleet.draft:
         return "its draft head is not the other workers': give them all the same --draft, or none"
+    if worker.has_fp8_kv != fleet.has_fp8_kv:
+        who = "it keeps" if worker.has_fp8_kv else "the other workers keep"
+        return f"only {who} KV in FP8: give them all the same --kv-dtype"
     if worker.kv_layout != fleet.kv_layout:
         return f"its pages ({worker.kv_layout}) are not the other workers' ({fleet.kv_layout}): use one kind of device"
     return None

@@ -71,6 +71,7 @@ class WorkerLink:
         self.state = state
         self.listeners: dict[str, Callable[[WorkerLink, Event], None]] = {}  # by request id
         self.draining = False
+        self.replicas = [self]  # with the worker's other data-parallel replicas, without which it cannot take a step
         self.closed = asyncio.Event()
         self.close_reason = ""  # why the gateway closed the link; empty if the connection ended by itself
         self._writer = writer
@@ -83,11 +84,15 @@ class WorkerLink:
 
     @property
     def healthy(self) -> bool:
-        return not self.closed.is_set() and self._silent_beats < _UNHEALTHY_BEATS
+        return all(not link.closed.is_set() and link._silent_beats < _UNHEALTHY_BEATS for link in self.replicas)
 
     @property
     def accepting(self) -> bool:
         return self.healthy and not self.draining
+
+    @property
+    def _has_drained(self) -> bool:
+        return self.draining and not (self.state.reservations or self.state.work or self.load.saves)
 
     def send(self, message: ToWorker) -> None:
         if not self._writer.is_closing():
@@ -104,6 +109,8 @@ class WorkerLink:
             for task in self._tasks:
                 task.cancel()
             self._changed(self)
+            for link in self.replicas:
+                link.close(reason or f"its replica {self.id} has gone")
 
     async def _receive(self, reader: asyncio.StreamReader) -> None:
         try:
@@ -121,7 +128,7 @@ class WorkerLink:
 
     def _take(self, report: Report) -> None:
         """Apply a report, which also counts as a heartbeat, and pass its events to their requests."""
-        changed = not self.healthy or report.draining != self.draining or report.identity
+        changed = self._silent_beats >= _UNHEALTHY_BEATS or report.draining != self.draining or report.identity
         self.load = report.load
         self.draining = report.draining
         self._silent_beats = 0
@@ -159,5 +166,5 @@ class WorkerLink:
                 self._changed(self)
             elif self._silent_beats == _GIVE_UP_BEATS:
                 self.close("it stopped responding")
-            elif self.draining and not (self.state.reservations or self.state.work or self.load.saves):
+            elif all(link._has_drained for link in self.replicas):
                 self.close("it has drained")

@@ -6,10 +6,11 @@ import secrets
 
 from msgspec.structs import replace
 
-from splitfire.errors import SplitfireError
+from splitfire.errors import SplitfireError, first_line
 from splitfire.gateway.fleet.fleet import Fleet
 from splitfire.gateway.fleet.link import WorkerLink, read_message
 from splitfire.gateway.fleet.process import WorkerProcess
+from splitfire.parallel.calls import dial
 from splitfire.protocol.messages import Failed, Ready, Report, Role, Start, ToGateway, WorkerInfo
 from splitfire.protocol.wire import frame
 
@@ -27,7 +28,7 @@ class Supervisor:
     """
 
     def __init__(self, roles: list[Role], *, relay_logs: bool = False, info: WorkerInfo | None = None) -> None:
-        """`info` has what the workers have in common. A secret is made for them if they need one and it has none."""
+        """`info` has what the workers have in common. A secret is made for them if it has none."""
         self._infos = _worker_infos(roles, info or WorkerInfo())
         self._relay_logs = relay_logs
         self._processes = {info.id: WorkerProcess(relay_log=relay_logs) for info in self._infos}
@@ -42,7 +43,7 @@ class Supervisor:
         messages = [replace(start, info=replace(info, gateway=fleet.gateway_id)) for info in self._infos]
         links = await asyncio.gather(*(self._connect(fleet, message) for message in messages))
         # List the workers in the order of their roles, and not in the order in which they became ready.
-        fleet.workers = {link.id: link for link in links}
+        fleet.workers = {replica.id: replica for link in links for replica in link.replicas}
         self._tasks = [
             asyncio.create_task(self._supervise(fleet, message, link))
             for message, link in zip(messages, links, strict=True)
@@ -70,7 +71,10 @@ class Supervisor:
             if isinstance(reply, Failed):
                 raise SplitfireError(reply.message)
             assert isinstance(reply, Ready)
-            return fleet.admit(reply, reader, writer)
+            others = [await _call_replica(address, start.info.secret or "") for address in reply.replica_addresses]
+            link = fleet.admit(reply, reader, writer)
+            fleet.permanent.update(fleet.admit(*other).id for other in others)
+            return link
         except BaseException:
             writer.close()
             raise
@@ -111,9 +115,7 @@ class Supervisor:
 
 def _worker_infos(roles: list[Role], common: WorkerInfo) -> list[WorkerInfo]:
     """Give each worker its share of the machine and an id, such as worker-0 or prefill-1."""
-    secret = common.secret
-    if secret is None and len(roles) > 1:  # A single worker has no peers, and needs no secret.
-        secret = secrets.token_hex()
+    secret = common.secret or secrets.token_hex()
     provisional_digest = secrets.token_hex()
     infos = []
     for index, role in enumerate(roles):
@@ -129,6 +131,20 @@ def _worker_infos(roles: list[Role], common: WorkerInfo) -> list[WorkerInfo]:
         )
         infos.append(info)
     return infos
+
+
+async def _call_replica(
+    address: tuple[str, int], secret: str
+) -> tuple[Ready, asyncio.StreamReader, asyncio.StreamWriter]:
+    """Link to a data-parallel replica that a worker has started."""
+    try:
+        channel = await asyncio.to_thread(dial, address, secret)
+        reader, writer = await asyncio.open_connection(sock=channel.socket)
+        ready = await _read_start_reply(reader)
+    except OSError as error:
+        raise SplitfireError(f"the worker's replica at {address[0]} cannot be reached: {first_line(error)}") from None
+    assert isinstance(ready, Ready)
+    return ready, reader, writer
 
 
 async def _read_start_reply(reader: asyncio.StreamReader) -> ToGateway:

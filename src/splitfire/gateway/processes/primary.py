@@ -129,8 +129,9 @@ async def _finishes_first(work: Awaitable[object], interruptions: Sequence[Calla
 
 def _announce(gateway: Gateway, url: str) -> None:
     for worker in gateway.fleet.workers.values():
-        log.info(worker.ready.describe_start())
-        log.info(worker.ready.describe_backends())
+        if worker is worker.replicas[0]:  # replicas start together
+            log.info(worker.ready.describe_start())
+            log.info(worker.ready.describe_backends())
     log.info(
         "Serving %s at %s/v1 (%s), with a dashboard at %s%s", gateway.name, url, _describe(gateway), url, PAGE_PATH
     )

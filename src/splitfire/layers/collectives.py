@@ -1,0 +1,88 @@
+"""Launches the collectives of a pass over the layers, and keeps track of how far the pass has come."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from splitfire.kernels.base import Kernels
+from splitfire.kernels.batch import Batch
+from splitfire.parallel.mesh import Mesh
+
+Collective = Literal["all-reduce", "dispatch", "combine"]
+
+
+class Collectives:
+    """A rank that abandons a pass still has to take part in the pass's remaining collectives, so they are logged.
+
+    Under data parallelism, `dispatch` brings every replica's tokens to this rank's experts, and `combine` takes the
+    experts' results back. Their sizes do not depend on the routing, so a graph can capture both.
+    """
+
+    def __init__(self, kernels: Kernels, mesh: Mesh) -> None:
+        self.log: list[Collective] | None = None  # if set, each collective that is launched is added to it
+        self._kernels = kernels
+        self._mesh = mesh
+
+    def buffer_bytes(self, tokens: int, hidden_size: int) -> int:
+        """Return the memory that `allocate` takes."""
+        return self._buffer_rows(tokens) * hidden_size * self._kernels.activation_dtype.itemsize
+
+    def allocate(self, tokens: int, hidden_size: int) -> None:
+        """Make room for that many tokens of each replica, so that a rank without free memory can still receive."""
+        shape = self._buffer_rows(tokens), hidden_size
+        self._gathered = torch.zeros(shape, dtype=self._kernels.activation_dtype, device=self._kernels.device)
+
+    def all_reduce(self, partial_sum: Tensor) -> Tensor:
+        """Add up the partial sums of the replica's ranks and return the total. `partial_sum` may be overwritten."""
+        if self._mesh.size > 1:
+            self._kernels.apply(self._mesh.all_reduce, partial_sum)
+            self._note("all-reduce")
+        return partial_sum
+
+    def dispatch(self, x: Tensor, batch: Batch) -> Tensor:
+        """Return the tokens of all replicas, end to end. The result is good until the next call."""
+        replicas = self._mesh.replicas
+        if replicas.size == 1:
+            return x
+        sizes = self._segment_sizes(batch)
+        gathered = self._gathered[: sum(sizes)]
+        self._kernels.apply(partial(replicas.all_gather, sizes), x, gathered)
+        self._note("dispatch")
+        return gathered
+
+    def combine(self, results: Tensor, batch: Batch) -> Tensor:
+        """Take this rank's results for the dispatched tokens, and return all replicas' sum for its own tokens."""
+        replicas = self._mesh.replicas
+        if replicas.size == 1:
+            return results
+        sizes = self._segment_sizes(batch)
+        self._kernels.apply(partial(replicas.reduce_scatter, sizes), results)
+        self._note("combine")
+        return results.narrow(0, sum(sizes[: replicas.rank]), sizes[replicas.rank])
+
+    def take_part_in(self, collectives: Sequence[Collective], batch: Batch, width: int) -> None:
+        """Join the collectives without contributing to them. Each is of `width` values for each token."""
+        kernels = self._kernels
+        zeros = torch.zeros((batch.shape.tokens, width), dtype=kernels.activation_dtype, device=kernels.device)
+        for collective in collectives:
+            if collective == "all-reduce":
+                self.all_reduce(zeros)
+            elif collective == "dispatch":
+                self.dispatch(zeros, batch)
+            else:
+                gathered = self._gathered[: sum(self._segment_sizes(batch))]
+                self.combine(gathered.zero_(), batch)
+
+    def _buffer_rows(self, tokens: int) -> int:
+        replicas = self._mesh.replicas.size
+        return replicas * tokens if replicas > 1 else 0
+
+    def _segment_sizes(self, batch: Batch) -> Sequence[int]:
+        return batch.replica_sizes or [batch.shape.tokens] * self._mesh.replicas.size
+
+    def _note(self, collective: Collective) -> None:
+        if self.log is not None:
+            self.log.append(collective)
