@@ -64,12 +64,8 @@ BUFFERS = {
     "Packet.__init__: host_buffer": (scenarios.overlapped_steps, "steps read, then host write"),
     "Download.__init__: download": (scenarios.overlapped_steps, "steps write, then host read"),
     "PageMemory.staging: host_buffer": (scenarios.pages_for_a_peer, "copies read, then host write"),
-    "WorkerPages._in_host_memory: staging": (scenarios.pages_for_a_peer, "copies read, then host write"),
-    "Shard.read: staging": (scenarios.pages_of_two_ranks, "copies write, then host write"),
-    "Shard.write: staging": (scenarios.pages_of_two_ranks, "copies read, then host write"),
-    "BlockSlices._in_groups: staging": (scenarios.snapshots_of_two_ranks, "copies read, then host write"),
-    "Shard.read_ranges: staging": (scenarios.snapshots_of_two_ranks, "copies write, then host write"),
-    "Shard.write_ranges: staging": (scenarios.snapshots_of_two_ranks, "copies read, then host write"),
+    "Shards.in_batches: staging": (scenarios.pages_for_a_peer, "copies read, then host write"),
+    "Shard._stage: staging": (scenarios.pages_of_two_ranks, "copies read, then host write"),
     "WeightPrefetcher._copy: host_buffer": (scenarios.compressed_weights, "copies read, then host write"),
 }
 
@@ -77,6 +73,7 @@ EXEMPT = {
     "GraphCapturer._on_capture_stream: wait_stream": "test_graphs.py has both",
     "DeviceMemory.free: synchronize": "it has a test of its own here",
     "CudaStreams.host_buffer: pin_memory": "its callers are in BUFFERS",
+    "plan_expanded: host_buffer": "only GPU kernels use it; the buffer is new, and is not touched after its upload",
     "_nccl_reduce: _finish": "the collective is on the caller's stream, so that is in order without a wait",
     "_nccl_gather: _finish": "the collective is on the caller's stream, so that is in order without a wait",
     "_gloo_gather: _finish": "only CPUs use it",

@@ -45,7 +45,7 @@ def connect(folder_of, name, tmp_path, monkeypatch):
     """Connect an engine. A `released` one caches every layer's KV and no MTP layer's, as the release does."""
     monkeypatch.setattr("splitfire.kv.peers.client._REROUTE_S", 0)
     monkeypatch.setattr("splitfire.kv.tiers.read_cost._FLOOR_S", 1e9)
-    monkeypatch.setattr("splitfire.kv.tiers.entries._BATCH_ENTRIES", 3)
+    monkeypatch.setattr("splitfire.kv.storage.entries._BATCH_ENTRIES", 3)
 
     def whole_spec(declared, *others):
         return kv_spec_of(whole_parts(declared), *others)

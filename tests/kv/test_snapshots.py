@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from splitfire.kv.blocks import Placement
 from splitfire.kv.placements import cut, match_placements
 from splitfire.kv.remote.cuda_ipc import MappedRegion
+from splitfire.kv.storage.store import name_of
 from splitfire.kv.tier import StillWritingError
-from splitfire.kv.tiers.store import _name
 from splitfire.protocol.keys import extend_keys, root_key, short_key
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.peers import Pages, SnapshotPages
@@ -92,8 +92,8 @@ def fleet(model, tmp_path, monkeypatch):
     monkeypatch.setattr("splitfire.kv.peers.client._REROUTE_S", 0)
     monkeypatch.setattr("splitfire.kv.tiers.read_cost._FLOOR_S", 1e9)
     # A snapshot takes several batches, as that of a real model does.
-    monkeypatch.setattr("splitfire.kv.tiers.entries._BATCH_ENTRIES", 2)
-    monkeypatch.setattr("splitfire.kv.slices._STAGING_BYTES", 1)
+    monkeypatch.setattr("splitfire.kv.storage.entries._BATCH_ENTRIES", 2)
+    monkeypatch.setattr("splitfire.kv.shards._STAGING_BYTES", 1)
     with contextlib.ExitStack() as stack:
         yield Fleet(stack, model, tmp_path / "cache")
 
@@ -138,9 +138,9 @@ class Stored:
             path.write_bytes(data) if data else path.unlink()
         else:
             client = shared_master().client
-            data = damage(client.get(_name(key)))
-            client.remove(_name(key), True)
-            assert not data or client.put(_name(key), data) == 0
+            data = damage(client.get(name_of(key)))
+            client.remove(name_of(key), True)
+            assert not data or client.put(name_of(key), data) == 0
 
 
 @pytest.mark.parametrize("tier", ["host", "disk", "peer", STORE])
@@ -382,7 +382,7 @@ def test_differently_sharded_workers_exchange_snapshots(fleet, sender, receiver,
     assert fleet.hits(second, **hints) == {tier: 64}
     hints = {} if way == "disk" else {"peers": [second], "prefiller": second.peer}
     assert fleet.hits(first, **hints) == {"device": 64, tier: 160}
-    assert bool(first.pages._shards[0]._attached) == (way in ("mapped", "mooncake"))
+    assert bool(first.pages.shards.leader._attached) == (way in ("mapped", "mooncake"))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -400,5 +400,5 @@ def test_matched_placements_rebuild_a_block_from_any_cover(seed):
             built[target_page][start : start + size] = (b"--" + whole[5 * page : 5 * page + 5])[offset : offset + size]
     assert built == {one.page: whole[one.whole : one.whole + one.size] for one in target}
     assert sum(one.size for runs in matched for one in runs) == sum(one.size for one in target)
-    with pytest.raises(RuntimeError, match="do not cover"):
+    with pytest.raises(RuntimeError, match="do not hold"):
         match_placements(cut(61, 7), sources)

@@ -14,9 +14,10 @@ import xxhash
 from msgspec.structs import replace
 
 from splitfire import LLM
-from splitfire.kv.tiers.entries import Entries
+from splitfire.kv.staging import HostBuffer
+from splitfire.kv.storage.entries import Entries
+from splitfire.kv.storage.store import name_of
 from splitfire.kv.tiers.read_cost import ReadCost
-from splitfire.kv.tiers.store import _name
 from splitfire.protocol.request import Request, Sampling, Sources
 
 from support.engines import make_engine, make_kernels, run, take_turn
@@ -74,15 +75,15 @@ class Rig:
 
     def entry(self, key):
         return (
-            Path(self.tier._path(key)).read_bytes() if self.name == "disk" else shared_master().client.get(_name(key))
+            Path(self.tier._path(key)).read_bytes() if self.name == "disk" else shared_master().client.get(name_of(key))
         )
 
     def overwrite(self, key, data):
         if self.name == "disk":
             Path(self.tier._path(key)).write_bytes(data)
         else:
-            shared_master().client.remove(_name(key), True)
-            assert not data or shared_master().client.put(_name(key), data) == 0
+            shared_master().client.remove(name_of(key), True)
+            assert not data or shared_master().client.put(name_of(key), data) == 0
 
 
 @pytest.fixture
@@ -315,7 +316,7 @@ class TestDisk:
 
 
 def test_the_format_of_an_entry_does_not_change():
-    entries = Entries(4)
+    entries = Entries(HostBuffer.private("", 68), 4)
     entries.pages[0] = torch.tensor([1, 2, 3, 4])
     entries.seal(0, bytes(range(32)), 77)
     fields = b"SFKV\1\0\0\0" + (77).to_bytes(8, "little") + (4).to_bytes(8, "little") + bytes(range(32)) + b"\1\2\3\4"

@@ -135,7 +135,6 @@ def snapshots_of_two_ranks(device, head):
     with (
         _connected(device.make_engine(folder=folder, layout=Layout(tp=2))) as ranks,
         _connected(device.make_engine(folder=folder)) as single,
-        mock.patch("splitfire.kv.slices._STAGING_BYTES", 1),
     ):
         expected = run(ranks, [LONG])[LONG.id].tokens
         there = _run_from(single, replace(LONG, sources=Sources(ranks.peer, 2)), "peer", [ranks])
@@ -196,7 +195,7 @@ SCENARIOS = [
 @contextlib.contextmanager
 def _connected(engine, transport="tcp", **tiers):
     """Pages go to and from a socket as a GPU's do, through a staging buffer, which here holds one at a time."""
-    with on_network(engine, transport, **tiers), mock.patch("splitfire.kv.pages._STAGING_BYTES", 1):
+    with on_network(engine, transport, **tiers), mock.patch("splitfire.kv.shards._STAGING_BYTES", 1):
         engine.pages.on_gpu = True
         yield engine
 

@@ -164,7 +164,7 @@ class AsyncKernels(Kernels):
 
 PATCHES = {
     "splitfire.kernels.streams.torch": _TORCH,
-    "splitfire.engine.setup.machine.choose_kernels": lambda *_: AsyncKernels(),  # for the ranks other than the leader
+    "splitfire.engine.setup.machine.choose_kernels": lambda *_, **__: AsyncKernels(),  # for the followers
     "torch.Tensor.tolist": _on_the_host(Tensor.tolist, "reads"),
     "torch.Tensor.numpy": _on_the_host(Tensor.numpy, "writes"),
 }

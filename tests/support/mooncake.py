@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 from splitfire.kv import mooncake_loader
+from splitfire.kv.storage.store import StoreEntries
 from splitfire.kv.tiers.store import StoreTier
 
 from support.hosts import is_isolated
@@ -57,6 +58,8 @@ def one_client():
 
     def probe(tier):
         tier._client = master.client
+        if not tier._carriers.ranks:
+            tier._carriers.use_leader(StoreEntries(master.client))
         _KEPT.append(tier)  # its buffers stay registered
 
     master = shared_master()

@@ -40,8 +40,11 @@ class Streams:
         """
         return None
 
-    def copy_stream(self) -> AbstractContextManager[None]:
-        """Within this context, work neither waits for the steps nor holds them up. Leaving it waits for the work."""
+    def copy_stream(self, *, outward: bool = False) -> AbstractContextManager[None]:
+        """Within this context, work neither waits for the steps nor holds them up. Leaving it waits for the work.
+
+        Copies out of the device's memory are `outward`. They queue apart, so that a load never waits behind a save.
+        """
         return contextlib.nullcontext()
 
     def annotate(self, name: str) -> AbstractContextManager[object]:
@@ -50,7 +53,7 @@ class Streams:
 
 
 class CudaStreams(Streams):
-    """Steps run on the device's default stream, and copies of weights and KV on one other.
+    """Steps run on the device's default stream, and copies of weights and KV on one other for each direction.
 
     A new thread starts on GPU 0, where a CUDA call would make a context, so each call here sets the device first.
     """
@@ -64,8 +67,8 @@ class CudaStreams(Streams):
         return _CudaEvent(self.device, sleeps)
 
     @contextlib.contextmanager
-    def copy_stream(self) -> Iterator[None]:
-        with torch.cuda.device(self.device), torch.cuda.stream(self._copy_stream):
+    def copy_stream(self, *, outward: bool = False) -> Iterator[None]:
+        with torch.cuda.device(self.device), torch.cuda.stream(self._copy_streams[outward]):
             try:
                 yield
             finally:
@@ -76,9 +79,9 @@ class CudaStreams(Streams):
         return marked
 
     @cached_property
-    def _copy_stream(self) -> torch.cuda.Stream:
-        # torch takes streams from a pool for each priority, so this is never the stream that graphs are captured on.
-        return torch.cuda.Stream(self.device, priority=-1)
+    def _copy_streams(self) -> list[torch.cuda.Stream]:
+        # torch takes streams from a pool for each priority, so neither is the stream that graphs are captured on.
+        return [torch.cuda.Stream(self.device, priority=-1) for _ in range(2)]
 
 
 class _CudaEvent:

@@ -1,36 +1,33 @@
 """Presents a worker's KV pages to tiers and peers as whole pages, however the worker's ranks divide them."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import msgspec
-import numpy as np
 from torch import Tensor
 
 from splitfire.kv.memory import PageMemory
 from splitfire.kv.released import ReleasedPages
-from splitfire.kv.shard import RankLayout, Shard
+from splitfire.kv.shard import RankLayout
+from splitfire.kv.shards import Shards, deal
 from splitfire.kv.slices import BlockSlices
-from splitfire.kv.spans import ByteRun, match, size_of
+from splitfire.kv.spans import ByteRun, RunGroup, group_runs, match, size_of
+from splitfire.kv.staging import Box, Part
 
-T = TypeVar("T")
-
-_STAGING_BYTES = 16 << 20
-_MAX_THREADS = 4096  # high, because calls that wait for a frozen peer must not keep other calls waiting
+Plan = list[list[RunGroup]]  # for each rank, the runs between its page, as their source, and a whole page
 
 
 class WorkerPages:
-    """Reads and writes whole pages, by gathering their parts from the ranks and scattering the parts back.
+    """Reads and writes whole pages, by having each rank copy its part of them.
 
     `memory` is the leader's part. Each of `others` is a function that calls the methods of another rank's `Shard`.
     """
 
     def __init__(self, memory: PageMemory, machine: str, others: Sequence[Callable[..., Any]] = ()) -> None:
         self._memory = memory
-        self._shards = [Shard(memory, machine), *(cast(Shard, _ShardProxy(call)) for call in others)]
-        self._threads = ThreadPoolExecutor(_MAX_THREADS, "shard")
+        self.shards = Shards(memory, machine, others)
+        self.on_each_rank = self.shards.on_each_rank
         self.on_gpu = memory.pages.is_cuda
         self.layouts = self.on_each_rank(lambda shard, _: msgspec.convert(shard.layout(), RankLayout))
         self.spans = [layout.spans for layout in self.layouts]
@@ -38,10 +35,10 @@ class WorkerPages:
         # The bytes of one page on all ranks together. This exceeds `page_bytes` if ranks hold the same heads,
         # or if their pages are made larger for the sake of blocks.
         self.held_bytes = sum(layout.page_bytes for layout in self.layouts)
-        whole = [(0, self.page_bytes)]
-        self._from_shards = match(whole, self.spans)
-        self._to_shards = [match(spans, [whole])[0] for spans in self.spans]
-        self.slices = BlockSlices(memory, self.layouts, self.on_each_rank, self.page_bytes)
+        self._read_plans = self._plan_reads()
+        self._write_plan = [group_runs(_as_source(spans)) for spans in self.spans]
+        self._turns = itertools.count()
+        self.slices = BlockSlices(memory, self.layouts, self.shards, self.page_bytes)
 
         # Page keys cover the layout that a model had when it was first released. If its bytes have changed since,
         # `variant` is today's layout, and bytes must be exchanged only with workers that have the same.
@@ -49,90 +46,84 @@ class WorkerPages:
         self.variant = "" if spec.byte_layout == spec.layout else spec.byte_layout
         self.released = ReleasedPages(spec, self.page_bytes) if self.variant else None
 
-    def on_each_rank(self, work: Callable[[Shard, int], T]) -> list[T]:
-        """Run `work(shard, rank)` for all ranks at once, and return the results in the order of the ranks.
-
-        Every call has ended by the time that this method returns or raises.
-        """
-        futures = [self._threads.submit(work, shard, rank) for rank, shard in enumerate(self._shards) if rank]
-        try:
-            leader_result = work(self._shards[0], 0)
-        finally:
-            wait(futures)
-        return [leader_result, *(future.result() for future in futures)]
-
     def read(self, pages: Sequence[int], rows: Tensor) -> None:
-        """Copy `pages` to the first rows of the host tensor `rows`."""
-
-        def gather(shard: Shard, rank: int) -> None:
-            if runs := self._from_shards[rank]:
-                part = np.frombuffer(shard.read(list(pages)), np.uint8).reshape(len(pages), -1)
-                _copy(part, rows.numpy()[: len(pages)], runs)
-
-        if len(self._shards) == 1:
+        """Copy `pages` to the first rows of the host tensor `rows`. Bytes that several ranks hold are copied once."""
+        if self.shards.copies_directly(rows):
             self._memory.copy(self._memory.kv, pages, rows, range(len(pages)))
         else:
-            self.on_each_rank(gather)
+            shares = deal(len(pages), self._read_plans, next(self._turns))
+            self.shards.gather(self._parts(pages, rows, shares), rows)
 
     def write(self, rows: Tensor, pages: Sequence[int]) -> None:
         """Copy the first rows of the host tensor `rows` to `pages`."""
-
-        def scatter(shard: Shard, rank: int) -> None:
-            if runs := self._to_shards[rank]:
-                part = np.empty((len(pages), size_of(self.spans[rank])), np.uint8)
-                _copy(rows.numpy()[: len(pages)], part, runs)
-                shard.write(list(pages), part.reshape(-1).data)
-
-        if len(self._shards) == 1:
+        if self.shards.copies_directly(rows):
             self._memory.copy(rows, range(len(pages)), self._memory.kv, pages)
         else:
-            self.on_each_rank(scatter)
+            self.shards.scatter(rows, self._parts(pages, rows, [(self._write_plan, range(len(pages)))]))
 
     def reading(self, pages: Sequence[int]) -> Iterator[memoryview]:
         """Yield each page's bytes, which stay valid until the next page is asked for.
 
         With a single rank on a CPU, the bytes are the page itself and not a copy.
         """
-        for rows, group in self._in_host_memory(pages):
-            if rows is self._memory.kv:
-                yield from _row_views(rows, group)
-            else:
-                self.read(group, rows)
-                yield from _row_views(rows, range(len(group)))
+        if self._is_in_host_memory:
+            yield from _row_views(self._memory.kv, pages)
+            return
+        for rows, batch in self.shards.in_batches(pages, self.page_bytes):
+            self.read(batch, rows)
+            yield from _row_views(rows, range(len(batch)))
 
     def writing(self, pages: Sequence[int]) -> Iterator[memoryview]:
         """Yield a buffer to fill for each page. The pages hold what was written once the iterator has ended."""
-        for rows, group in self._in_host_memory(pages):
-            if rows is self._memory.kv:
-                yield from _row_views(rows, group)
-            else:
-                yield from _row_views(rows, range(len(group)))
-                self.write(rows, group)
-
-    def _in_host_memory(self, pages: Sequence[int]) -> Iterator[tuple[Tensor, Sequence[int]]]:
-        """Split the pages into groups, and yield each group after the host tensor that it passes through."""
-        if not self.on_gpu and len(self._shards) == 1:
-            yield self._memory.kv, pages
+        if self._is_in_host_memory:
+            yield from _row_views(self._memory.kv, pages)
             return
-        count = max(1, _STAGING_BYTES // self.page_bytes)
-        staging = self._memory.staging(count, self.page_bytes)
-        for first in range(0, len(pages), count):
-            yield staging, pages[first : first + count]
+        for rows, batch in self.shards.in_batches(pages, self.page_bytes):
+            yield from _row_views(rows, range(len(batch)))
+            self.write(rows, batch)
+
+    @property
+    def _is_in_host_memory(self) -> bool:
+        return not self.on_gpu and len(self.shards) == 1
+
+    def _plan_reads(self) -> list[Plan]:
+        """Return the ways to assemble a whole page. There are several only if ranks hold the same bytes."""
+        plans = []
+        for order in self.shards.source_orders():
+            matched = match([(0, self.page_bytes)], [self.spans[rank] for rank in order])
+            plan = [group_runs(matched[order.index(rank)]) for rank in range(len(order))]
+            if plan not in plans:
+                plans.append(plan)
+        return plans
+
+    def _parts(self, pages: Sequence[int], rows: Tensor, shares: list[tuple[Plan, range]]) -> list[Part]:
+        """Return each rank's part of a copy between `pages` and `rows`. Each share is a plan and the rows it is for."""
+        parts = []
+        for rank, layout in enumerate(self.layouts):
+            part = Part([], [])
+            kv_bytes = size_of(layout.spans)
+            for plan, indices in shares:
+                packed_start = len(part.ranges) * kv_bytes
+                row_start = int(rows.storage_offset()) + indices.start * rows.stride(0)
+                for group in plan[rank]:
+                    box = Box(
+                        shape=(len(indices), group.number, group.size),
+                        packed_start=packed_start + group.source,
+                        packed_strides=(kv_bytes, group.source_step, 1),
+                        buffer_start=row_start + group.target,
+                        buffer_strides=(rows.stride(0), group.target_step, 1),
+                    )
+                    part.boxes.append(box)
+                if plan[rank]:
+                    part.ranges.extend((pages[index] * layout.page_bytes, kv_bytes) for index in indices)
+            parts.append(part)
+        return parts
 
 
-class _ShardProxy:
-    """Acts as another rank's `Shard`, by forwarding each method call to that rank."""
-
-    def __init__(self, call: Callable[..., Any]) -> None:
-        self._call = call
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return partial(self._call, method)
-
-
-def _copy(source: np.ndarray, target: np.ndarray, runs: list[ByteRun]) -> None:
-    for run in runs:
-        target[:, run.target : run.target + run.size] = source[:, run.source : run.source + run.size]
+def _as_source(spans: Sequence[tuple[int, int]]) -> list[ByteRun]:
+    """Return the runs from a rank's page to a whole page."""
+    offsets = itertools.accumulate((size for _, size in spans), initial=0)
+    return [ByteRun(offset, start, size) for offset, (start, size) in zip(offsets, spans, strict=False)]
 
 
 def _row_views(rows: Tensor, indices: Sequence[int]) -> Iterator[memoryview]:

@@ -15,6 +15,10 @@ class PageRun(NamedTuple):
     target: int
     size: int
 
+    def reversed(self) -> "PageRun":
+        """Return the run that copies the same bytes the other way."""
+        return PageRun(self.target_page, self.target, self.source_page, self.source, self.size)
+
 
 def cut(whole_bytes: int, slice_bytes: int) -> list[Placement]:
     """Return the placements of a whole block that is cut into slices, with each slice as a page."""
@@ -33,7 +37,7 @@ def match_placements(target: Sequence[Placement], sources: Sequence[Sequence[Pla
         runs, missing = _take(missing, sorted(source))
         matched.append(runs)
     if missing:
-        raise RuntimeError("the other ranks' blocks do not cover this one's")
+        raise RuntimeError("the other ranks do not hold all the bytes that this one needs")
     return matched
 
 

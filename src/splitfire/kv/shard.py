@@ -5,10 +5,12 @@ The leader calls the other ranks' shards through sockets, so arguments and resul
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from torch import Tensor
 
 from splitfire.kv.blocks import Placement
 from splitfire.kv.memory import HostPages, PageMemory
@@ -16,11 +18,15 @@ from splitfire.kv.placements import PageRun, match_placements
 from splitfire.kv.remote.base import RemoteMemory, RemoteRegion
 from splitfire.kv.remote.cuda_ipc import CudaIpc
 from splitfire.kv.remote.mooncake import Mooncake
-from splitfire.kv.spans import Spans, match, size_of
+from splitfire.kv.spans import ByteRun, Spans, append_or_merge, match, size_of
+from splitfire.kv.staging import CAN_SHARE, Box, BufferHandle, Bytes, HostBuffer, Range, pack, unpack
+from splitfire.kv.storage.base import ReadResult, Storage
+from splitfire.kv.storage.entries import Entries, EntriesPlace
+from splitfire.kv.storage.files import EntryFiles
+from splitfire.kv.storage.store import StoreEntries, join
 from splitfire.kv.tier import StillWritingError
 from splitfire.protocol.groups import BlockKind
 
-Range = tuple[int, int, int]  # a page, an offset within it, and a size
 BlockCopy = tuple[BlockKind, list[int], list[int]]  # a block's kind, its pages on a peer, and its pages here
 
 
@@ -55,9 +61,15 @@ REMOTE_MEMORIES: dict[str, Callable[[PageMemory, str, str], RemoteMemory]] = {
     "mooncake": lambda memory, machine, host: Mooncake(memory, host),
 }
 
+# A factory for each persistent tier's storage, as a rank other than the leader opens it.
+STORAGES: dict[str, Callable[..., Storage]] = {
+    "disk": EntryFiles,
+    "store": lambda local_host, master: StoreEntries(join(local_host, master)),
+}
+
 
 class Shard:
-    """One rank's part of the pages, with its part of the host cache and its access to peers' memory.
+    """One rank's part of the pages, with its part of the host cache and its access to buffers, tiers and peers.
 
     `host` is the rank's address. It is given if the rank may be on another machine than its leader.
     """
@@ -66,6 +78,8 @@ class Shard:
         self._memory = memory
         self._machine = machine
         self._host = host
+        self.buffers: dict[str, HostBuffer] = {}  # by name
+        self.storages: dict[str, Storage] = {}  # by the tier's name
         self._remotes: dict[str, RemoteMemory] = {}  # by the transport's name
         self._attached: dict[str, list[_Attachment]] = {}  # by the peer's instance
         self._stalled: dict[str, set[Future[None]]] = {}  # reads that may still write, by the peer's instance
@@ -77,41 +91,63 @@ class Shard:
         blocks = {kind: layout.placements for kind, layout in layouts.items() if layout.whole_bytes}
         return RankLayout(self._memory.spans, self._memory.page_bytes, blocks)
 
-    def read(self, pages: list[int]) -> memoryview:
-        """Return this rank's spans of the pages, end to end."""
-        kv = self._memory.kv
-        rows = self._memory.staging(len(pages), kv.shape[1])
-        self._memory.copy(kv, pages, rows, range(len(pages)))
-        return rows.numpy().reshape(-1).data
-
-    def write(self, pages: list[int], data: bytes | memoryview) -> None:
-        """Fill this rank's spans of the pages from `data`, which is laid out as `read` returns it."""
-        kv = self._memory.kv
-        rows = self._memory.staging(len(pages), kv.shape[1])
-        rows.numpy().reshape(-1)[:] = np.frombuffer(data, np.uint8)
-        self._memory.copy(rows, range(len(pages)), kv, pages)
-
     def read_ranges(self, ranges: Sequence[Range]) -> memoryview:
-        """Return those bytes of this rank's pages, end to end."""
-        runs = []
-        total = 0
-        for page, offset, size in ranges:
-            runs.append(PageRun(page, offset, 0, total, size))
-            total += size
-        row = self._memory.staging(1, total)
-        self._memory.copy_page_runs(self._memory.pages, row, runs)
-        return row.numpy().reshape(-1).data
+        """Return those bytes of this rank's pool, end to end."""
+        packed, runs = self._stage(ranges)
+        self._memory.copy_page_runs(self._pool, packed, [PageRun(0, pool, 0, at, size) for pool, at, size in runs])
+        return packed.numpy().reshape(-1).data
 
-    def write_ranges(self, ranges: Sequence[Range], data: bytes | memoryview) -> None:
-        """Fill those bytes of this rank's pages from `data`, which is laid out as `read_ranges` returns it."""
-        runs = []
-        total = 0
-        for page, offset, size in ranges:
-            runs.append(PageRun(0, total, page, offset, size))
-            total += size
-        row = self._memory.staging(1, total)
-        row.numpy()[0] = np.frombuffer(data, np.uint8)
-        self._memory.copy_page_runs(row, self._memory.pages, runs)
+    def write_ranges(self, ranges: Sequence[Range], data: memoryview) -> None:
+        """Fill those bytes of this rank's pool from `data`, which is laid out as `read_ranges` returns it."""
+        self._upload(ranges, lambda packed: np.copyto(packed, np.frombuffer(data, np.uint8)))
+
+    def make_buffer(self, name: str, size: int) -> BufferHandle | None:
+        """Make a buffer that other ranks can open, or return None if this system cannot."""
+        if not CAN_SHARE:
+            return None
+        try:
+            self.buffers[name] = HostBuffer.shared(name, size)
+        except OSError:
+            return None
+        return self.buffers[name].handle
+
+    def open_buffer(self, handle: BufferHandle) -> bool:
+        """Map another rank's buffer, and return whether that was possible."""
+        try:
+            buffer = HostBuffer.open(BufferHandle(*handle))
+        except OSError:
+            return False
+        self.buffers[buffer.name] = buffer
+        return True
+
+    def close_buffer(self, name: str, is_idle: bool) -> None:
+        """Drop a buffer. A call that is still using it keeps it mapped; `is_idle` says that there is none."""
+        buffer = self.buffers.pop(name, None)
+        if buffer and is_idle:
+            for storage in self.storages.values():
+                storage.forget(buffer)
+
+    def to_buffer(self, name: str, ranges: list[Range], boxes: list[Box]) -> None:
+        """Copy a `Part` from this rank's pool to a buffer."""
+        self.fill_buffer(name, boxes, self.read_ranges(ranges))
+
+    def fill_buffer(self, name: str, boxes: list[Box], packed: memoryview) -> None:
+        """Copy a part's packed bytes to their places in a buffer."""
+        unpack(boxes, np.frombuffer(packed, np.uint8), self.buffers[name].array)
+
+    def from_buffer(self, name: str, ranges: list[Range], boxes: list[Box]) -> None:
+        """Copy a `Part` from a buffer to this rank's pool."""
+        self._upload(ranges, partial(pack, boxes, self.buffers[name].array))
+
+    def open_storage(self, tier: str, *arguments: str) -> None:
+        if tier not in self.storages:
+            self.storages[tier] = STORAGES[tier](*arguments)
+
+    def read_entries(self, tier: str, place: EntriesPlace, keys: Sequence[bytes]) -> ReadResult:
+        return self.storages[tier].read(keys, self._entries_at(place))
+
+    def write_entries(self, tier: str, place: EntriesPlace, keys: Sequence[bytes], following: Sequence[int]) -> None:
+        self.storages[tier].write(keys, following, self._entries_at(place))
 
     def open_host(self, count: int) -> None:
         """Allocate this rank's part of a host cache of `count` pages."""
@@ -190,6 +226,30 @@ class Shard:
     def detach(self, peer: str) -> None:
         for attachment in self._attached.pop(peer, ()):
             attachment.region.close()
+
+    @property
+    def _pool(self) -> Tensor:
+        """All of the pages as a single row, in which a run of adjacent pages takes one copy."""
+        return self._memory.pages.view(1, -1)
+
+    def _stage(self, ranges: Sequence[Range]) -> tuple[Tensor, list[ByteRun]]:
+        """Return a pinned row with room for the ranges, and the runs from the pool to that row."""
+        runs: list[ByteRun] = []
+        total = 0
+        for start, size in ranges:
+            append_or_merge(runs, ByteRun(start, total, size))
+            total += size
+        return self._memory.staging(1, total), runs
+
+    def _upload(self, ranges: Sequence[Range], fill: Callable[[Bytes], None]) -> None:
+        """Have `fill` write the ranges' bytes end to end, and copy them to the pool."""
+        packed, runs = self._stage(ranges)
+        fill(packed.numpy().reshape(-1))
+        self._memory.copy_page_runs(packed, self._pool, [PageRun(0, at, 0, pool, size) for pool, at, size in runs])
+
+    def _entries_at(self, place: EntriesPlace) -> Entries:
+        name, page_bytes, first = place
+        return Entries(self.buffers[name], page_bytes, first)
 
     def _pull(self, peer: str, copy: Callable[[_Attachment], None]) -> list[int]:
         attachments = self._attached.get(peer)

@@ -1,20 +1,20 @@
 """Presents blocks to tiers and peers as slices of a whole page's size, however the worker's ranks pack them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from splitfire.kv.blocks import Placement
 from splitfire.kv.memory import PageMemory
 from splitfire.kv.placements import PageRun, cut, match_placements
-from splitfire.kv.shard import RankLayout, Shard
+from splitfire.kv.shard import RankLayout
+from splitfire.kv.shards import Shards
+from splitfire.kv.staging import Box, Part
 from splitfire.protocol.groups import BlockKind, BlockPages
 
-OnEachRank = Callable[[Callable[[Shard, int], None]], object]
-
-_STAGING_BYTES = 16 << 20
+# For each kind of block, each rank and each slice: the runs between the rank's block, as their source, and the slice.
+Plan = dict[BlockKind, list[list[list[PageRun]]]]
 
 
 class Slice(NamedTuple):
@@ -27,25 +27,26 @@ class Slice(NamedTuple):
 class BlockSlices:
     """Reads and writes slices of whole blocks. A state is far larger than a page, so it never moves in one piece."""
 
-    def __init__(self, memory: PageMemory, ranks: list[RankLayout], on_each_rank: OnEachRank, size: int) -> None:
+    def __init__(self, memory: PageMemory, ranks: list[RankLayout], shards: Shards, size: int) -> None:
         self._memory = memory
-        self._ranks = len(ranks)
-        self._on_each_rank = on_each_rank
+        self._ranks = ranks
+        self._shards = shards
         self._size = size
         self._cuts: dict[BlockKind, list[Placement]] = {}
-        # For each kind of block, each rank and each slice: the runs that are read from the rank, or written to it.
-        self._reads: dict[BlockKind, list[list[list[PageRun]]]] = {}
-        self._writes: dict[BlockKind, list[list[list[PageRun]]]] = {}
+        self._reads: Plan = {}
+        self._writes: Plan = {}
+        order = shards.source_orders()[0]
         for kind in ranks[0].blocks:
             slices = cut(memory.spec.block_layout(kind).whole_bytes, size)
             self._cuts[kind] = slices
             self._reads[kind] = [[[] for _ in slices] for _ in ranks]
             self._writes[kind] = [[[] for _ in slices] for _ in ranks]
-            for rank, runs in enumerate(match_placements(slices, [layout.blocks[kind] for layout in ranks])):
+            matched = match_placements(slices, [ranks[rank].blocks[kind] for rank in order])
+            for rank, runs in zip(order, matched, strict=True):
                 for run in runs:
                     self._reads[kind][rank][run.target_page].append(run)
                 for run in match_placements(ranks[rank].blocks[kind], [slices])[0]:
-                    self._writes[kind][rank][run.source_page].append(run)
+                    self._writes[kind][rank][run.source_page].append(run.reversed())
 
     def count(self, kind: BlockKind) -> int:
         """Return how many slices a block of that kind has."""
@@ -59,63 +60,57 @@ class BlockSlices:
         array = rows.numpy()
         for row, one in enumerate(slices):
             array[row, self._bytes_in(one) :] = 0
-
-        def gather(shard: Shard, rank: int) -> None:
-            runs = [
-                run._replace(source_page=block.pages[run.source_page], target_page=row)
-                for row, (block, number) in enumerate(slices)
-                for run in self._reads[block.kind][rank][number]
-            ]
-            if self._ranks == 1:
-                self._memory.copy_page_runs(self._memory.pages, rows, runs)
-            elif runs:
-                data = np.frombuffer(shard.read_ranges([(run.source_page, run.source, run.size) for run in runs]), "u1")
-                start = 0
-                for run in runs:
-                    array[run.target_page, run.target : run.target + run.size] = data[start : start + run.size]
-                    start += run.size
-
-        self._on_each_rank(gather)
+        runs = self._runs(self._reads, slices)
+        if self._shards.copies_directly(rows):
+            self._memory.copy_page_runs(self._memory.pages, rows, runs[0])
+        else:
+            self._shards.gather(self._parts(runs, rows), rows)
 
     def write(self, rows: Tensor, slices: Sequence[Slice]) -> None:
         """Copy the first rows of the host tensor `rows` to the slices."""
-        array = rows.numpy()
-
-        def scatter(shard: Shard, rank: int) -> None:
-            runs = [
-                run._replace(source_page=row, target_page=block.pages[run.target_page])
-                for row, (block, number) in enumerate(slices)
-                for run in self._writes[block.kind][rank][number]
-            ]
-            if self._ranks == 1:
-                self._memory.copy_page_runs(rows, self._memory.pages, runs)
-            elif runs:
-                data = np.concatenate([array[run.source_page, run.source : run.source + run.size] for run in runs])
-                shard.write_ranges([(run.target_page, run.target, run.size) for run in runs], data.data)
-
-        self._on_each_rank(scatter)
+        runs = self._runs(self._writes, slices)
+        if self._shards.copies_directly(rows):
+            self._memory.copy_page_runs(rows, self._memory.pages, [run.reversed() for run in runs[0]])
+        else:
+            self._shards.scatter(rows, self._parts(runs, rows))
 
     def reading(self, blocks: Sequence[BlockPages]) -> Iterator[memoryview]:
         """Yield the whole blocks' bytes a slice at a time. Each slice stays valid until the next is asked for."""
-        for rows, group in self._in_groups(blocks):
-            self.read(group, rows)
-            yield from self._views(rows, group)
+        for rows, batch in self._shards.in_batches(self.of(blocks), self._size):
+            self.read(batch, rows)
+            yield from self._views(rows, batch)
 
     def writing(self, blocks: Sequence[BlockPages]) -> Iterator[memoryview]:
         """Yield a buffer to fill for each slice. The blocks hold what was written once the iterator has ended."""
-        for rows, group in self._in_groups(blocks):
-            yield from self._views(rows, group)
-            self.write(rows, group)
+        for rows, batch in self._shards.in_batches(self.of(blocks), self._size):
+            yield from self._views(rows, batch)
+            self.write(rows, batch)
 
-    def _in_groups(self, blocks: Sequence[BlockPages]) -> Iterator[tuple[Tensor, list[Slice]]]:
-        """Yield the blocks' slices in groups, each after the host tensor that it passes through."""
-        slices = self.of(blocks)
-        count = max(1, min(len(slices), _STAGING_BYTES // self._size))
-        staging = self._memory.staging(count, self._size)
-        for first in range(0, len(slices), count):
-            yield staging, slices[first : first + count]
+    def _runs(self, plan: Plan, slices: Sequence[Slice]) -> list[list[PageRun]]:
+        """Return, for each rank, the runs from its pages to the slices' rows."""
+        return [
+            [
+                run._replace(source_page=block.pages[run.source_page], target_page=row)
+                for row, (block, number) in enumerate(slices)
+                for run in plan[block.kind][rank][number]
+            ]
+            for rank in range(len(self._ranks))
+        ]
 
-    def _views(self, rows: Tensor, slices: list[Slice]) -> Iterator[memoryview]:
+    def _parts(self, runs_by_rank: list[list[PageRun]], rows: Tensor) -> list[Part]:
+        parts = []
+        for layout, runs in zip(self._ranks, runs_by_rank, strict=True):
+            part = Part([], [])
+            packed_start = 0
+            for page, offset, row, column, size in runs:
+                buffer_start = int(rows.storage_offset()) + row * rows.stride(0) + column
+                part.ranges.append((page * layout.page_bytes + offset, size))
+                part.boxes.append(Box((size,), packed_start, (1,), buffer_start, (1,)))
+                packed_start += size
+            parts.append(part)
+        return parts
+
+    def _views(self, rows: Tensor, slices: Sequence[Slice]) -> Iterator[memoryview]:
         array = rows.numpy()
         return (array[row, : self._bytes_in(one)].data for row, one in enumerate(slices))
 

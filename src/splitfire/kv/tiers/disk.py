@@ -11,12 +11,14 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from splitfire.errors import SplitfireError
 from splitfire.kv.pages import WorkerPages
-from splitfire.kv.tiers.entries import HEADER_BYTES, VERSION, Entries
+from splitfire.kv.storage.entries import HEADER_BYTES, VERSION, Entries
+from splitfire.kv.storage.files import EntryFiles, open_private
 from splitfire.kv.tiers.persistent import PersistentTier
 from splitfire.sizes import cdiv, format_size
 
@@ -42,6 +44,13 @@ class DiskTier(PersistentTier):
         self._root = folder / f"kv-v{VERSION}"
         self._limit = limit
         self.scope = f"{machine}:{self._root.resolve()}"
+        root = str(self._root.absolute())  # another rank may have another working directory
+        self._files = EntryFiles(root)
+        self._path = self._files.path
+        if pages.shards.nearby:
+            self._carriers.use_nearby_ranks(root)
+        else:
+            self._carriers.use_leader(self._files)
         try:
             self._probe()
         except OSError as error:
@@ -54,52 +63,54 @@ class DiskTier(PersistentTier):
     def _has(self, keys: Sequence[bytes]) -> list[bool]:
         return [os.access(self._path(key), os.R_OK) for key in keys]
 
-    def _get(self, keys: Sequence[bytes], entries: Entries) -> int:
-        for index, key in enumerate(keys):
-            view = entries.view(index)
-            try:
-                with open(self._path(key), "rb", buffering=0) as file:  # noqa: PTH123
-                    if file.readinto(view) != len(view):  # a blank header marks the entry as damaged
-                        view[:HEADER_BYTES] = bytes(HEADER_BYTES)
-            except FileNotFoundError:
-                return index
-            except OSError:  # an error such as a bad block damages one entry, and does not take the whole tier down
-                view[:HEADER_BYTES] = bytes(HEADER_BYTES)
-        return len(keys)
-
-    def _put(self, keys: Sequence[bytes], entries: Entries) -> None:
+    def _put(self, keys: Sequence[bytes], following: Sequence[int], entries: Entries) -> None:
+        # Room is made for several entries at once, so that ranks can write them side by side. To evict little more
+        # than is needed, those take no more than one trim frees.
+        step = max(1, int((1 - _TRIM_TO) * self._limit) // self._entry_bytes)
         with self._locked() as usage:
-            used = _read_usage(usage)
-            for index, key in enumerate(keys):
-                path = Path(self._path(key))
-                if path.exists():  # another worker has just written it
-                    continue
-                if used is None or used + self._entry_bytes > self._limit:
-                    used = self._trim(min(int(_TRIM_TO * self._limit), self._limit - self._entry_bytes))
-                # Count the entry before writing it, because after a crash a count that is too high is harmless.
-                used += self._entry_bytes
-                _write_usage(usage, used)
-                try:
-                    self._create(path, entries.view(index))
-                except OSError as error:
-                    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                        raise
-                    # The disk filled up before the limit was reached, so treat the cache's size as the limit for now.
-                    cache_bytes = self._trim(used)
-                    used = self._trim(int(_TRIM_TO * cache_bytes) - self._entry_bytes) + self._entry_bytes
-                    _write_usage(usage, used)
-                    self._create(path, entries.view(index))
+            for first in range(0, len(keys), step):
+                group = slice(first, first + step)
+                create = partial(self._create, keys[group], following[group], entries, first)
+                self._within_limit(create, len(keys[group]) * self._entry_bytes, usage)
 
-    def _create(self, path: Path, entry: memoryview) -> None:
-        """Write an entry under a temporary name and then rename it, so that readers never see a partial file."""
-        temporary = self._root / "draft"
+    def _within_limit(self, create: Callable[[], int], needed: int, usage: int) -> None:
+        """Make room for `needed` bytes, and call `create`, which returns how many entries it has added."""
+        used = _read_usage(usage)
+        if used is None or used + needed > self._limit:
+            used = self._trim(min(int(_TRIM_TO * self._limit), self._limit - needed))
+        # Count the entries before writing them, because after a crash a count that is too high is harmless.
+        _write_usage(usage, used + needed)
         try:
-            with open(temporary, "wb", opener=_open_private) as file:
-                file.write(entry)
-            path.parent.mkdir(0o700, exist_ok=True)
-            temporary.rename(path)
+            added = create()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            # The disk filled up before the limit was reached, so treat the cache's size as the limit for now.
+            cache_bytes = self._trim(used + needed)
+            used = self._trim(int(_TRIM_TO * cache_bytes) - needed)
+            _write_usage(usage, used + needed)
+            added = create()
+        _write_usage(usage, used + added * self._entry_bytes)
+
+    def _create(self, keys: Sequence[bytes], following: Sequence[int], entries: Entries, first: int) -> int:
+        """Write the entries from row `first` on, and return how many were new.
+
+        The carriers write drafts, which are then renamed in order, so that readers never see a partial file.
+        """
+        drafts = [self._files.draft_path(row) for row in range(first, first + len(keys))]
+        added = 0
+        try:
+            self._carriers.write(keys, following, entries, first)
+            for key, draft in zip(keys, drafts, strict=True):
+                path = Path(self._path(key))
+                if not path.exists():  # another worker may have just written it
+                    path.parent.mkdir(0o700, exist_ok=True)
+                    draft.rename(path)
+                    added += 1
         finally:
-            temporary.unlink(missing_ok=True)
+            for draft in drafts:
+                draft.unlink(missing_ok=True)
+        return added
 
     def _remove(self, keys: Sequence[bytes]) -> None:
         for key in keys:
@@ -121,17 +132,13 @@ class DiskTier(PersistentTier):
             raise PermissionError(0, f"{self._root.name} in it is another user's, or a link")
         if status.st_mode & 0o777 != 0o700:
             self._root.chmod(0o700)
-        os.close(_open_private(self._root / "usage", os.O_RDWR | os.O_CREAT))
-
-    def _path(self, key: bytes) -> str:
-        name = key.hex()
-        return f"{self._root}/{name[:2]}/{name}"  # a Path would take longer to build than the file takes to find
+        os.close(open_private(self._root / "usage", os.O_RDWR | os.O_CREAT))
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
         """Hold the writers' lock, and yield the descriptor of the file `usage`."""
         self._probe()
-        usage = _open_private(self._root / "usage", os.O_RDWR | os.O_CREAT)
+        usage = open_private(self._root / "usage", os.O_RDWR | os.O_CREAT)
         try:
             fcntl.flock(usage, fcntl.LOCK_EX)
             yield usage
@@ -162,11 +169,6 @@ class DiskTier(PersistentTier):
                 changes[bytes.fromhex(path.name)] = True
         self._note_changes(changes)
         return used
-
-
-def _open_private(path: str | Path, flags: int) -> int:
-    """Open a file. If this creates the file, only its owner may read or write it."""
-    return os.open(path, flags, 0o600)
 
 
 def _round_up_to_blocks(size: int) -> int:

@@ -6,7 +6,6 @@ import logging
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from enum import IntEnum
@@ -19,8 +18,10 @@ from torch import Tensor
 from splitfire.errors import first_line
 from splitfire.kv.pages import WorkerPages
 from splitfire.kv.released import ReleasedPages
+from splitfire.kv.storage.base import ReadResult
+from splitfire.kv.storage.entries import Entries, batch_bytes
 from splitfire.kv.tier import FetchTask
-from splitfire.kv.tiers.entries import Entries
+from splitfire.kv.tiers.carriers import Carriers
 from splitfire.kv.tiers.naming import EntryKeys, is_inner_slice
 from splitfire.protocol.groups import Block, BlockPages, CacheGroups, block_key
 from splitfire.scheduler.transfers import Save, SnapshotSave
@@ -59,7 +60,7 @@ class PersistentTier(ABC):
         self._pages = pages
         self._stamps = stamps  # the device pool's list: a page's stamp changes when the page is evicted
         self._keys = EntryKeys(pages.variant)
-        self._spare: defaultdict[int, list[Entries]] = defaultdict(list)  # by the size of a page
+        self._carriers = Carriers(pages.shards, self.name)
         self._readers = threading.Semaphore(_READERS)
         self._down = threading.Lock()  # held for as long as the tier is out of use
         self._changes: dict[bytes, bool] = {}
@@ -71,19 +72,19 @@ class PersistentTier(ABC):
         """Return, for each key, whether the tier has its entry."""
 
     @abstractmethod
-    def _get(self, keys: Sequence[bytes], entries: Entries) -> int:
-        """Read the keys' entries in order up to the first missing key, and return how many. Some may be damaged."""
-
-    @abstractmethod
-    def _put(self, keys: Sequence[bytes], entries: Entries) -> None:
-        """Store the first rows of `entries` under the keys."""
-
-    @abstractmethod
     def _remove(self, keys: Sequence[bytes]) -> None: ...
 
     @abstractmethod
     def _probe(self) -> None:
         """Raise OSError unless the tier works."""
+
+    def _get(self, keys: Sequence[bytes], entries: Entries) -> ReadResult:
+        """Read the keys' entries into the first rows of `entries`, and check them."""
+        return self._carriers.read(keys, entries)
+
+    def _put(self, keys: Sequence[bytes], following: Sequence[int], entries: Entries) -> None:
+        """Store the pages in the first rows of `entries` under the keys. `following` has the token after each."""
+        self._carriers.write(keys, following, entries)
 
     def _touch(self, keys: Sequence[bytes]) -> None:  # noqa: B027
         """Mark the keys' entries as just used. The first entry should be kept longest."""
@@ -304,9 +305,7 @@ class PersistentTier(ABC):
             for first in range(0, len(missing), entries.count):
                 batch = missing[first : first + entries.count]
                 intact = batch[: copy(batch, entries.pages)]
-                for row, index in enumerate(intact):
-                    entries.seal(row, keys[index], following[index])
-                self._put([keys[index] for index in intact], entries)
+                self._put([keys[index] for index in intact], [following[index] for index in intact], entries)
                 self._note_changes({keys[index]: True for index in intact})
                 if intact != batch:
                     break
@@ -319,9 +318,10 @@ class PersistentTier(ABC):
         A damaged entry is removed together with the entries of all later keys. Damage seldom stops at one entry, and
         the later pages have to be computed anyway.
         """
-        count = self._get(keys[: entries.count], entries)
-        whole = sum(takewhile(bool, (entries.is_intact(index, keys[index]) for index in range(count))))
-        if whole < count and not entries.retired:  # retiring a buffer blanks its entries, which is not damage
+        present, whole, is_unfinished = self._get(keys[: entries.count], entries)
+        if is_unfinished:
+            self._pages.shards.retire(entries.buffer, is_idle=True)
+        if whole < present and not entries.buffer.retired:  # retiring a buffer blanks its entries, which is not damage
             log.warning("An entry of the %s cache is damaged, and will be computed and written again", self.name)
             self._note_changes(dict.fromkeys(keys[whole:], False))
             self._remove(keys[whole:])
@@ -342,18 +342,13 @@ class PersistentTier(ABC):
     @contextlib.contextmanager
     def _entries_buffer(self, page_bytes: int) -> Iterator[Entries]:
         """Yield a spare buffer. After a timeout the buffer is retired, because the late read may still write to it."""
-        try:
-            entries = self._spare[page_bytes].pop()
-        except IndexError:
-            entries = Entries(page_bytes)
-        try:
-            yield entries
-        except TimeoutError:
-            entries.retire()
-            raise
-        finally:
-            if not entries.retired:
-                self._spare[page_bytes].append(entries)
+        shards = self._pages.shards
+        with shards.buffer(batch_bytes(page_bytes, len(shards.nearby))) as buffer:
+            try:
+                yield Entries(buffer, page_bytes)
+            except TimeoutError:
+                shards.retire(buffer, is_idle=False)
+                raise
 
     def _call_with_timeout(self, work: Callable[..., T], *arguments: object) -> T:
         """Run `work` on a new thread and return its result. A timeout or an OSError takes the tier out of use."""

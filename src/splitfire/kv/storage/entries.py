@@ -7,10 +7,9 @@ Numbers are little-endian. The key covers the weights and the page's layout.
 A block is cut into slices of a page's size, and each slice is an entry whose token is 0. `naming.py` gives the keys.
 """
 
-import mmap
 import struct
 
-import torch
+from splitfire.kv.staging import HostBuffer
 
 VERSION = 1
 _MAGIC = b"SFKV"
@@ -18,28 +17,43 @@ _CHECKSUM = struct.Struct("<Q")
 _FIELDS = struct.Struct("<4sIQQ32s")
 HEADER_BYTES = _CHECKSUM.size + _FIELDS.size
 _BATCH_BYTES = 32 << 20
+_MAX_BATCH_BYTES = 128 << 20  # a batch grows up to this size to have an entry for each rank that carries them
 _BATCH_ENTRIES = 128
+
+# The name of a buffer, the size of a page, and a row. Another rank makes `Entries` of them.
+EntriesPlace = tuple[str, int, int]
+
+
+def batch_bytes(page_bytes: int, carriers: int) -> int:
+    """Return the size of a buffer for a batch of entries, which that many ranks divide among them."""
+    size = HEADER_BYTES + page_bytes
+    count = max(1, _BATCH_BYTES // size, min(carriers, _MAX_BATCH_BYTES // size))
+    return min(count, _BATCH_ENTRIES) * size
 
 
 class Entries:
-    """A host buffer for a batch of entries.
+    """The entries in a host buffer, from row `first` on.
 
     Slow tiers touch only this buffer and never the device's pages, so their reads can be abandoned at any moment.
     """
 
-    def __init__(self, page_bytes: int) -> None:
+    def __init__(self, buffer: HostBuffer, page_bytes: int, first: int = 0) -> None:
+        self.buffer = buffer
+        self.first = first
         self.size = HEADER_BYTES + page_bytes  # the bytes of one entry
-        self.count = min(max(1, _BATCH_BYTES // self.size), _BATCH_ENTRIES)
-        self._region = mmap.mmap(-1, self.count * self.size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self._rows = torch.frombuffer(self._region, dtype=torch.uint8).view(self.count, self.size)
-        self.pages = self._rows[:, HEADER_BYTES:]
-        self.retired = False
+        self._rows = buffer.array.reshape(-1, self.size)[first:]
+        self.count = len(self._rows)
+        self.pages = buffer.tensor.view(-1, self.size)[first:, HEADER_BYTES:]
+
+    def place(self, index: int) -> EntriesPlace:
+        return self.buffer.name, self.size - HEADER_BYTES, self.first + index
 
     def address(self, index: int) -> int:
-        return self._rows.data_ptr() + index * self.size
+        return self.buffer.tensor.data_ptr() + (self.first + index) * self.size
 
     def view(self, index: int) -> memoryview:
-        return memoryview(self._region)[index * self.size : (index + 1) * self.size]
+        view: memoryview = self._rows[index].data
+        return view
 
     def seal(self, index: int, key: bytes, following: int) -> None:
         """Write the header of an entry whose page is already in place."""
@@ -58,10 +72,9 @@ class Entries:
         header_matches = (magic, version, size, stored_key) == (_MAGIC, VERSION, self.size - HEADER_BYTES, key)
         return header_matches and _CHECKSUM.unpack_from(entry) == (_checksum(entry),)
 
-    def retire(self) -> None:
-        """Free the memory but never use its addresses again, because an abandoned read may still write there."""
-        self.retired = True
-        self._region.madvise(mmap.MADV_DONTNEED)
+    def mark_damaged(self, index: int) -> None:
+        """Blank the header of an entry that was read only in part, so that an earlier entry cannot show through."""
+        self._rows[index, :HEADER_BYTES] = 0
 
 
 def _checksum(entry: memoryview) -> int:
