@@ -110,8 +110,11 @@ def report(prompt: Prompt, scores: Scores) -> None:
         cells = f"{divergence.mean():.4f} | {divergence.quantile(0.99):.3f} | {same:.1%} | {plain:.2f} | {fp8:.2f}"
         print(f"| {first:,} to {end:,} | {cells} |")
     is_right = scores.best == torch.tensor(prompt.tokens[1:])
-    recalled = sum(is_right[:, answer.start - 1 : answer.stop - 1].all(dim=1).int() for answer in prompt.answers)
-    print(f"Of {len(prompt.answers)} codes, 16-bit KV recalls {recalled[0]} and FP8 KV recalls {recalled[1]}.")
+    codes = [slice(answer.start - 1, answer.stop - 1) for answer in prompt.answers]  # the positions that predict each
+    recalled = sum(is_right[:, code].all(dim=1).int() for code in codes)
+    logprob = sum(scores.logprob[:, code].sum(dim=1) for code in codes) / len(codes)
+    print(f"Of {len(codes)} codes, 16-bit KV recalls {recalled[0]} and FP8 KV recalls {recalled[1]}.")
+    print(f"A code's mean logprob is {logprob[0]:.2f} with 16-bit KV and {logprob[1]:.2f} with FP8 KV.")
 
 
 def main() -> None:

@@ -12,12 +12,13 @@ from splitfire.kernels.batch import Activation
 from splitfire.kernels.gpu.kernels import GpuKernels
 from splitfire.kernels.probe_inputs import Workload
 from splitfire.kernels.probes import make_probe
-from splitfire.kernels.specs import ActivationSpec, AttentionSpec, RopeSpec
+from splitfire.kernels.specs import ActivationSpec, AttentionSpec, MlaSpec, RopeSpec
 
 from support import dry_run
 
 DECODE = Workload(((100, 1),))
 EVERY_TILE = [DECODE, Workload(((100, 5), (100, 5), (0, 100)), shared_pages=1)]
+EVERY_MLA_TILE = [*EVERY_TILE, Workload(((0, 1000),))]
 PROBES = {
     # One kernel with every option shows that they all compile, in a fraction of the time that the real shapes take.
     "every option": (AttentionSpec(16, 2, 512, window=1024, sinks=True, cap=50.0), [DECODE]),
@@ -31,6 +32,15 @@ PROBES = {
     "Mistral": (AttentionSpec(32, 8, 128, window=4096), EVERY_TILE),
     "Gemma 4's rope": (RopeSpec(16, 2, 512, normed=True, norms_values=True, pairs=64, pair_gap=256), [DECODE]),
     "Qwen3.5's rope": (RopeSpec(16, 2, 256, normed=True, pairs=32), [DECODE]),
+    "Kimi on eight ranks": (MlaSpec(8, 512, 64, 128, 128), EVERY_MLA_TILE),
+    "DeepSeek on one rank": (MlaSpec(128, 512, 64, 128, 128), EVERY_MLA_TILE),
+    "decoding, FP8 KV": (AttentionSpec(32, 8, 128), [DECODE]),
+    "Llama, FP8 KV": (AttentionSpec(32, 8, 128), EVERY_TILE),
+    "Qwen3.5 35B, FP8 KV": (AttentionSpec(16, 2, 256), EVERY_TILE),
+    "Gemma 4's full attention, FP8 KV": (AttentionSpec(16, 2, 512), EVERY_TILE),
+    "gpt-oss's window, FP8 KV": (AttentionSpec(64, 8, 64, window=128, sinks=True), EVERY_TILE),
+    "Kimi on eight ranks, FP8 KV": (MlaSpec(8, 512, 64, 128, 128), EVERY_MLA_TILE),
+    "rope, FP8 KV": (RopeSpec(16, 2, 256, normed=True, pairs=32), [DECODE]),
     "gelu": (ActivationSpec(15360, Activation("gelu")), [DECODE]),
     "clamped": (ActivationSpec(2880, Activation("clamped", 7.0, 1.702)), [DECODE]),
 }
@@ -38,9 +48,9 @@ PROBES = {
 
 def main(architecture, shared_bytes, *names):
     dry_run.compile_instead_of_launching(int(architecture))
-    kernels = GpuKernels(torch.device("meta"), torch.bfloat16)
-    kernels.card.shared_bytes = int(shared_bytes)
     for name in names or PROBES:
+        kernels = GpuKernels(torch.device("meta"), torch.bfloat16, fp8_kv=name.endswith("FP8 KV"))
+        kernels.card.shared_bytes = int(shared_bytes)
         spec, workloads = PROBES[name]
         for workload in workloads:
             make_probe(spec, kernels, workload, timed=True)()
@@ -48,7 +58,7 @@ def main(architecture, shared_bytes, *names):
         {
             "name": kernel.name,
             "rows": dry_run.constant(kernel, "ROWS"),
-            "width": dry_run.constant(kernel, "WIDTH"),
+            "width": max(dry_run.constant(kernel, name) or 0 for name in ("WIDTH", "LATENT_UP", "VALUE_UP")),
             "shared_bytes": kernel.metadata.shared,
             "spilled_bytes": dry_run.spilled_bytes(kernel),
             "instructions": [name for name in ("wgmma", "mma.sync", "cp.async") if name in kernel.asm["ptx"]],
