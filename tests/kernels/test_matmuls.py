@@ -90,8 +90,8 @@ def test_each_way_of_routing(name, routing):
 def test_the_cpu_multiplies_every_coding(build, codes):
     kernels = make_kernels(build, torch.bfloat16)
     reference = make_kernels("torch", torch.bfloat16).quantized
-    x = randn(kernels, 5, 200)
-    routes = kernels.routing.route(torch.rand(5, 3), Routing(2))
+    x = randn(kernels, 9, 200)
+    routes = kernels.routing.route(torch.rand(9, 3) + torch.tensor([1, 0.5, 0]), Routing(2))
     scales = ["model", "float32", "e4m3", "e8m0"]
     for kind, group, extras in itertools.product(scales, [8, 128], [False, True]):
         coding = Coding(codes, (1, group), kind, has_zero_points=extras and "int" in codes, has_factors=extras)
@@ -100,6 +100,11 @@ def test_the_cpu_multiplies_every_coding(build, codes):
         found = kernels.quantized.linear(x, kernels.quantized.lay_out(spec, planes), routes)
         expected = reference.linear(x.double(), reference.lay_out(spec, planes), routes)
         torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-5 * expected.abs().max())
+        # A few rows are multiplied in another way than many, which must not change a bit of their results.
+        dense = kernels.quantized.lay_out(replace(spec, experts=0), {name: one[:1] for name, one in planes.items()})
+        together = kernels.quantized.linear(x, dense, bias=x[0, :75])
+        for rows in range(1, 5):
+            assert torch.equal(kernels.quantized.linear(x[:rows], dense, bias=x[0, :75]), together[:rows])
 
 
 def random_plane(name, shape, dtype):
@@ -127,9 +132,9 @@ def test_quantized_weights(name, dtype, bits, block, inputs):
         coding = replace(coding, block=(1, block[1]))
 
     def packed(experts):
-        return QuantizedMatrix(
-            coding, outputs, pack(kernels, [words[experts]], torch.int32), pack(kernels, [scales[experts]], kind)
-        )
+        spec = MatmulSpec("quantized", outputs, inputs, 0 if experts == 0 else 3, coding)
+        runs = slice(1) if experts == 0 else experts
+        return kernels.quantized.lay_out(spec, {"words": words[runs], "scales": scales[runs]})
 
     x, bias = randn(kernels, 53, inputs + 8)[:, :inputs], randn(kernels, outputs)
     assert_close(kernels.quantized.linear(x, packed(0), bias=bias), exact(x) @ weights[0].T + exact(bias), x.dtype)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 
@@ -52,3 +53,10 @@ class QuantizedMatrix:
             zero_points=None if self.zero_points is None else self.zero_points[index],
             factors=None if self.factors is None else self.factors[index],
         )
+
+
+def as_dtype(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a matrix with the same bytes in each row, as elements of another dtype."""
+    return rows.contiguous().view(-1).view(dtype).view(len(rows), -1)
+
+

@@ -1,6 +1,6 @@
 """The CPU backends for matmuls, and for choosing experts. Each turns its operation into an instruction."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -14,7 +14,9 @@ from splitfire.kernels.batch import (
 from splitfire.kernels.cpu.backends import PANEL, TYPES, Native
 from splitfire.kernels.cpu.library import Argument, Op
 from splitfire.kernels.cpu.recorder import Recorder
-from splitfire.kernels.quantized import QuantizedMatrix
+from splitfire.kernels.quantized import QuantizedMatrix, as_dtype
+from splitfire.kernels.specs import MatmulSpec
+from splitfire.kernels.reference.matmul import planes_of
 from splitfire.kernels.reference.matmul import (
     DenseMatmul,
     ExpertMatmul,
@@ -99,6 +101,17 @@ class NativeQuantized(_Panels, QuantizedMatmul):
     def __init__(self, precision: Precision, recorder: Recorder) -> None:
         super().__init__(precision, recorder)
         self._call = recorder.call
+
+    def lay_out(self, spec: MatmulSpec, parts: Mapping[str, Iterable[Tensor]]) -> QuantizedMatrix:
+        """Pack 8-bit codes as bytes, not as words, so that one load widens a vector of them."""
+        assert spec.coding
+        planes = planes_of(spec, self.precision.weight)
+        if spec.coding.bits == 8:
+            shape, _ = planes["words"]
+            planes["words"] = (*shape[:-1], spec.inputs), torch.uint8
+            parts = {**parts, "words": (as_dtype(run.flatten(0, -2), torch.uint8) for run in parts["words"])}
+        packed = {name: self.pack(shape, dtype, parts[name]) for name, (shape, dtype) in planes.items()}
+        return QuantizedMatrix(spec.coding, spec.outputs, **packed)
 
     def linear(
         self, x: Tensor, codes: QuantizedMatrix, routes: Routes | None = None, bias: Tensor | None = None

@@ -13,12 +13,12 @@ from splitfire.checkpoint.quantization import Quantization
 from splitfire.errors import SplitfireError
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import Routes
-from splitfire.kernels.quantized import Coding
+from splitfire.kernels.quantized import Coding, as_dtype
 from splitfire.kernels.reference.matmul import decode
 from splitfire.kernels.specs import MatmulSpec
 from splitfire.sizes import cdiv
 from splitfire.weights.pieces import Piece, Read, by_expert, joined_shape, unpaired
-from splitfire.weights.quantized.packing import WORD_BITS, as_dtype, select
+from splitfire.weights.quantized.packing import WORD_BITS, select
 from splitfire.weights.quantized.slices import fitting_block, in_blocks
 
 

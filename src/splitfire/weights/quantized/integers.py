@@ -11,11 +11,11 @@ from splitfire.checkpoint.quantization import Quantization
 from splitfire.errors import SplitfireError
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import Routes
-from splitfire.kernels.quantized import Coding
+from splitfire.kernels.quantized import Coding, as_dtype
 from splitfire.weights.pieces import Piece, Read, by_expert
 from splitfire.weights.quantized.act_order import InputOrder, InputSorter
 from splitfire.weights.quantized.base import Plane, Quantized, stored_dtype
-from splitfire.weights.quantized.packing import WORD_BITS, as_dtype, pack, unpack
+from splitfire.weights.quantized.packing import WORD_BITS, pack, unpack
 from splitfire.weights.quantized.slices import in_blocks
 
 _ONES = {4: 0x11111111, 8: 0x01010101}  # a word in which every code is 1

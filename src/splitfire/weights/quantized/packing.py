@@ -3,12 +3,9 @@
 import torch
 from torch import Tensor
 
+from splitfire.kernels.quantized import as_dtype
+
 WORD_BITS = 32
-
-
-def as_dtype(rows: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return a matrix with the same bytes in each row, as elements of another dtype."""
-    return rows.contiguous().view(-1).view(dtype).view(len(rows), -1)
 
 
 def unpack(words: Tensor, bits: int) -> Tensor:

@@ -101,6 +101,24 @@ static i64 routed_linear_tasks(const RoutedLinear *op, i64 threads) {
     return op->experts * MIN(threads, CEIL_DIV(op->outputs, PANEL));
 }
 
+/* Multiplies a few choices by a run of their expert's quantized panels, reading each panel in one sweep. */
+static void multiply_coded(const RoutedLinear *op, i64 expert, i64 first_panel, i64 end_panel, const i64 *choices,
+                           i64 rows) {
+    const i64 panels = CEIL_DIV(op->outputs, PANEL);
+    const float *x[QUANTIZED_FUSED_ROWS];
+    float *out[QUANTIZED_FUSED_ROWS];
+    for (i64 row = 0; row < rows; row++) x[row] = op->x + choices[row] / op->choices_per_row * op->x_stride;
+    for (i64 panel = first_panel; panel < end_panel; panel++) {
+        const i64 index = expert * panels + panel;
+        const CodedStretch whole = {op->coding, op->type, op->packed, index, op->inputs, 0, op->inputs};
+        for (i64 row = 0; row < rows; row++) {
+            out[row] = op->out + (choices[row] * panels + panel) * PANEL;
+            if (!op->bias) memset(out[row], 0, PANEL * 4);
+        }
+        decode(&whole, rows, x, out);
+    }
+}
+
 static void routed_linear_run(const RoutedLinear *op, i64 task, i64 tasks) {
     const i64 panels = CEIL_DIV(op->outputs, PANEL);
     const i64 runs = tasks / op->experts;
@@ -129,6 +147,10 @@ static void routed_linear_run(const RoutedLinear *op, i64 task, i64 tasks) {
         for (i64 row = 0; op->bias && row < rows; row++)
             for (i64 i = panels * run / runs * PANEL; i < MIN(panels * (run + 1) / runs * PANEL, op->outputs); i++)
                 op->out[choices[row] * panels * PANEL + i] = op->bias[expert * op->outputs + i];
+        if (quantized && rows <= QUANTIZED_FUSED_ROWS) {
+            multiply_coded(op, expert, panels * run / runs, panels * (run + 1) / runs, choices, rows);
+            continue;
+        }
         for (i64 k = 0; k < op->inputs; k += depth) {
             t.depth = MIN(depth, op->inputs - k);
             t.start = k || op->bias ? sums : NULL;
@@ -139,7 +161,8 @@ static void routed_linear_run(const RoutedLinear *op, i64 task, i64 tasks) {
             }
             for (i64 panel = panels * run / runs; panel < panels * (run + 1) / runs; panel++) {
                 const i64 index = expert * panels + panel; /* numbered through all experts */
-                if (quantized) decode(&op->coding, op->type, op->packed, index, op->inputs, k, t.depth, decoded);
+                const CodedStretch coded = {op->coding, op->type, op->packed, index, op->inputs, k, t.depth};
+                if (quantized) decode(&coded, 0, NULL, (float *[]){decoded});
                 t.panel = quantized ? (char *)decoded : op->packed + (index * op->inputs + k) * t.panel_stride;
                 Stretch stretch =
                     lossless ? open_stretch(&op->lossless, op->packed, index, op->inputs, k) : (Stretch){0};

@@ -1,11 +1,14 @@
 /* Decodes quantized weights: integers and floats of 4 or 8 bits.
  *
- * Their 32-bit words, scales, zero points and factors lie in panels, as plain weights do. A stretch of a panel is
- * decoded into the L1 cache just before it is multiplied. */
+ * The codes, scales, zero points and factors lie in panels, as plain weights do. Codes of 4 bits are in 32-bit words,
+ * and the others are bytes. A few rows are multiplied by the weights as those are decoded, in registers. For more rows,
+ * a stretch of a panel is decoded into the L1 cache first. Both ways give exactly the same sums. */
 #pragma once
 #include "tile.h"
 
 #define QUANTIZED_DEPTH 128
+#define QUANTIZED_PREFETCH_BYTES 2048
+#define QUANTIZED_FUSED_ROWS (LANES == 16 ? 4 : 2) /* the most rows whose sums stay in registers while decoding */
 
 enum { INT4 = 1, INT8, FP4, FP8 }; /* the kinds of code */
 enum { E4M3 = E8M0 + 1 };          /* a further type of scales, which is packed as E8M0 is */
@@ -19,13 +22,6 @@ typedef struct {
     i64 codes;               /* 0 for plain weights */
     i64 group;               /* how many inputs share a scale: whole words, and a divisor of QUANTIZED_DEPTH */
 } Coding;
-
-INLINE Floats from_e4m3(Bits code) {
-    const Bits magnitude = code & 0x7f;
-    const Floats normal = (Floats)((magnitude << 20) + (120u << 23));
-    const Floats small = __builtin_convertvector((Ints)magnitude, Floats) * 0x1p-9f;
-    return (Floats)((Bits)blend(magnitude < 8, small, normal) | (code & 0x80) << 24);
-}
 
 /* Returns the value of each lane's low four bits. */
 INLINE Floats from_e2m1(Bits code) {
@@ -63,61 +59,100 @@ INLINE void load_scales(i64 type, const char *scales, i64 row, int pair, Floats 
         return;
     }
     for (int side = 0; side < 2; side++) {
-        const Bits bytes = load_bytes(scales + row * PANEL + pair * LANES + side * 16);
-        scale[side] = type == E8M0 ? (Floats)(bytes << 23) : from_e4m3(bytes);
+        const char *bytes = scales + row * PANEL + pair * LANES + side * 16;
+        scale[side] = type == E8M0 ? (Floats)(load_bytes(bytes) << 23) : load_fp8(bytes) * FP8_LOAD_DIVISOR;
     }
 }
 
-/* Returns the value of the code in each lane's lowest bits. Only integers have a zero point. */
-INLINE Floats from_code(const int codes, Bits word, Ints zero_point) {
-    if (codes == FP8) return from_e4m3(word);
-    if (codes == FP4) return from_e2m1(word);
-    return __builtin_convertvector((Ints)(word & (codes == INT4 ? 15u : 255u)) - zero_point, Floats);
+/* Returns the value of each lane's low four bits, as an unsigned integer. */
+INLINE Floats from_int4(Bits code) {
+#if LANES == 16
+    const Floats values = __builtin_convertvector(lane_numbers(), Floats);
+    return (Floats)_mm512_permutexvar_ps((__m512i)code, (__m512)values);
+#else
+    return __builtin_convertvector((Ints)(code & 15), Floats);
+#endif
 }
 
-INLINE void decode_fixed(const int codes, const Coding *c, i64 type, const char *packed, i64 panel, i64 inputs,
-                         i64 first, i64 depth, float *out) {
+/* Returns the values, less their zero points, of a vector of codes for the `n`th input from `row` on. */
+INLINE Floats load_codes(const int codes, const char *row, i64 column, const int n, Floats zero_point) {
+    if (codes == FP8) return load_fp8(row + n * PANEL + column);
+    if (codes == INT8) return __builtin_convertvector((Ints)load_bytes(row + n * PANEL + column), Floats) - zero_point;
+    const Bits code = (Bits)load(row + column * 4) >> 4 * n;
+    return codes == FP4 ? from_e2m1(code) : from_int4(code) - zero_point;
+}
+
+/* Inputs `first` to `first + depth` of one panel. Panels are numbered through all experts. */
+typedef struct {
+    Coding coding;
+    i64 type; /* of the scales */
+    const char *packed;
+    i64 panel, inputs, first, depth;
+} CodedStretch;
+
+/* Loads what a pair of vectors needs for one group: the scales with their factors, and the zero points. */
+INLINE void load_group(const int codes, const CodedStretch *s, i64 row, int pair, Floats *scale, Floats *zero_point) {
+    const Coding *c = &s->coding;
+    load_scales(s->type, c->scales, row, pair, scale);
+    _Pragma("GCC unroll 2") for (int side = 0; side < 2; side++) {
+        const i64 column = pair * LANES + side * 16;
+        if (c->factors) scale[side] *= load(c->factors + s->panel * PANEL + column);
+        if (codes == FP8) scale[side] *= FP8_LOAD_DIVISOR;
+        zero_point[side] = splat(codes == INT4 ? 8 : 128);
+        if (c->zero_points)
+            zero_point[side] = __builtin_convertvector((Ints)load_bytes(c->zero_points + row * PANEL + column), Floats);
+    }
+}
+
+/* With no `rows`, decodes the stretch to [depth, PANEL] floats at `out[0]`. Otherwise adds the product of each row of
+ * `x` and the stretch to that row's PANEL sums in `out`. */
+INLINE void decode_fixed(const int codes, const int rows, const CodedStretch s, const float *const *x,
+                         float *const *out) {
     const int bits = codes == INT4 || codes == FP4 ? 4 : 8;
-    const int each = 32 / bits; /* weights in a word */
-    const Coding coding = *c;   /* a copy, which the stores cannot be taken to change */
-    const i64 panel_bytes = inputs / each * PANEL * 4;
-    const char *words = packed + panel * panel_bytes + first / each * PANEL * 4;
-    const int shift = __builtin_ctzll(coding.group);
-    i64 scale_row = panel * ((inputs + coding.group - 1) >> shift) + (first >> shift);
-    for (i64 start = 0; start < depth; start += coding.group, scale_row++) {
-        const i64 end = MIN(start + coding.group, depth);
-        for (int pair = 0; pair < PAIRS; pair++) {
-            Floats scale[2];
-            Ints zero_point[2];
-            load_scales(type, coding.scales, scale_row, pair, scale);
-            for (int side = 0; side < 2; side++) {
-                const i64 column = pair * LANES + side * 16;
-                if (coding.factors) scale[side] *= load(coding.factors + panel * PANEL + column);
-                zero_point[side] = (Ints){0} + (1 << (bits - 1));
-                if (coding.zero_points)
-                    zero_point[side] = (Ints)load_bytes(coding.zero_points + scale_row * PANEL + column);
-            }
+    const int each = 32 / bits; /* the inputs in PANEL words' worth of codes */
+    const i64 input_bytes = PANEL * bits / 8;
+    const i64 prefetch = rows ? QUANTIZED_PREFETCH_BYTES : s.inputs * input_bytes; /* or the next panel's stretch */
+    const char *stretch = s.packed + (s.panel * s.inputs + s.first) * input_bytes;
+    const i64 group = s.coding.group;
+    const int shift = __builtin_ctzll(group);
+    i64 scale_row = s.panel * ((s.inputs + group - 1) >> shift) + (s.first >> shift);
+    float *decoded = out[0];
+    Floats sums[QUANTIZED_FUSED_ROWS][PAIRS][2];
+#define EACH_ROW _Pragma("GCC unroll 4") for (int r = 0; r < rows; r++)
+#define EACH_PAIR _Pragma("GCC unroll 4") for (int pair = 0; pair < PAIRS; pair++)
+#define EACH_SIDE _Pragma("GCC unroll 2") for (int side = 0; side < 2; side++)
+    EACH_ROW EACH_PAIR EACH_SIDE sums[r][pair][side] = load(out[r] + pair * LANES + side * 16);
+    for (i64 start = 0; start < s.depth; start += group, scale_row++) {
+        const i64 end = MIN(start + group, s.depth);
+        EACH_PAIR {
+            Floats scale[2], zero_point[2];
+            load_group(codes, &s, scale_row, pair, scale, zero_point);
             for (i64 k = start; k < end; k += each) {
-                const char *row = words + k * (PANEL * 4 / each);
-                __builtin_prefetch(row + panel_bytes, 0, 2);
-                __builtin_prefetch(row + panel_bytes + 64, 0, 2);
-                _Pragma("GCC unroll 2") for (int side = 0; side < 2; side++) {
+                const char *row = stretch + k * input_bytes;
+                __builtin_prefetch(row + prefetch, 0, 2);
+                __builtin_prefetch(row + prefetch + 64, 0, 2);
+                _Pragma("GCC unroll 8") for (int n = 0; n < each; n++) EACH_SIDE {
                     const i64 column = pair * LANES + side * 16;
-                    Bits word = (Bits)load(row + column * 4);
-                    _Pragma("GCC unroll 8") for (int n = 0; n < each; n++, word >>= bits)
-                        store(out + (k + n) * PANEL + column, from_code(codes, word, zero_point[side]) * scale[side]);
+                    const Floats weights = load_codes(codes, row, column, n, zero_point[side]) * scale[side];
+                    if (!rows) store(decoded + (k + n) * PANEL + column, weights);
+                    EACH_ROW sums[r][pair][side] += splat(x[r][s.first + k + n]) * weights;
                 }
             }
         }
     }
+    EACH_ROW EACH_PAIR EACH_SIDE store(out[r] + pair * LANES + side * 16, sums[r][pair][side]);
 }
 
-/* Decodes a stretch of a panel to [depth, PANEL] floats, from input `first` on. Panels are numbered through all
- * experts, and `type` is the type of the scales. */
-static void decode(const Coding *c, i64 type, const char *packed, i64 panel, i64 inputs, i64 first, i64 depth,
-                   float *out) {
-    if (c->codes == INT4) decode_fixed(INT4, c, type, packed, panel, inputs, first, depth, out);
-    else if (c->codes == INT8) decode_fixed(INT8, c, type, packed, panel, inputs, first, depth, out);
-    else if (c->codes == FP4) decode_fixed(FP4, c, type, packed, panel, inputs, first, depth, out);
-    else decode_fixed(FP8, c, type, packed, panel, inputs, first, depth, out);
+#define CODES_CASES(n) \
+    if (n <= QUANTIZED_FUSED_ROWS && rows == n) { \
+        if (s->coding.codes == INT4) decode_fixed(INT4, MIN(n, QUANTIZED_FUSED_ROWS), *s, x, out); \
+        else if (s->coding.codes == INT8) decode_fixed(INT8, MIN(n, QUANTIZED_FUSED_ROWS), *s, x, out); \
+        else if (s->coding.codes == FP4) decode_fixed(FP4, MIN(n, QUANTIZED_FUSED_ROWS), *s, x, out); \
+        else decode_fixed(FP8, MIN(n, QUANTIZED_FUSED_ROWS), *s, x, out); \
+    }
+
+/* Runs the copy of `decode_fixed` that was made for the stretch's codes and this many rows. */
+static __attribute__((noinline)) void decode(const CodedStretch *s, i64 rows, const float *const *x,
+                                             float *const *out) {
+    CODES_CASES(0) CODES_CASES(1) CODES_CASES(2) CODES_CASES(3) CODES_CASES(4)
 }
