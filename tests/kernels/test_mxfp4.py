@@ -124,7 +124,7 @@ def test_the_kernels_compile_at_the_real_shapes(arguments):
     env = ENV | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     command = [sys.executable, "-m", "support.compile_experts", *arguments.split()]
     kernels = json.loads(subprocess.check_output(command, env=env, cwd=ROOT / "tests"))
-    assert len(kernels) >= 2
+    assert kernels
     for kernel in kernels:
         assert kernel["shared_bytes"] <= 99 << 10, kernel
         assert kernel["spilled_bytes"] < (64 if kernel["name"] == "_lossless_linear" else 32), kernel

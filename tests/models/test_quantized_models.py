@@ -11,7 +11,7 @@ import torch
 
 from splitfire import SplitfireError
 from splitfire.bundle.convert import compress
-from splitfire.checkpoint.config import read_declared_config
+from splitfire.checkpoint.config import decode_config, read_declared_config
 from splitfire.checkpoint.identity import fingerprint
 from splitfire.checkpoint.quantizers import read_quantization
 from splitfire.kernels.choose import choose_dtype
@@ -188,6 +188,23 @@ def test_a_bundle_loads_with_the_settings_in_the_tools_own_file(written, name, f
     compress(folder, tmp_path / "bundle", quietly)
     assert_matches(tmp_path / "bundle", plain, Layout())
     assert fingerprint(tmp_path / "bundle") == fingerprint(original)
+
+
+def test_nvidias_file_adds_nvfp4_to_a_config_that_says_fp8(tmp_path):
+    def quantize(tensors, stored):
+        modelopt("NVFP4")(tensors, stored, ".mlp.")
+        return transformers_fp8(weight_block_size=(32, 32))(tensors, stored)
+
+    folder, plain = published(tmp_path, "llama", WIDE, quantize=quantize)
+    section = {"quant_algo": "NVFP4", "exclude_modules": ["*.self_attn*"]}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": section}))
+    assert_matches(folder, plain, Layout())
+    config = read_declared_config(folder / "config.json")
+    kinds = [
+        config.quantization.declared_for(f"model.layers.0.{name}").kind for name in ("mlp.up_proj", "self_attn.q_proj")
+    ]
+    assert kinds == ["nvfp4", "fp8"]
+    assert decode_config(msgspec.json.encode(config)) == config
 
 
 def test_awq_runs_in_float16(written, tmp_path):

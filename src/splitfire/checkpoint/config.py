@@ -181,11 +181,16 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def read_declared_config(path: Path) -> ModelConfig:
-    """Read a config file. If it declares no quantization, also read the files beside it in which some tools do."""
+    """Read a config file, together with the files beside it in which some tools declare their quantization."""
     config = model_config(read_json(path), path)
-    if config.quantization:
+    if not _may_be_incomplete(config):
         return config
-    config = replace(config, quantization=read_side_quantization(path))
+    beside = read_side_quantization(path)
+    if beside and config.quantization:
+        # An FP8 model that was quantized further may keep its section, which describes the modules left in FP8.
+        nvfp4 = tuple(replace(scheme, overrides=()) for scheme in beside.schemes if scheme.kind == "nvfp4")
+        beside = replace(config.quantization, overrides=nvfp4)
+    config = replace(config, quantization=beside or config.quantization)
     if problem := _quantization_problem(config, families()[config.model_type]):
         raise SplitfireError(f"{path}: {problem}")
     return config
@@ -194,15 +199,21 @@ def read_declared_config(path: Path) -> ModelConfig:
 def read_stored_config(folder: Path) -> ModelConfig:
     """Read the config of a folder that has weights. The result is part of the model's identity.
 
-    The files beside config.json count only if there are scales, because they stay behind when weights are converted to
-    BF16.
+    The files beside config.json count only if their tool's scales are stored, because they stay behind when weights are
+    converted to another format.
     """
     config = read_model_config(folder)
     path = folder / "config.json"
-    if config.quantization or not side_files(path):
+    if not _may_be_incomplete(config) or not side_files(path):
         return config
-    has_scales = any(name.endswith(("weight_scale", ".scales")) for name in tensor_names(weight_files(folder)))
+    scales = ("weight_scale_2",) if config.quantization else ("weight_scale", ".scales")
+    has_scales = any(name.endswith(scales) for name in tensor_names(weight_files(folder)))
     return read_declared_config(path) if has_scales else config
+
+
+def _may_be_incomplete(config: ModelConfig) -> bool:
+    """Return whether a file beside the config may have more to say about the quantization."""
+    return not config.quantization or config.quantization.method == "fp8"
 
 
 def model_config(values: dict[str, Any], path: Path) -> ModelConfig:

@@ -65,8 +65,9 @@ class Quantization(Struct, frozen=True, omit_defaults=True):
         return next((scheme for scheme in self.schemes if scheme.is_aimed_at(module)), None)
 
     def is_aimed_at(self, module: str) -> bool:
-        """Return whether the module is among this scheme's targets."""
-        return not self.targets or self._lists(self.targets, module)
+        """Return whether the module is among this scheme's targets, and is not one that the scheme skips."""
+        is_target = not self.targets or self._lists(self.targets, module)
+        return is_target and not self._lists(self.skipped, module)
 
     def _lists(self, entries: tuple[str, ...], module: str) -> bool:
         """Return whether one of the entries names the module. A name may leave out the module's outer parents."""

@@ -58,5 +58,3 @@ class QuantizedMatrix:
 def as_dtype(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Return a matrix with the same bytes in each row, as elements of another dtype."""
     return rows.contiguous().view(-1).view(dtype).view(len(rows), -1)
-
-

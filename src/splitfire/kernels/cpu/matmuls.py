@@ -15,8 +15,6 @@ from splitfire.kernels.cpu.backends import PANEL, TYPES, Native
 from splitfire.kernels.cpu.library import Argument, Op
 from splitfire.kernels.cpu.recorder import Recorder
 from splitfire.kernels.quantized import QuantizedMatrix, as_dtype
-from splitfire.kernels.specs import MatmulSpec
-from splitfire.kernels.reference.matmul import planes_of
 from splitfire.kernels.reference.matmul import (
     DenseMatmul,
     ExpertMatmul,
@@ -24,8 +22,10 @@ from splitfire.kernels.reference.matmul import (
     Matmul,
     QuantizedMatmul,
     gather_into,
+    planes_of,
 )
 from splitfire.kernels.reference.routing import Router
+from splitfire.kernels.specs import MatmulSpec
 from splitfire.sizes import cdiv
 
 _NOT_COMPRESSED = None, None, None, None, 0  # an empty `LosslessMatrix` struct
