@@ -1,12 +1,14 @@
 """Each rank moves its own bytes of a page, and only ranks on another machine send theirs through the leader."""
 
 import errno
+import itertools
 import os
 import random
 import socket
 import threading
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,7 +35,7 @@ from support.servers import wait_for
 
 REQUEST = Request("a", prompt_of(170), 2, Sampling(1), logprobs=0)
 EXHAUSTIVE = pytest.mark.exhaustive
-STORE = pytest.param("store", marks=[pytest.mark.mooncake, EXHAUSTIVE])
+MOONCAKE = pytest.mark.mooncake
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +60,7 @@ def engine_on(folder, layout=None, rank_group=None):
 
 def count_calls(monkeypatch, rank_group):
     """Return a counter of the bytes that this process sends to each rank's shard and receives from it."""
-    ranks = {caller._address: rank for rank, caller in enumerate(rank_group.callers, 1)}
+    ranks = {address: rank for rank, address in enumerate(rank_group.addresses) if rank}
     counts = Counter()
 
     def sendall(connection, data, send=socket.socket.sendall):
@@ -76,8 +78,15 @@ def count_calls(monkeypatch, rank_group):
     return counts
 
 
-@pytest.mark.parametrize("way", ["disk", "peer", STORE])
-@pytest.mark.parametrize("model", ["gqa", "mla", "state", pytest.param("window", marks=EXHAUSTIVE)])
+@pytest.mark.parametrize(
+    ("model", "way"),
+    [
+        *itertools.product(["gqa", "mla", "state"], ["disk", "peer"]),
+        *(pytest.param("window", way, marks=EXHAUSTIVE) for way in ("disk", "peer")),
+        pytest.param("state", "store", marks=MOONCAKE),
+        *(pytest.param(model, "store", marks=[MOONCAKE, EXHAUSTIVE]) for model in ("gqa", "mla", "window")),
+    ],
+)
 def test_no_byte_of_a_rank_process_passes_through_the_leader(models, tmp_path, monkeypatch, model, way):
     """Pages go from two ranks to one, and then from that one to two ranks whose memory has never held them."""
     monkeypatch.setattr("splitfire.kv.tiers.read_cost._FLOOR_S", 1e9)
@@ -113,7 +122,8 @@ class Machines:
         self.rank_group = rank_group_of(4, ThreadLauncher)
         self._names = names
         self._makers = {}
-        others = [self._caller(rank, call) for rank, call in enumerate(self.rank_group.callers, 1)]
+        callers = self.rank_group.followers([1, 2, 3]).callers
+        others = [self._caller(rank, call) for rank, call in enumerate(callers, 1)]
         self.pages = WorkerPages(engine.runner.memory, "", others)
         self.counts = count_calls(monkeypatch, self.rank_group)
 
@@ -243,6 +253,22 @@ class TestCarriers:
         assert not self.engine.kv_transfers.load().tier_failures
         assert not list(disk._root.glob("draft*"))
         assert len(list(disk._root.glob("??/*"))) == 5 and not any(disk._has(self.keys))
+
+
+@pytest.mark.parametrize("model", ["gqa", "state"])
+def test_a_single_gpu_copies_entries_through_pinned_memory(models, tmp_path, monkeypatch, model):
+    monkeypatch.setattr("splitfire.kv.tiers.read_cost._FLOOR_S", 1e9)
+    with on_network(engine_on(models[model]), disk_folder=str(tmp_path), disk_bytes=1 << 30) as engine:
+        memory = engine.runner.memory
+        engine.pages.shards._memory = SimpleNamespace(pages=SimpleNamespace(is_cuda=True))
+        pinned, staging = [], memory.staging
+        memory.staging = lambda *shape: pinned.append(staging(*shape)) or pinned[-1]
+        expected = run(engine, [REQUEST])["a"]
+        evict_all(engine)
+        memory.pages.fill_(255)
+        answer = run(engine, [REQUEST])["a"]
+    assert (answer.tokens, answer.hits) == (expected.tokens, {"disk": 160})
+    assert sum(row.nbytes for row in pinned) >= 10 * engine.pages.page_bytes
 
 
 def test_a_buffer_is_not_confused_with_another_file_and_frees_its_memory_when_retired(tmp_path):

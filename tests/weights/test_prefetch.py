@@ -157,3 +157,15 @@ def test_reading_ahead_covers_the_weights_and_leaves_errors_to_the_loader(tiny, 
         (started := Future()).set_result(Start(str(folder), 0, [], WorkerOptions()))
         read_ahead(started, lambda is_loading=is_loading: is_loading)
     assert sum(counts) == (tiny / "model.safetensors").stat().st_size
+
+
+def test_reading_ahead_stops_at_half_of_what_a_container_has_left(tiny, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text("30000\n")
+    (tmp_path / "memory.current").write_text("10000\n")
+    counts, send = [], os.sendfile
+    monkeypatch.setattr(os, "sendfile", lambda *given: counts.append(send(*given)) or counts[-1])
+    monkeypatch.setattr("splitfire.worker.readahead._CGROUP", tmp_path)
+    monkeypatch.setattr("splitfire.worker.readahead._STEP_BYTES", 1000)
+    (started := Future()).set_result(Start(str(tiny), 0, [], WorkerOptions()))
+    read_ahead(started, lambda: True)
+    assert sum(counts) == 10_000

@@ -11,6 +11,7 @@ from splitfire.errors import SplitfireError
 from splitfire.protocol.messages import Start
 
 _STEP_BYTES = 64 << 20
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def read_ahead(started: Future[Start], is_loading: Callable[[], bool]) -> None:
@@ -23,7 +24,7 @@ def read_ahead(started: Future[Start], is_loading: Callable[[], bool]) -> None:
     if start.options.ray or start.info.share[0]:
         return
     with contextlib.suppress(OSError, ValueError, SplitfireError), Path(os.devnull).open("wb") as sink:
-        budget_bytes = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        budget_bytes = _free_bytes() // 2
         for path in weight_files(Path(start.folder)):
             with path.open("rb") as file:
                 while is_loading() and budget_bytes > 0:
@@ -31,3 +32,12 @@ def read_ahead(started: Future[Start], is_loading: Callable[[], bool]) -> None:
                     if not read_bytes:
                         break
                     budget_bytes -= read_bytes
+
+
+def _free_bytes() -> int:
+    """Return how much the system's cache can grow. Beyond that, reading ahead would evict what was read first."""
+    free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # there is no cgroup, or its limit is "max"
+        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
+        return min(free, limit - used)  # the cache counts toward a container's limit
+    return free
