@@ -46,6 +46,8 @@ def dry_runner(tmp_path_factory):
         "90 llama bfloat16 32 8 128",
         exhaustive_only("90 llama4_text bfloat16 40 8 128 lossless"),
         "90 deepseek-int4 bfloat16 64 64 128 ranks",
+        exhaustive_only("90 llama bfloat16 32 8 128 fp8-kv"),
+        exhaustive_only("90 deepseek-int4 bfloat16 8 8 128 fp8-kv"),
         exhaustive_only("80 deepseek-fp8 bfloat16 16 16 128"),
         exhaustive_only("90 qwen3 float32 28 4 128"),  # float32 attention takes long to compile
         exhaustive_only("89 granitemoe float16 12 3 128"),
@@ -67,7 +69,8 @@ def test_every_kernel_compiles_and_fits(dry_run):
     attend, cache = (name + "_latents" * dry_run["latent"] for name in ("_attend", "_rope_and_cache"))
     names = {attend, cache, "_plan_items", "_rms_norm", "_silu_mul"}
     names |= {"_scan_chunks", "_pick_tokens", "_apply_masks"}
-    names |= {"_join_parts"} if dry_run["latent"] else {"_plan_shared", "_attend_shared"}
+    latent = {"_join_parts", "_attend_shared_latents", "_join_shared", "_gather_latents", "_attend_expanded"}
+    names |= {"_plan_shared", *(latent if dry_run["latent"] else ["_attend_shared"])}
     compressed = {"_lossless_vector", "_lossless_linear", "_add_splits", "_decompress"}
     names |= compressed if dry_run["lossless"] else {"_routed_linear", "_add_splits"} if dry_run["experts"] else set()
     names |= {"_choose_experts", "_group_choices", "_combine"} if dry_run["experts"] else set()
