@@ -11,6 +11,7 @@ from torch import Tensor
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.cpu.memory import map_bytes
 from splitfire.kernels.streams import DeviceEvent
+from splitfire.kv.copies import copy_rows, gather_runs
 from splitfire.kv.placements import PageRun
 from splitfire.kv.spans import ByteRun
 from splitfire.kv.spec import KvSpec
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 # A device event that completes once the steps launched before it have finished. A CPU needs no event, and has None.
 Fence = DeviceEvent | None
 
-_GATHER_BYTES = 16 << 20  # the limit on the temporary tensor of one gather
 _SLAB_BYTES = 128 << 20  # host memory is pinned in slabs of about this size
 
 
@@ -60,13 +60,12 @@ class PageMemory:
 
     def copy(self, source: Tensor, origins: Sequence[int], target: Tensor, places: Sequence[int]) -> None:
         """Copy rows `origins` of `source` to rows `places` of `target`. This waits for the copy, never for a step."""
-        with self._streams.annotate("copy pages"), self._streams.copy_stream():
-            for origin, place in zip(origins, places, strict=True):
-                target[place].copy_(source[origin], non_blocking=True)
+        with self._streams.annotate("copy pages"), self._streams.copy_stream(outward=self._is_outside(target)):
+            copy_rows(source, origins, target, places)
 
     def copy_page_runs(self, source: Tensor, target: Tensor, runs: Sequence[PageRun]) -> None:
         """Copy runs of bytes from rows of `source` to rows of `target`. This waits as `copy` does."""
-        with self._streams.annotate("copy pages"), self._streams.copy_stream():
+        with self._streams.annotate("copy pages"), self._streams.copy_stream(outward=self._is_outside(target)):
             for run in runs:
                 source_bytes = source[run.source_page].narrow(0, run.source, run.size)
                 target[run.target_page].narrow(0, run.target, run.size).copy_(source_bytes, non_blocking=True)
@@ -76,20 +75,14 @@ class PageMemory:
 
         The device must be able to read `source`. Like `copy`, this waits for the copy but never for a step.
         """
-        column_pairs = [
-            (source.narrow(1, run.source, run.size), self.pages.narrow(1, run.target, run.size)) for run in runs
-        ]
-        if len(column_pairs) == 1:
-            source_columns, target_columns = column_pairs[0]
-            self.copy(source_columns, origins, target_columns, places)
+        if runs == [ByteRun(0, 0, self.page_bytes)] and source.shape[1] == self.page_bytes:
+            self.copy(source, origins, self.pages, places)
             return
-        # Gather many pages at once, because a copy for each run of each page would take too many launches.
         with self._streams.annotate("copy pages"), self._streams.copy_stream():
-            indices = torch.tensor([origins, places], device=self.pages.device)
-            pages_per_gather = max(1, _GATHER_BYTES // max(run.size for run in runs))
-            for source_rows, target_rows in indices.split(pages_per_gather, dim=1):
-                for source_columns, target_columns in column_pairs:
-                    target_columns[target_rows] = source_columns[source_rows]
+            gather_runs(source, origins, self.pages, places, runs)
+
+    def _is_outside(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() != self.pages.untyped_storage().data_ptr()
 
 
 class HostPages:
