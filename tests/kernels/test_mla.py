@@ -9,13 +9,16 @@ import torch
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import BatchShape
 from splitfire.kernels.gpu import mla_tiles
+from splitfire.kernels.gpu.mla_tiles import pack_blocks
 from splitfire.kernels.gpu.tiles import Card
 from splitfire.kernels.probe_inputs import ProbeInputs, Workload
 from splitfire.kernels.reference.rowwise import read_pages
 from splitfire.kernels.specs import MlaSpec
 from splitfire.kernels.verify import compare
 
-from support.engines import CPU, TRITON_HALF, make_kernels
+from support.engines import CPU, TRITON_HALF, make_engine, make_kernels
+from support.large import write_large
+from support.logits import assert_matches_transformers, every_logprob
 from support.spread import exhaustive_only
 
 SMALL = MlaSpec(heads=3, latent=40, rope=12, nope=20, value=24)
@@ -58,6 +61,20 @@ CASES = {
 @pytest.mark.parametrize(("spec", "workload"), CASES.values(), ids=CASES)
 def test_the_triton_kernels_match_the_reference(spec, workload, dtype, fp8_kv):
     compare(spec, make_kernels("triton", dtype, fp8_kv), workload)
+
+
+def test_an_engine_expands_each_chunk_of_a_prompt_and_matches_transformers(tmp_path, monkeypatch):
+    kernels = make_kernels("triton", torch.float32)
+    kernels.mixed_sizes = ()
+    monkeypatch.setattr(mla_tiles, "expanded_width", lambda *_: 30)
+    monkeypatch.setattr(mla_tiles, "expanded_pages", lambda *_: 1)
+    packed = []
+    monkeypatch.setattr(mla_tiles, "pack_blocks", lambda *given: packed.append(given[0]) or pack_blocks(*given))
+    folder, plain = write_large(tmp_path, "deepseek-without-query-rank")
+    engine = make_engine(folder, kernels, step_tokens=50)
+    packed.clear()
+    assert_matches_transformers(plain, *every_logprob(engine, count=1), 1e-3)
+    assert packed == [{0: 1}, {0: 2}]
 
 
 def plan_on_an_h100(spec, workload):

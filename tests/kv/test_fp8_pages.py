@@ -5,6 +5,7 @@ import torch
 from msgspec.structs import replace
 
 from splitfire.check.models import LLAMA_8B, SMALL_HYBRID, SMALL_MOE
+from splitfire.gateway.fleet.fleet import _difference
 from splitfire.kernels.gpu.shapes import GpuShapes
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model
@@ -29,6 +30,13 @@ def test_fp8_pages_are_smaller_and_have_keys_of_their_own(config, layout, token_
     assert fp8.page_bytes == 64 * token_bytes
     identity = Identity("weights", "tokenizer", "", "bfloat16", plain.layout)
     assert replace(identity, kv_layout=fp8.layout).namespace != identity.namespace
+
+
+def test_a_fleet_refuses_a_worker_with_the_other_kind_of_kv():
+    plain, fp8 = (Identity("w", "t", "", "bfloat16", kv_spec(SMALL_MOE, fp8_kv).layout) for fp8_kv in (False, True))
+    assert "the same --kv-dtype" in _difference(plain, fp8)
+    assert "the same --kv-dtype" in _difference(fp8, plain)
+    assert _difference(fp8, fp8) is None
 
 
 def test_a_recurrent_state_is_not_rounded():

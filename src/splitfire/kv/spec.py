@@ -43,11 +43,6 @@ class KvPart:
         """How many times a layer has each head: once for its keys, and once for any values."""
         return 1 if self.latent else 2
 
-    @property
-    def token_elements(self) -> int:
-        """The number of elements that one token takes in one layer, on this rank."""
-        return self.halves * len(self.local_heads) * self.head_size
-
 
 @dataclass(frozen=True)
 class StatePart:
