@@ -49,6 +49,8 @@ class _Ranks:
             self._collectives = Collectives(0, str(subject.device), config, store_server.store)
 
         self._on_both(join, "join", other_device, msgspec.json.encode(config), listener.getsockname()[1])
+        if subject.on_gpu and self._collectives:
+            findings.figures["small_all_reduces"] = "one-shot" if self._collectives.has_one_shot else "NCCL"
 
     def run(self, name: str, findings: Findings) -> None:
         if self._collectives is None:  # this process has replaced the one that connected

@@ -4,7 +4,7 @@ The process groups are made directly, so there is no default group, and a proces
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -161,13 +161,19 @@ def connect(
     lane = rank % layout.width  # the rank's index among those that slice its layers
     on_gpu = device.type == "cuda"
     reduce = _nccl_reduce if on_gpu else _gloo_reduce
+    gather_segments = exchange.nccl_all_gather if on_gpu else exchange.gloo_all_gather
     mesh = Mesh(lane, layout.width, layout.expert_groups)
     pipeline = None
     if layout.width > 1:
         group_name = f"stage {stage} of replica {replica}"
         group = make_group(group_name, lane, layout.width)
         gather = _nccl_gather if on_gpu else _gloo_gather
-        mesh = replace(mesh, all_reduce=partial(reduce, group), all_gather=partial(gather, group))
+        mesh = replace(
+            mesh,
+            all_reduce=partial(reduce, group),
+            all_gather=partial(gather, group),
+            all_gather_rows=partial(_gather_rows, partial(gather_segments, group), lane),
+        )
         if on_gpu:
             own_name = f"{name}/{group_name}/one shot"
             one_shot = one_shot_all_reduce(mesh, group, PrefixStore(own_name, store), own_name, device, host)
@@ -178,7 +184,7 @@ def connect(
             rank=replica,
             size=layout.dp,
             all_reduce=partial(reduce, group),
-            all_gather=partial(exchange.nccl_all_gather if on_gpu else exchange.gloo_all_gather, group),
+            all_gather=partial(gather_segments, group),
             reduce_scatter=partial(exchange.nccl_reduce_scatter if on_gpu else exchange.gloo_reduce_scatter, group),
         )
         mesh = replace(mesh, replicas=replicas)
@@ -203,6 +209,10 @@ def try_links(mesh: Mesh, pipeline: PipelineLinks | None, is_last: bool, device:
         pipeline.receive((probe.shape, probe.dtype))
     if pipeline and not is_last:
         pipeline.send(probe)
+
+
+def _gather_rows(all_gather: Callable[[Sequence[int], Tensor, Tensor], None], rank: int, rows: Tensor) -> None:
+    all_gather([1] * len(rows), rows[rank : rank + 1], rows)
 
 
 def _nccl_reduce(group: Any, partial_sum: Tensor) -> None:

@@ -39,6 +39,8 @@ class Mesh:
     expert_groups: int = 1  # each group has its own experts, and the group's ranks slice those experts
     all_reduce: Callable[[Tensor], None] = lambda partial_sum: None  # sums over the ranks, in place
     all_gather: Callable[[Tensor], Tensor] = lambda local: local[None]  # returns every rank's tensor, stacked
+    # Takes a tensor in which each rank has filled its own row, and fills in the other rows. It allocates nothing.
+    all_gather_rows: Callable[[Tensor], None] = lambda rows: None
     replicas: Replicas = Replicas()
 
     @property

@@ -122,7 +122,7 @@ class Runner:
         self.is_alone = model.mesh.stage_ranks == 1 and pipeline is None  # whether it is its worker's only rank
         self.slots = Slots(capacity, model.kernels)
         self.forward_pass = ForwardPass(model, capacity, self.slots)
-        self._states = StateBuffers(model, capacity, self.slots.shapes)
+        self._states = StateBuffers(model, self.slots.shapes)
         self._sampler = Sampler(model.kernels, model.mesh, capacity.slots, self.slots.tokens)
         self._sampling_pass = SamplingPass(model, self.slots, self._sampler, vocab_size)
         self.graphs: list[Graphs[Any]] = [self.forward_pass.graphs, *self._sampling_pass.graphs]

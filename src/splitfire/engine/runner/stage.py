@@ -25,7 +25,7 @@ class StageRunner:
         self._slots = SlotPages(capacity, model.kernels)
         self.forward_pass = ForwardPass(model, capacity, self._slots)
         self.graphs: list[Graphs[Any]] = [self.forward_pass.graphs]
-        self._states = StateBuffers(model, capacity, self._slots.shapes)
+        self._states = StateBuffers(model, self._slots.shapes)
         self._model = model
         self._pipeline = pipeline
         self._last: Fence = None

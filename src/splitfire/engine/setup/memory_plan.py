@@ -207,7 +207,7 @@ def _table_bytes(model: Decoder, capacity: Capacity) -> int:
     shapes = GraphShapes(model.kernels, capacity)
     size = capacity.context * sum(rope.position_bytes for rope in model.ropes.values())
     size += ForwardPass.bytes_for(model, shapes) + BlockTables.bytes_for(capacity)
-    size += StateBuffers.bytes_for(model, capacity, shapes)
+    size += StateBuffers.bytes_for(model, shapes)
     if not model.is_last:
         return size + SlotPages.bytes_for(capacity)
     size += Slots.bytes_for(capacity) + SamplingPass.bytes_for(model, shapes)
