@@ -186,7 +186,7 @@ def test_differently_sharded_workers_hand_over_pages(tmp_path, model, sender, re
         prefiller = stack.enter_context(on_network(engine_on(folder, sender, "sender", step_tokens=64), transport))
         decoder = stack.enter_context(on_network(engine_on(folder, receiver), transport))
         answer = run(decoder, [replace(request, sources=Sources(prefiller=prefiller.peer))], peers=[prefiller])["a"]
-        assert bool(decoder.pages._shards[0]._attached) == (transport != "tcp")
+        assert bool(decoder.pages.shards.leader._attached) == (transport != "tcp")
     assert answer.tokens == expected.tokens
     assert [one.value for one in answer.logprobs] == pytest.approx([one.value for one in expected.logprobs], abs=1e-9)
     assert (decoder.scheduler.load().received_pages, decoder.scheduler.load().prefilled_tokens) == (5, 1)

@@ -34,9 +34,10 @@ from splitfire.gateway.requests.cache_misses import TurnHistory
 from splitfire.gateway.requests.prepare import prepare
 from splitfire.kv.peers.client import PeerCacheTier, PeerClient, PrefillTier
 from splitfire.kv.peers.transports import Tcp
+from splitfire.kv.shards import Shards
+from splitfire.kv.storage.entries import Entries, batch_bytes
 from splitfire.kv.tier import FetchTask
 from splitfire.kv.tiers.disk import DiskTier
-from splitfire.kv.tiers.entries import Entries
 from splitfire.protocol import messages, peers
 from splitfire.protocol.keys import extend_keys, root_key
 from splitfire.protocol.request import Event, Logprob, Peer, Request, Sampling, Sources
@@ -337,16 +338,16 @@ def test_a_peers_answers(tier, monkeypatch):
 
 def test_cache_entries(tmp_path):
     """The store's entries are the same, and pass the same check."""
-    disk, entries = DiskTier(SimpleNamespace(page_bytes=24, variant=""), [], tmp_path, 1 << 20, ""), Entries(24)
+    shards = Shards(None, "")
+    disk = DiskTier(SimpleNamespace(page_bytes=24, variant="", shards=shards), [], tmp_path, 1 << 20, "")
+    entries = Entries(shards._new_buffer(batch_bytes(24, 1)), 24)
     files = [tmp_path / disk._path(key) for key in KEYS]
 
     def case(rng):
         pages = torch.tensor([list(rng.randbytes(24)) for _ in KEYS], dtype=torch.uint8)
         entries.pages[:3] = pages
-        for index, key in enumerate(KEYS):
-            entries.seal(index, key, index)
         disk._remove(KEYS)
-        disk._put(KEYS, entries)
+        disk._put(KEYS, range(3), entries)
         victim = rng.choice([*files, tmp_path / "kv-v1/usage"])
         before = victim.read_bytes()
         victim.write_bytes(after := rng.choice([damage(rng, before)] * 5 + [rng.choice(files).read_bytes()]))

@@ -1,7 +1,5 @@
 """The models that are checked: built-in shapes, cut-down versions of any model, and random weights for them."""
 
-import math
-
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -10,6 +8,7 @@ from splitfire.checkpoint.config import MixedConfig, ModelConfig, RopeConfig
 from splitfire.families.qwen3_5 import QwenHybridConfig
 from splitfire.models.decoder import Decoder
 from splitfire.weights.pieces import Piece
+from splitfire.weights.quantized.made_up import made_up_part
 
 LLAMA_8B = ModelConfig(
     model_type="llama",
@@ -61,9 +60,6 @@ SMALL_HYBRID = QwenHybridConfig(
 )
 
 FEW_EXPERTS = 16
-_INT4_DEVIATION = 4.6  # the standard deviation of integers that are spread evenly from -8 to 7
-_E2M1_DEVIATION = 2.9  # the same for the sixteen values of MXFP4's codes
-_E8M0_ONE = 127  # the byte that stands for a scale of 1
 
 
 def with_layers(config: ModelConfig, count: int) -> ModelConfig:
@@ -115,26 +111,17 @@ def load_random_weights(model: Decoder) -> None:
     """Load random weights. Each matrix preserves its inputs' variance, so the logits' deviation is about 1."""
     device = model.kernels.device
     generator = torch.Generator(device).manual_seed(0)
+    quantization = model.config.quantization
     typical = model.config.hidden_size**-0.5
 
     def read(piece: Piece) -> Tensor:
         shape = piece.local_shape
-        if piece.dtype == torch.int32:
-            codes = torch.randint(256, (*shape, 4), generator=generator, device=device, dtype=torch.uint8)
-            return codes.view(torch.int32)[..., 0]
-        if piece.name.endswith("_blocks"):
-            return torch.randint(256, shape, generator=generator, device=device, dtype=torch.uint8)
-        if piece.name.endswith("_scales"):
-            exponent = round(math.log2(typical / _E2M1_DEVIATION))
-            return torch.full(shape, _E8M0_ONE + exponent, device=device, dtype=torch.uint8)
-        if piece.name.endswith("_scale"):
-            return torch.full(shape, typical / _INT4_DEVIATION, device=device)
-        if piece.name.endswith("_scale_inv"):
-            return torch.full(shape, typical, device=device)
+        if quantization and (part := made_up_part(piece, quantization, typical, generator)) is not None:
+            return part
         if piece.name.endswith("norm.weight"):
             return torch.ones(shape, device=device)
         values = torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16)
-        return values.to(piece.dtype) if piece.dtype else values.mul_(shape[-1] ** -0.5)
+        return values.mul_(shape[-1] ** -0.5)
 
     for weight in model.weights:
         weight.load(read)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -151,7 +151,7 @@ def connect(
             return nccl(group_store, group_rank, size, timeout=_TIMEOUT)
         gloo: Any = distributed.ProcessGroupGloo
         options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=host)]
+        options._devices = [_shared_device(gloo, host)]
         options._threads = 1
         options._timeout = _TIMEOUT
         return delay_errors(lambda: gloo(group_store, group_rank, size, options))
@@ -196,6 +196,12 @@ def connect(
         groups = {end: make_group(f"lane {lane} of replica {replica} from {sender}", end, 2) for sender, end in links}
         pipeline = PipelineLinks(incoming=groups[1], outgoing=groups[0], device=device)
     return mesh, pipeline
+
+
+@cache
+def _shared_device(gloo: Any, host: str) -> Any:
+    """Return the device that all of this process's gloo groups share. Each device's thread wakes every 10 ms."""
+    return gloo.create_device(hostname=host)
 
 
 def try_links(mesh: Mesh, pipeline: PipelineLinks | None, is_last: bool, device: torch.device) -> None:
