@@ -50,7 +50,13 @@ class Decoder:
     """
 
     def __init__(
-        self, build: Builder, config: ModelConfig, names: DecoderNames, family: Family, layers: range | None = None
+        self,
+        build: Builder,
+        config: ModelConfig,
+        names: DecoderNames,
+        family: Family,
+        layers: range | None = None,
+        mixers: list[Mixer] | None = None,
     ) -> None:
         self.config = config
         self.kernels = build.kernels
@@ -86,10 +92,10 @@ class Decoder:
         self.peak_activations = 3 * config.hidden_size * max(len(block.mlps) for block in blocks) + widest_sublayer
 
         # Where a stage's bytes lie in a whole page depends on the other stages' layers too.
-        mixers = [self._mixer(index) for index in range(config.num_hidden_layers)]
-        can_share = any(isinstance(mixer.spec, AttentionSpec | MlaSpec) for mixer in mixers)
+        self.mixers = mixers or [self._mixer(index) for index in range(config.num_hidden_layers)]
+        can_share = any(isinstance(mixer.spec, AttentionSpec | MlaSpec) for mixer in self.mixers)
         self.min_shared_pages = self.kernels.min_shared_pages if can_share else 0
-        declared = [mixer.kv_part for mixer in mixers]
+        declared = [mixer.kv_part for mixer in self.mixers]
         self.kv_spec = kv_spec_of(declared, self.layers, self.kernels)
         if family.had_whole_pages and self.kv_spec.window:
             self.kv_spec = replace(self.kv_spec, released=kv_spec_of(whole_parts(declared), self.layers, self.kernels))

@@ -54,9 +54,9 @@ class Blueprint:
     def config(self) -> ModelConfig:
         return self.source.config if isinstance(self.source, Inventory) else self.source
 
-    def build(self, mesh: Mesh, layers: range | None = None) -> Decoder:
+    def build(self, mesh: Mesh, layers: range | None = None, whole: Decoder | None = None) -> Decoder:
         """Build one rank's part of the model. No memory is allocated until its weights are loaded."""
-        model = build_model(Builder(self.kernels, mesh, lossless=self.lossless), self.source, layers)
+        model = build_model(Builder(self.kernels, mesh, lossless=self.lossless), self.source, layers, whole)
         if self.draft:
             model.add_head(Path(self.draft), read_draft_config(Path(self.draft), self.config))
         elif self.mtp:
@@ -79,8 +79,10 @@ class Blueprint:
         if layout.dp > 1 and self.config.num_local_experts == 1:
             raise SplitfireError("--dp is for replicas that share experts, and this model has none: use --workers")
         mesh = Mesh(0, layout.width, layout.expert_groups, replicas=Replicas(0, layout.dp))
-        layer_costs = self.build(mesh).layer_costs()
-        return [self.build(mesh, layers) for layers in cut_stages(layer_costs, layout.pp)]
+        whole = self.build(mesh)
+        if layout.pp == 1:
+            return [whole]
+        return [self.build(mesh, layers, whole) for layers in cut_stages(whole.layer_costs(), layout.pp)]
 
     def fit(
         self, layout: Layout, tuning: Tuning, options: WorkerOptions, free: Sequence[int], names: Sequence[str] = ()
