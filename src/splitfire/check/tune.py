@@ -1,4 +1,4 @@
-"""Searches for the attention tiles that are fastest on this GPU, and keeps them for `serve`."""
+"""Searches for the tiles that are fastest on this GPU, and keeps them for `serve`."""
 
 import contextlib
 import statistics
@@ -10,10 +10,12 @@ from itertools import product
 import torch
 from msgspec.structs import asdict, replace
 
+from splitfire.check import tune_matmuls
 from splitfire.check.cases import describe_spec, model_specs
 from splitfire.check.child import Check, CheckSkippedError, Findings
 from splitfire.check.subject import Sizes, Subject
 from splitfire.check.timer import Work
+from splitfire.check.tune_matmuls import LEAST_GAIN
 from splitfire.kernels.gpu.shapes import GpuShapes
 from splitfire.kernels.gpu.tiles import AttentionTiles, Tile, default_tiles, next_power_of_2, tuning_key
 from splitfire.kernels.gpu.tuned import save_tiles
@@ -23,13 +25,13 @@ from splitfire.kernels.specs import AttentionSpec
 from splitfire.kernels.verify import compare, small_workloads
 
 _SEARCH_S = 150.0  # the search's time limit, at which the best tiles so far are kept
-_LEAST_GAIN = 0.02  # a smaller gain is likely to be noise
 
 Variants = Callable[[Tile], list[Tile]]
 
 
 def checks(subject: Subject) -> Iterator[Check]:
     yield Check("tuning attention's tiles", partial(_tune_and_save, subject), _SEARCH_S + 60)
+    yield from tune_matmuls.checks(subject)
 
 
 def _tune_and_save(subject: Subject, findings: Findings) -> None:
@@ -115,7 +117,7 @@ class Tuner:
                     except Exception:  # most often it needs more shared memory than the GPU has
                         rejected += 1
             for tiles in sorted(times_s, key=times_s.__getitem__):
-                if times_s[tiles] > best_s * (1 - _LEAST_GAIN):
+                if times_s[tiles] > best_s * (1 - LEAST_GAIN):
                     break
                 if self._agrees(tiles, workloads):
                     self.best = tiles

@@ -16,15 +16,21 @@ from splitfire.kernels.reference.matmul import planes_of
 from splitfire.kernels.reference.routing import Router
 from splitfire.sizes import cdiv
 
-EXPERTS_PER_TOKEN = 2
+_MANY_EXPERTS = 64
+_NEAR_TIE = 1e-3  # of logits
 _E8M0_SCALES = range(119, 123)  # 2 ** -8 to 2 ** -5, which keep the results about as large as the bias
+
+
+def experts_per_token(experts: int) -> int:
+    """Return how many of a matrix's experts a probe's token chooses, which is about as many as in real models."""
+    return 8 if experts >= _MANY_EXPERTS else min(2, experts)
 
 
 def matmul_probe(spec: specs.MatmulSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
     x = inputs.rows(spec.inputs)
     routes = None
     if spec.experts:
-        routing = Routing(min(EXPERTS_PER_TOKEN, spec.experts))
+        routing = Routing(experts_per_token(spec.experts))
         routes = Router(kernels.precision).route(inputs.uniform(len(x), spec.experts), routing)
     bias = inputs.normal(spec.experts, spec.outputs) if spec.biased else None
     if spec.operation == "quantized":
@@ -98,15 +104,34 @@ def routing_probe(spec: specs.RoutingSpec, kernels: Kernels, inputs: ProbeInputs
     bias = inputs.uniform(spec.experts) / 4 if spec.biased else None
     scales = inputs.uniform(spec.experts) + 0.5 if spec.scaled else None
     results = inputs.normal(tokens * spec.routing.top_k, spec.hidden_size)
-    places = torch.arange(len(results), device=kernels.device)
+    if inputs.timed:
+        return lambda: [
+            kernels.routing.combine(results, kernels.routing.route(logits, spec.routing, bias, None, scales))
+        ]
+    logits = _without_near_ties(logits, spec.routing, bias, inputs)
+    real = tokens - tokens // 4
+    real_tokens = torch.tensor([real], dtype=torch.int32, device=kernels.device)
 
     def run() -> list[Tensor]:
-        routes = kernels.routing.route(logits, spec.routing, bias, scales=scales)
-        if inputs.timed:
-            return [kernels.routing.combine(results, routes)]
-        # An expert's choices may be in any order, so compare the expert of each choice.
-        experts = torch.empty_like(places)
-        experts[routes.order] = torch.searchsorted(routes.starts, places, right=True)
-        return [experts, routes.weights, kernels.routing.combine(results, routes)]
+        routes = kernels.routing.route(logits, spec.routing, bias, real_tokens, scales)
+        return [_chosen_experts(routes)[:real], routes.weights[:real], kernels.routing.combine(results, routes)[:real]]
 
     return run
+
+
+def _chosen_experts(routes: Routes) -> Tensor:
+    """Return [tokens, top_k] experts. Routers must agree on these, but may list an expert's choices in any order."""
+    places = torch.arange(len(routes.order), device=routes.order.device)
+    experts = torch.empty_like(places)
+    experts[routes.order] = torch.searchsorted(routes.starts, places, right=True)
+    return experts.view(routes.weights.shape)
+
+
+def _without_near_ties(logits: Tensor, routing: Routing, bias: Tensor | None, inputs: ProbeInputs) -> Tensor:
+    """Replace the logits of each token whose choices could change with a router's rounding by another token's."""
+    router = Kernels(logits.device, torch.float64).routing
+    nudge = _NEAR_TIE * (inputs.uniform(*logits.shape).double() - 0.5)
+    one_way = _chosen_experts(router.route(logits + nudge, routing, bias))
+    other_way = _chosen_experts(router.route(logits - nudge, routing, bias))
+    is_clear = (one_way == other_way).all(dim=1)
+    return torch.where(is_clear[:, None], logits, logits.index_select(0, is_clear.int().argmax(0, keepdim=True)))

@@ -3,30 +3,38 @@
 Each program finds its expert's tokens on the device, so a CUDA graph can capture the launch.
 """
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from msgspec.structs import astuple
 from torch import Tensor
 
+from splitfire.errors import first_line
 from splitfire.kernels.backend import Precision
 from splitfire.kernels.batch import Routes
 from splitfire.kernels.gpu import fp8_rows
-from splitfire.kernels.gpu.launch import launch, only_compiling
+from splitfire.kernels.gpu.launch import compiling, launch, only_compiling
 from splitfire.kernels.gpu.matmul_kernel import _routed_linear
 from splitfire.kernels.gpu.matmul_tiles import MatmulKind, MatmulTile, MatmulTiles, count_splits, default_matmul_tiles
 from splitfire.kernels.gpu.routes import most_blocks, needs_zeros, padded_experts, rows_per_expert
 from splitfire.kernels.gpu.splits import add_splits
 from splitfire.kernels.gpu.tiles import Card
+from splitfire.kernels.gpu.trials import BAND, Trial
 from splitfire.kernels.gpu.weight_codes import InterleavedMatrix, interleave, with_outputs_adjacent
 from splitfire.kernels.quantized import Coding, QuantizedMatrix
 from splitfire.kernels.reference.matmul import ExpertMatmul, Matmul, QuantizedMatmul
 from splitfire.kernels.specs import MatmulSpec
 from splitfire.sizes import cdiv
 
+log = logging.getLogger(__name__)
+
+_TRIAL_OUTPUTS = 384
+_TRIAL_INPUTS = (256, 1024)  # one number for each kind of tiles
+_TRIAL_EXPERTS = 4
 _FP8_DEPTHS = range(32, 129)  # how many inputs may share a scale on the FP8 tensor cores
 _BLOCKS_TOGETHER = 8
 
@@ -54,7 +62,44 @@ class TritonMatmul(Matmul):
     def tiles(self, kind: MatmulKind) -> MatmulTiles:
         return self.tuned.get(kind.key) or default_matmul_tiles(kind, self.card.shared_bytes)
 
-    def _multiply(self, operands: _Operands, kind: MatmulKind) -> Tensor:
+    def kind(self, coding: Coding | None, inputs: int) -> MatmulKind:
+        return MatmulKind(coding, 8 * self.precision.activation.itemsize, inputs)
+
+    def activate(self, specs: list[MatmulSpec]) -> None:
+        """Try every tile, which the comparison at start-up is too small to reach. Defaults replace bad tuned tiles."""
+        if self.precision.device.type == "cuda":
+            for spec in specs:
+                for inputs in _TRIAL_INPUTS:
+                    self.try_tiles(replace(spec, inputs=inputs))
+
+    def try_tiles(self, spec: MatmulSpec) -> None:
+        key = self.kind(spec.coding, spec.inputs).key
+        try:
+            self.require_tiles(spec)
+        except Exception as error:  # the compiler may raise anything
+            if not self.tuned.pop(key, None):
+                raise
+            advice = "so the default ones run: try `splitfire check --tune` again"
+            log.warning("The tuned tiles for %s failed (%s), %s", key, first_line(error), advice)
+            self.require_tiles(spec)
+
+    def require_tiles(self, spec: MatmulSpec) -> None:
+        """Raise unless each of the spec's tiles gives the right results for a narrow matrix."""
+        if spec.coding and BAND % spec.coding.block[0]:
+            return
+        spec = replace(spec, outputs=_TRIAL_OUTPUTS, experts=min(spec.experts, _TRIAL_EXPERTS))
+        trial = Trial(spec, self.precision)
+        multiply = partial(self._multiply, self._trial_operands(spec, trial), self.kind(spec.coding, spec.inputs))
+        if self.precision.device.type == "cuda":
+            with compiling():
+                multiply()
+        for tile in dict.fromkeys(astuple(self.tiles(self.kind(spec.coding, spec.inputs)))):
+            trial.check(multiply(tile), self.input_rounding(spec))
+
+    def _trial_operands(self, spec: MatmulSpec, trial: Trial) -> _Operands:
+        raise NotImplementedError
+
+    def _multiply(self, operands: _Operands, kind: MatmulKind, tile: MatmulTile | None = None) -> Tensor:
         routes = operands.routes
         tiles = self.tiles(kind)
         rows = len(routes.order if routes else operands.x)
@@ -63,13 +108,14 @@ class TritonMatmul(Matmul):
         if only_compiling.get():  # the warm-up's steps may not reach every tile, or any split
             parts = out.new_empty((1, 1), dtype=torch.float32)
             add_splits(parts, out)
-            for tile in astuple(tiles):
-                _launch(operands, tile, out, parts)
+            for each in astuple(tiles):
+                _launch(operands, each, out, parts)
             return out
 
-        tile = tiles.for_rows(rows_per_expert(routes) if routes else rows, routed=routes is not None)
-        if not tile.can_split and 2 * _count_programs(operands, tile) <= self.card.processors:
-            tile = tiles.some
+        if tile is None:
+            tile = tiles.for_rows(rows_per_expert(routes) if routes else rows, routed=routes is not None)
+            if not tile.can_split and 2 * _count_programs(operands, tile) <= self.card.processors:
+                tile = tiles.some
         programs = _count_programs(operands, tile)
         splits = count_splits(tile, programs, cdiv(operands.x.shape[1], _depth(operands, tile)), self.card.processors)
         parts = allocate((splits, *out.shape) if splits > 1 else (1, 0), dtype=torch.float32, device=out.device)
@@ -82,12 +128,11 @@ class TritonMatmul(Matmul):
 class TritonExperts(TritonMatmul, ExpertMatmul):
     reads_on_host = False
 
-    def kind(self, inputs: int) -> MatmulKind:
-        bits = 8 * self.precision.activation.itemsize
-        return MatmulKind.of(bits, bits, inputs)
-
     def linear(self, x: Tensor, packed: Tensor, outputs: int, routes: Routes, bias: Tensor | None = None) -> Tensor:
-        return self._multiply(_Operands(x, packed, routes, bias), self.kind(x.shape[1]))
+        return self._multiply(_Operands(x, packed, routes, bias), self.kind(None, x.shape[1]))
+
+    def _trial_operands(self, spec: MatmulSpec, trial: Trial) -> _Operands:
+        return _Operands(trial.x, torch.stack(list(trial.parts()["weights"])), trial.routes, trial.bias)
 
 
 class TritonQuantized(TritonMatmul, QuantizedMatmul):
@@ -101,9 +146,8 @@ class TritonQuantized(TritonMatmul, QuantizedMatmul):
         is_fp8 = coding.codes == "e4m3" and coding.fp8_inputs
         return is_fp8 and _fp8_depth(coding) in _FP8_DEPTHS and self.has_fp8_cores
 
-    def kind(self, coding: Coding, inputs: int) -> MatmulKind:
-        input_bits = 8 if self.uses_fp8_cores(coding) else 8 * self.precision.activation.itemsize
-        return MatmulKind.of(coding.bits, input_bits, inputs)
+    def kind(self, coding: Coding | None, inputs: int) -> MatmulKind:
+        return MatmulKind(coding, 8, inputs) if coding and self.uses_fp8_cores(coding) else super().kind(coding, inputs)
 
     def input_rounding(self, spec: MatmulSpec) -> float:
         return fp8_rows.ROUNDING if spec.coding and self.uses_fp8_cores(spec.coding) else 0.0
@@ -117,12 +161,17 @@ class TritonQuantized(TritonMatmul, QuantizedMatmul):
     def linear(
         self, x: Tensor, codes: QuantizedMatrix, routes: Routes | None = None, bias: Tensor | None = None
     ) -> Tensor:
-        kind = self.kind(codes.coding, x.shape[1])
+        return self._multiply(self._operands(x, codes, routes, bias), self.kind(codes.coding, x.shape[1]))
+
+    def _operands(self, x: Tensor, codes: QuantizedMatrix, routes: Routes | None, bias: Tensor | None) -> _Operands:
         if not self.uses_fp8_cores(codes.coding):
-            return self._multiply(_Operands(x, codes.words, routes, bias, codes), kind)
+            return _Operands(x, codes.words, routes, bias, codes)
         rounded, scales = fp8_rows.round_to_fp8(x)
-        weights = codes.words.view(torch.float8_e4m3fn)
-        return self._multiply(_Operands(rounded, weights, routes, bias, codes, scales), kind)
+        return _Operands(rounded, codes.words.view(torch.float8_e4m3fn), routes, bias, codes, scales)
+
+    def _trial_operands(self, spec: MatmulSpec, trial: Trial) -> _Operands:
+        codes = TritonQuantized.lay_out(self, spec, trial.parts())  # a subclass may have another layout
+        return self._operands(trial.x, codes, trial.routes, trial.bias)
 
 
 def _fp8_depth(coding: Coding) -> int:

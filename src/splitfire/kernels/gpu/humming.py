@@ -10,6 +10,7 @@ from torch import Tensor
 
 from splitfire.kernels.backend import UnavailableError
 from splitfire.kernels.batch import Routes
+from splitfire.kernels.gpu.experts import TritonQuantized
 from splitfire.kernels.gpu.humming_matrix import HummingMatrix, HummingPlan, multiply, transform
 from splitfire.kernels.gpu.routes import rows_per_expert
 from splitfire.kernels.gpu.torch_matmuls import ScaledQuantized
@@ -41,6 +42,7 @@ class HummingQuantized(ScaledQuantized):
         if self.precision.activation != torch.bfloat16 or not any(_has_coding(spec.coding) for spec in specs):
             raise UnavailableError("it is used only with BF16, and not for FP8 weights with a scale for each channel")
         self._load_library()
+        TritonQuantized.activate(self, specs)
         for spec in filter(self.runs, specs):
             self._trials.require(spec)
 

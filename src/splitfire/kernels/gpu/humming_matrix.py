@@ -24,7 +24,7 @@ _SCALES = {"model": "bfloat16", "float32": "float32", "e4m3": "float8e4m3", "e8m
 _ROW_COUNTS = sorted({size << power for size in (8, 12) for power in range(14)})
 _ANY_ROWS = 1 << 30
 _MOST_BLOCK_ROWS = 256
-_TRANSFORMED_BYTES = 64 << 20  # of experts at a time
+_TRANSFORMED_BYTES = 256 << 20  # of experts at a time; each call waits for the device
 
 
 class HummingPlan:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from splitfire.kernels.gpu.tiles import HOPPER_SHARED_BYTES
+from splitfire.kernels.quantized import Coding
 from splitfire.sizes import cdiv
 
 _SHORT_INPUTS = 512  # a program with so few inputs takes more outputs, or it would spend its time in starting
@@ -52,18 +53,23 @@ class MatmulTiles(Struct, frozen=True):
 class MatmulKind:
     """What a matrix's tiles depend on."""
 
-    weight_bits: int
+    coding: Coding | None
     input_bits: int  # of the activations as the tensor cores get them
-    has_short_inputs: bool
+    inputs: int
 
-    @classmethod
-    def of(cls, weight_bits: int, input_bits: int, inputs: int) -> "MatmulKind":
-        return cls(weight_bits, input_bits, inputs <= _SHORT_INPUTS)
+    @property
+    def weight_bits(self) -> int:
+        return self.coding.bits if self.coding else self.input_bits
+
+    @property
+    def has_short_inputs(self) -> bool:
+        return self.inputs <= _SHORT_INPUTS
 
     @property
     def key(self) -> str:
         """The name under which tuned tiles are kept."""
-        return f"w{self.weight_bits}a{self.input_bits}" + ("-short" if self.has_short_inputs else "")
+        weights = f"{self.coding.codes} in groups of {self.coding.block[1]}" if self.coding else "plain"
+        return f"{weights}, {'few' if self.has_short_inputs else 'many'} {self.input_bits}-bit inputs"
 
 
 def default_matmul_tiles(kind: MatmulKind, shared_bytes: int) -> MatmulTiles:

@@ -1,15 +1,20 @@
 """Lists the GPU's backends for experts, quantized weights and routing."""
 
+import torch
+import triton
+
 from splitfire.kernels.gpu.experts import TritonExperts, TritonQuantized
 from splitfire.kernels.gpu.humming import HummingQuantized
-from splitfire.kernels.gpu.matmul_tiles import MatmulTiles
 from splitfire.kernels.gpu.routing import TritonRouter
 from splitfire.kernels.gpu.shapes import GpuShapes
 from splitfire.kernels.gpu.torch_matmuls import GroupedExperts, ScaledQuantized
+from splitfire.kernels.gpu.tuned import load_matmul_tiles
 
 
 def offer_matmuls(kernels: GpuShapes) -> None:
-    tuned: dict[str, MatmulTiles] = {}
+    tuned = {}
+    if kernels.device.type == "cuda":
+        tuned = load_matmul_tiles(torch.cuda.get_device_name(kernels.device), triton.__version__)
     shared = kernels.precision, kernels.card, tuned
     kernels.offer(experts=TritonExperts(*shared), quantized=TritonQuantized(*shared))
     kernels.offer(routing=TritonRouter(kernels.precision))

@@ -47,6 +47,7 @@ class GroupedExperts(TritonExperts):
         # Elsewhere torch multiplies group by group, after reading the offsets on the host.
         if self.precision.activation != torch.bfloat16 or _capability(self.precision.device) not in ((9, 0), (10, 0)):
             raise UnavailableError("torch's grouped matmul needs BF16, and a Hopper or Blackwell GPU")
+        super().activate(specs)
         for spec in filter(self.runs, specs):
             self._trials.require(spec)
 
@@ -86,6 +87,7 @@ class ScaledQuantized(TritonQuantized):
     def activate(self, specs: list[MatmulSpec]) -> None:
         if not any(spec.coding and self._scales_suit_torch(spec.coding, routed=spec.experts > 0) for spec in specs):
             raise UnavailableError("torch has no scaled matmul for these weights on this GPU")
+        super().activate(specs)
         for spec in filter(self._suits_torch, specs):
             self._torch_trials.require(spec)
 

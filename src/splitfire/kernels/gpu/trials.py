@@ -1,4 +1,4 @@
-"""Tries a library's matmul at a real shape before any weights are given to it.
+"""Tries a matmul on made-up weights of any size, before real weights are given to it.
 
 The comparison at start-up uses small matrices, but a library picks its kernels by shape, and may refuse a real one.
 """

@@ -10,6 +10,7 @@ import torch
 from msgspec import Struct
 
 from splitfire.errors import SplitfireError
+from splitfire.kernels.gpu.matmul_tiles import MatmulTiles
 from splitfire.kernels.gpu.tiles import AttentionTiles, next_power_of_2, tuning_key
 from splitfire.kernels.specs import AttentionSpec
 
@@ -37,6 +38,7 @@ class _File(_Versioned):
     card: str
     triton: str
     attention: dict[str, _Entry]  # by `tuning_key`
+    matmuls: dict[str, MatmulTiles] = msgspec.field(default_factory=dict)  # by `MatmulKind.key`
 
 
 def tiles_path(card: str, triton: str) -> Path:
@@ -46,18 +48,33 @@ def tiles_path(card: str, triton: str) -> Path:
 
 def load_tiles(card: str, triton: str) -> dict[str, AttentionTiles]:
     """Return the tuned tiles by `tuning_key`. There are none if the file is missing or cannot be used."""
-    return {key: entry.tiles for key, entry in _read(tiles_path(card, triton)).items()}
+    return {key: entry.tiles for key, entry in _read(card, triton).attention.items()}
+
+
+def load_matmul_tiles(card: str, triton: str) -> dict[str, MatmulTiles]:
+    return _read(card, triton).matmuls
 
 
 def save_tiles(card: str, triton: str, spec: AttentionSpec, dtype: torch.dtype, tiles: AttentionTiles) -> Path:
     """Add the tiles to those of other shapes. A worker that starts meanwhile reads the old file or the new one."""
+    file = _read(card, triton)
+    file.attention[tuning_key(spec, dtype)] = _Entry(spec.group, tiles)
+    return _write(card, triton, file)
+
+
+def save_matmul_tiles(card: str, triton: str, tiles: dict[str, MatmulTiles]) -> Path:
+    file = _read(card, triton)
+    file.matmuls.update(tiles)
+    return _write(card, triton, file)
+
+
+def _write(card: str, triton: str, file: _File) -> Path:
     path = tiles_path(card, triton)
-    entries = _read(path) | {tuning_key(spec, dtype): _Entry(spec.group, tiles)}
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_bytes(msgspec.json.format(msgspec.json.encode(_File(FORMAT, card, triton, entries))))
+            partial.write_bytes(msgspec.json.format(msgspec.json.encode(file)))
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -66,18 +83,20 @@ def save_tiles(card: str, triton: str, spec: AttentionSpec, dtype: torch.dtype, 
     return path
 
 
-def _read(path: Path) -> dict[str, _Entry]:
+def _read(card: str, triton: str) -> _File:
+    path = tiles_path(card, triton)
+    empty = _File(FORMAT, card, triton, {})
     try:
         data = path.read_bytes()
         version = msgspec.json.decode(data, type=_Versioned).format
         if version == FORMAT:
-            return msgspec.json.decode(data, type=_File).attention
+            return msgspec.json.decode(data, type=_File)
         problem = f"it has format {version}, and this release reads format {FORMAT}"
     except (FileNotFoundError, NotADirectoryError):
-        return {}
+        return empty
     except OSError as error:
         problem = str(error.strerror)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         problem = str(error)
     log.warning("Ignoring the tuned tiles in %s (%s): `splitfire check --tune` replaces them", path, problem)
-    return {}
+    return empty
