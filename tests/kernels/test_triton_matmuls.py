@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from splitfire.kernels.batch import Routing
+from splitfire.kernels.probe_inputs import Workload
 from splitfire.kernels.quantized import QuantizedMatrix
 from splitfire.kernels.reference.matmul import decode
 from splitfire.kernels.specs import MatmulSpec
+from splitfire.kernels.verify import compare
 
 from support.codings import CODINGS, by_experts, random_matrix
 from support.engines import HAS_GPU, TRITON_HALF, make_kernels
@@ -131,3 +133,10 @@ def test_fp8_cores_multiply_each_rows_own_rounding(name, tokens):
     assert_close(actual[2:], by_experts(x, weights, logits, 2, exact(bias))[2:], x.dtype)
     assert kernels.quantized.input_rounding(spec) > 0
     assert kernels.quantized.input_rounding(dataclasses.replace(spec, coding=CODINGS["fp8 weights only"])) == 0
+
+
+@pytest.mark.parametrize(("tokens", "experts", "processors"), [(40, 0, 132), (140, 0, 4), (3, 3, 132), (100, 3, 4)])
+def test_each_tile_for_lossless_weights(tokens, experts, processors):
+    """With many processors the inputs are split. The probe's weights have an outlier in every output."""
+    spec = MatmulSpec("lossless", 140, 520, experts, biased=bool(experts))
+    compare(spec, kernels_with(processors=processors), Workload(((0, tokens),)))

@@ -40,6 +40,7 @@ def launch_matmuls(build, ranks):
 def main(architecture, formats, *rank_counts):
     dry_run.compile_instead_of_launching(int(architecture))
     kernels = GpuKernels(torch.device("meta"), torch.bfloat16)
+    kernels.card.shared_bytes = 99 << 10  # Ada's, which is the least
     kernels.lossless.compress = dry_run.pretend_compress
     kernels.lossless.prime = lambda matrix: None
     builders = [Builder(kernels, quantization=Quantization("mxfp4", (1, 32)))]

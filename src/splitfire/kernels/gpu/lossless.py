@@ -17,7 +17,9 @@ from splitfire.kernels.reference.matmul import LosslessMatmul
 class TritonLossless(LosslessMatmul):
     name = "triton"
     reads_on_host = False
-    fused_rows = 128  # with more rows than this, the weights are decoded first and cuBLAS multiplies them
+    # With more rows than this, the weights are decoded first and cuBLAS multiplies them. Decoding takes about as long
+    # as cuBLAS needs for 200 rows.
+    fused_rows = 256
     scratch_bytes = SCRATCH_BYTES
 
     def __init__(self, precision: Precision, card: Card) -> None:
@@ -47,16 +49,16 @@ class TritonLossless(LosslessMatmul):
         self._primed.add(shape)
         for mode in (launch.compiling, contextlib.nullcontext):
             with mode():
-                for rows in (1, *lossless_kernels.TILE_ROWS, self.fused_rows + 1):
+                for rows in (1, 2, self.fused_rows + 1):
                     self.linear(self.allocate((rows, matrix.inputs), self.precision.activation), matrix)
 
     def linear(
         self, x: Tensor, matrix: LosslessMatrix, routes: Routes | None = None, bias: Tensor | None = None
     ) -> Tensor:
         if routes:
-            return lossless_kernels.fused_linear(x, matrix, routes, self._card.processors, bias)
+            return lossless_kernels.fused_linear(x, matrix, routes, self._card, bias)
         if len(x) <= self.fused_rows:
-            out = lossless_kernels.fused_linear(x, matrix, None, self._card.processors)
+            out = lossless_kernels.fused_linear(x, matrix, None, self._card)
         else:
             out = x.new_empty((len(x), matrix.outputs))
             # Decode as many outputs at a time as fit the scratch memory, in multiples of 256 if that many fit.

@@ -9,22 +9,23 @@ import math
 import torch
 import triton
 import triton.language as tl
+from msgspec.structs import astuple
 from torch import Tensor
 
 from splitfire.kernels.batch import LosslessMatrix, Routes
-from splitfire.kernels.gpu.launch import launch
-from splitfire.kernels.gpu.routes import needs_zeros
+from splitfire.kernels.gpu.launch import launch, only_compiling
+from splitfire.kernels.gpu.matmul_kernel import find_block, store_sums
+from splitfire.kernels.gpu.matmul_tiles import MatmulTile, lossless_tiles
+from splitfire.kernels.gpu.routes import most_blocks, needs_zeros, padded_experts, rows_per_expert
 from splitfire.kernels.gpu.splits import add_splits
+from splitfire.kernels.gpu.tiles import Card
 from splitfire.sizes import cdiv
 
-TILE_ROWS = (16, 64)  # the rows that a program multiplies: the first if that holds them all, and otherwise the second
-_ROUTED_ROWS = 32
-_COLUMNS = 64
-_DEPTH = 32  # in words, so it covers eight times as many inputs
 _VECTOR_COLUMNS = 4
 _VECTOR_DEPTH = 512  # four words for each thread, so that a thread's inputs need no shuffling
 _DECOMPRESS_DEPTH = 512
 _MOST_SPLITS = 8
+_SPLIT_WORDS = 32  # the fewest words of each third of a row that a split reads
 _NOTICED_MULTIPLE = 16  # Triton notices by itself when an argument is a multiple of this
 
 
@@ -79,6 +80,9 @@ def _lossless_vector(
     rows = (top + tl.arange(0, COLUMNS)[:, None]).to(tl.int64)
     real = rows < outputs
     base = tl.load(bases + rows, rows < outputs, 0).to(tl.uint32)
+    # These two are read now, so that they have arrived when the weights have.
+    begin = tl.load(starts + top)
+    end = tl.load(starts + tl.minimum(top + COLUMNS, outputs))
     sums = tl.zeros([COLUMNS, DEPTH], tl.float32)
     for first in range(0, eighth, DEPTH):
         j = first + tl.arange(0, DEPTH)[None, :]
@@ -87,15 +91,17 @@ def _lossless_vector(
             k = n * eighth + j
             sums += _half(pairs[n // 2], n % 2, tl.float32) * tl.load(x + k, (j < eighth) & (k < inputs), 0.0)
     total = tl.sum(sums, axis=1, keep_dims=True)
-    end = tl.load(starts + tl.minimum(top + COLUMNS, outputs))
-    for outliers in range(tl.load(starts + top), end, 16):
+    for outliers in range(begin, end, 16):
         listed = outliers + tl.arange(0, 16)[None, :]
         factors = tl.load(x + tl.load(places + listed, listed < end, 0), listed < end, 0.0)
         total += tl.sum(_outliers(starts, values, rows, real, base, listed) * factors, axis=1, keep_dims=True)
     tl.store(out + rows, total.to(out.dtype.element_ty), real)
 
 
-@triton.jit(do_not_specialize=["choices_per_row", "count"], do_not_specialize_on_alignment=["expert_starts"])
+@triton.jit(
+    do_not_specialize=["choices_per_row", "count", "experts", "together"],
+    do_not_specialize_on_alignment=["expert_starts"],
+)
 def _lossless_linear(
     x: tl.tensor,
     words: tl.tensor,
@@ -103,7 +109,7 @@ def _lossless_linear(
     starts: tl.tensor,
     places: tl.tensor,
     values: tl.tensor,
-    order: tl.tensor,
+    order: tl.tensor,  # this and the next two may be None
     expert_starts: tl.tensor,
     bias: tl.tensor,  # [experts, outputs]
     out: tl.tensor,
@@ -111,61 +117,58 @@ def _lossless_linear(
     x_stride: int,
     choices_per_row: int,
     count: int,
+    experts: int,
+    together: int,  # how many blocks of rows run side by side, and so share the weights in the L2 cache
     outputs: int,
     inputs: int,
     eighth: int,
     FACTOR: tl.constexpr,  # a power of two that divides `eighth`, or 0 if Triton needs no telling
-    ROUTED: tl.constexpr,  # otherwise the second axis of programs is over blocks of rows, not experts
-    BIASED: tl.constexpr,  # only with `ROUTED`, whose inputs are never split
+    EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    DEPTH: tl.constexpr,  # in words, so it covers eight times as many inputs
 ) -> None:
     """Multiply on the tensor cores. The weights are the left operand, which they take straight from registers."""
     if FACTOR:  # without this, a width such as gpt-oss's 2880 is loaded word by word, and spills registers
         eighth = eighth // FACTOR * FACTOR
-    top = tl.program_id(0) * COLUMNS
-    which = tl.program_id(1)
+    top = tl.program_id(0) // together * COLUMNS
+    block = tl.program_id(1) * together + tl.program_id(0) % together
     split = tl.program_id(2)
     splits = tl.num_programs(2)
-    if ROUTED:
-        above = which.to(tl.int64) * outputs  # the matrix's rows that belong to earlier experts
-        begin = tl.load(expert_starts + which)
-        end = tl.load(expert_starts + which + 1)
+    if order is None:
+        expert, first, end = 0, block * ROWS, count
     else:
-        above = which.to(tl.int64) * 0
-        begin = which * ROWS
-        end = tl.minimum(count, which * ROWS + ROWS)
+        expert, first, end = find_block(expert_starts, experts, block, ROWS, EXPERTS)
+    if first >= end:
+        return
+    above = tl.cast(expert, tl.int64) * outputs  # the matrix's rows that belong to earlier experts
     columns = top + tl.arange(0, COLUMNS)[:, None]
     rows = above + columns
     real = columns < outputs
-    for first in range(begin, end, ROWS):
-        base = tl.load(bases + rows, real, 0).to(tl.uint32)
-        indices = first + tl.arange(0, ROWS)[None, :]
-        choices = (tl.load(order + indices, indices < end, 0) if ROUTED else indices).to(tl.int64)
-        tokens = x + choices // choices_per_row * x_stride
-        sums = tl.zeros([COLUMNS, ROWS], tl.float32)
-        for word in range(split * DEPTH, eighth, splits * DEPTH):
-            j = tl.multiple_of(word, DEPTH) + tl.arange(0, DEPTH)
-            pairs = _unpack(words + rows * 3 * eighth + j[None, :], base, eighth, real & (j[None, :] < eighth))
-            for n in tl.static_range(8):
-                k = n * eighth + j[:, None]
-                tile = tl.load(tokens + k, (indices < end) & (j[:, None] < eighth) & (k < inputs), 0.0)
-                sums = tl.dot(_half(pairs[n // 2], n % 2, tile.dtype), tile, sums, input_precision="ieee")
-        last = tl.load(starts + above + tl.minimum(top + COLUMNS, outputs))
-        for outliers in range(tl.load(starts + above + top) + 16 * split, last, 16 * splits):
-            listed = outliers + tl.arange(0, 16)
-            place = tl.load(places + listed[:, None], listed[:, None] < last, 0)
-            factors = tl.load(tokens + place, (indices < end) & (listed[:, None] < last), 0.0).to(tl.float32)
-            sums += tl.dot(
-                _outliers(starts, values, rows, real, base, listed[None, :]), factors, input_precision="tf32x3"
-            )
-        if BIASED:
-            sums += tl.load(bias + rows, real, 0.0).to(tl.float32)
-        if splits == 1:
-            tl.store(out + choices * outputs + columns, sums.to(out.dtype.element_ty), real & (indices < end))
-        else:
-            tl.store(parts + (split * count + choices) * outputs + columns, sums, real & (indices < end))
+    base = tl.load(bases + rows, real, 0).to(tl.uint32)
+    indices = first + tl.arange(0, ROWS)[None, :]
+    choices = indices if order is None else tl.load(order + indices, indices < end, 0)
+    tokens = x + (choices // choices_per_row).to(tl.int64) * x_stride
+    sums = tl.zeros([COLUMNS, ROWS], tl.float32)
+    for word in range(split * DEPTH, eighth, splits * DEPTH):
+        j = tl.multiple_of(word, DEPTH) + tl.arange(0, DEPTH)
+        pairs = _unpack(words + rows * 3 * eighth + j[None, :], base, eighth, real & (j[None, :] < eighth))
+        for n in tl.static_range(8):
+            k = n * eighth + j[:, None]
+            tile = tl.load(tokens + k, (indices < end) & (j[:, None] < eighth) & (k < inputs), 0.0)
+            sums = tl.dot(_half(pairs[n // 2], n % 2, tile.dtype), tile, sums, input_precision="ieee")
+    last = tl.load(starts + above + tl.minimum(top + COLUMNS, outputs))
+    for outliers in tl.range(tl.load(starts + above + top) + 16 * split, last, 16 * splits, num_stages=1):
+        listed = outliers + tl.arange(0, 16)
+        place = tl.load(places + listed[:, None], listed[:, None] < last, 0)
+        factors = tl.load(tokens + place, (indices < end) & (listed[:, None] < last), 0.0).to(tl.float32)
+        sums += tl.dot(_outliers(starts, values, rows, real, base, listed[None, :]), factors, input_precision="tf32x3")
+    if bias is not None:
+        sums += tl.load(bias + rows, real & (split == 0), 0.0).to(tl.float32)
+    if splits == 1:
+        store_sums(out, sums, order, first, end, top, outputs)
+    else:
+        store_sums(parts + split * count * outputs, sums, order, first, end, top, outputs)
 
 
 @triton.jit(do_not_specialize=["first_row"])
@@ -202,7 +205,7 @@ def _decompress(
 
 
 def fused_linear(
-    x: Tensor, matrix: LosslessMatrix, routes: Routes | None, processors: int, expert_bias: Tensor | None = None
+    x: Tensor, matrix: LosslessMatrix, routes: Routes | None, card: Card, expert_bias: Tensor | None = None
 ) -> Tensor:
     """Multiply by one matrix or, with routes, by each token's experts, decoding the weights in registers."""
     count = len(routes.order if routes else x)
@@ -216,34 +219,32 @@ def fused_linear(
         )
         return out
 
-    column_blocks = cdiv(outputs, _COLUMNS)
-    if routes:
-        rows = _ROUTED_ROWS
-        row_blocks = len(routes.starts) - 1  # one for each expert
-        splits = 1
-        routing = routes.order, routes.starts
-    else:
-        rows = TILE_ROWS[1] if count > TILE_ROWS[0] else TILE_ROWS[0]
-        row_blocks = cdiv(count, rows)
+    def run(tile: MatmulTile) -> None:
+        blocks = most_blocks(routes, tile.rows) if routes else cdiv(count, tile.rows)
+        programs = blocks * cdiv(outputs, tile.columns)
         # A narrow matrix has too few blocks of outputs to occupy every processor, so its inputs are split too.
-        splits_to_fill = 2 * processors // (column_blocks * row_blocks)
-        splits = max(1, min(splits_to_fill, eighth // _DEPTH, _MOST_SPLITS))
-        routing = matrix.starts, matrix.starts  # not read, so any int32 tensors will do
-    stages = 1
-    if x.itemsize == 2:
-        stages = 3 if rows < TILE_ROWS[1] else 2
-    parts_shape = (splits, count, outputs) if splits > 1 else (1,)
-    parts = torch.empty(parts_shape, dtype=torch.float32, device=x.device)
-    factor = math.gcd(eighth, _NOTICED_MULTIPLE) % _NOTICED_MULTIPLE
-    bias = x if expert_bias is None else expert_bias  # without a bias it is not read, so any tensor will do
-    launch(_lossless_linear, column_blocks, row_blocks, splits)(
-        x, *_tensors(matrix), *routing, bias, out, parts,
-        x.stride(0), count // len(x), count, outputs, inputs, eighth, factor,
-        routes is not None, expert_bias is not None, rows, _COLUMNS, _DEPTH,
-        num_stages=stages,
-    )  # fmt: skip
-    if splits > 1:
-        add_splits(parts, out)
+        resident = 1 if tile is tiles.many else 2
+        splits = max(1, min(resident * card.processors // programs, eighth // _SPLIT_WORDS, _MOST_SPLITS))
+        parts = allocate((splits, count, outputs) if splits > 1 else (1, 0), dtype=torch.float32)
+        routing = (routes.order, routes.starts) if routes else (None, None)
+        experts = len(routes.starts) - 1 if routes else 1
+        factor = math.gcd(eighth, _NOTICED_MULTIPLE) % _NOTICED_MULTIPLE
+        together = 1 if routes else blocks
+        launch(_lossless_linear, programs // blocks * together, blocks // together, splits)(
+            x, *_tensors(matrix), *routing, expert_bias, out, parts,
+            x.stride(0), count // len(x), count, experts, together, outputs, inputs, eighth,
+            factor, padded_experts(experts), tile.rows, tile.columns, tile.depth // 8,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        if splits > 1 or only_compiling.get():
+            add_splits(parts, out)
+
+    tiles = lossless_tiles(x.itemsize, card.shared_bytes)
+    if only_compiling.get():  # the warm-up's steps may not reach every tile
+        for tile in astuple(tiles):
+            run(tile)
+    else:
+        run(tiles.for_rows(rows_per_expert(routes) if routes else count, routed=routes is not None))
     return out
 
 

@@ -68,7 +68,7 @@ def _dequantize(
 
 
 @triton.jit
-def _store_sums(
+def store_sums(
     out: tl.tensor, sums: tl.tensor, order: tl.tensor, first: int, end: int, left_column: int, outputs: int
 ) -> None:
     """Store [columns, rows] sums. The choices are read again, so that they take no registers during the matmul."""
@@ -178,6 +178,6 @@ def _routed_linear(
     if bias is not None:
         sums += tl.load(bias + expert * outputs + columns, real & (split == 0), 0.0)
     if parts is None or tl.num_programs(2) == 1:
-        _store_sums(out, sums, order, first, end, left_column, outputs)
+        store_sums(out, sums, order, first, end, left_column, outputs)
     else:
-        _store_sums(parts + split * rows * outputs, sums, order, first, end, left_column, outputs)
+        store_sums(parts + split * rows * outputs, sums, order, first, end, left_column, outputs)

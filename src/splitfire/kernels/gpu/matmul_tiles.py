@@ -1,4 +1,4 @@
-"""How a matmul by experts or by quantized weights is cut up on a GPU."""
+"""How a matmul by experts, or by quantized or lossless weights, is cut up on a GPU."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -86,6 +86,17 @@ def default_matmul_tiles(kind: MatmulKind, shared_bytes: int) -> MatmulTiles:
     columns = 256 if is_hopper and kind.input_bits == 16 else 128
     many = MatmulTile(128, columns, 1024 // kind.input_bits, warps=8, stages=4 if is_hopper else 3)
     return MatmulTiles(few, some, many)
+
+
+def lossless_tiles(input_bytes: int, shared_bytes: int) -> MatmulTiles:
+    if input_bytes > 2:
+        small = MatmulTile(32, 64, 128, warps=4, stages=1)
+        return MatmulTiles(small, small, small)
+    return MatmulTiles(
+        few=MatmulTile(16, 64, 256, warps=4, stages=3),
+        some=MatmulTile(64, 128, 128, warps=8, stages=3),
+        many=MatmulTile(128, 128, 128, warps=8, stages=4 if shared_bytes >= HOPPER_SHARED_BYTES else 2),
+    )
 
 
 def count_splits(tile: MatmulTile, programs: int, steps: int, processors: int) -> int:
