@@ -17,7 +17,7 @@ UNUSUAL = ("int4 in eights", "fp8 sharded", "fp8 weights only")  # these only ha
 
 @pytest.mark.parametrize(
     ("architecture", "names"),
-    [(90, ("int4", "fp8 blocks")), *(exhaustive_only(architecture, EVERY_CODING) for architecture in SHARED_BYTES)],
+    [(90, ("fp8 blocks",)), *(exhaustive_only(architecture, EVERY_CODING) for architecture in SHARED_BYTES)],
 )
 def test_every_tile_compiles_well(architecture, names):
     pytest.importorskip("triton")

@@ -81,7 +81,7 @@ def default_matmul_tiles(kind: MatmulKind, shared_bytes: int) -> MatmulTiles:
     few = MatmulTile(16, 128 if is_hopper and kind.weight_bits == 4 else 64, line, warps=4, stages=4)
     if kind.has_short_inputs:
         few = MatmulTile(16, 128, min(line, 128), warps=4, stages=3)
-    some = MatmulTile(64, 128, min(line, 128), warps=4, stages=3)
+    some = MatmulTile(64, 128, 128 if kind.weight_bits == 4 else 64, warps=4, stages=3)
     # Wide tiles read the least from the L2 cache. FP8 needs a second set of sums, which leaves no room for one.
     columns = 256 if is_hopper and kind.input_bits == 16 else 128
     many = MatmulTile(128, columns, 1024 // kind.input_bits, warps=8, stages=4 if is_hopper else 3)
