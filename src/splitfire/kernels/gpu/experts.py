@@ -20,7 +20,7 @@ from splitfire.kernels.gpu import fp8_rows
 from splitfire.kernels.gpu.launch import compiling, launch, only_compiling
 from splitfire.kernels.gpu.matmul_kernel import _routed_linear
 from splitfire.kernels.gpu.matmul_tiles import MatmulKind, MatmulTile, MatmulTiles, count_splits, default_matmul_tiles
-from splitfire.kernels.gpu.routes import most_blocks, needs_zeros, padded_experts, rows_per_expert
+from splitfire.kernels.gpu.routes import likely_share, most_blocks, needs_zeros, padded_experts, rows_per_expert
 from splitfire.kernels.gpu.splits import add_splits
 from splitfire.kernels.gpu.tiles import Card
 from splitfire.kernels.gpu.trials import BAND, Trial
@@ -197,12 +197,13 @@ def _scale_run(operands: _Operands, tile: MatmulTile) -> int:
     return min(codes.coding.block[1], depth // loads)
 
 
-def _count_blocks(operands: _Operands, tile: MatmulTile) -> int:
-    return most_blocks(operands.routes, tile.rows) if operands.routes else cdiv(len(operands.x), tile.rows)
+def _count_blocks(operands: _Operands, tile: MatmulTile, share: float = 1.0) -> int:
+    return most_blocks(operands.routes, tile.rows, share) if operands.routes else cdiv(len(operands.x), tile.rows)
 
 
 def _count_programs(operands: _Operands, tile: MatmulTile) -> int:
-    return _count_blocks(operands, tile) * cdiv(operands.weights.shape[-2], tile.columns)
+    """Return about how many programs have work to do."""
+    return _count_blocks(operands, tile, likely_share(operands.routes)) * cdiv(operands.weights.shape[-2], tile.columns)
 
 
 def _launch(operands: _Operands, tile: MatmulTile, out: Tensor, parts: Tensor) -> None:

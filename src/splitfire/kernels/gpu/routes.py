@@ -1,5 +1,6 @@
 """What the GPU's router adds to its routes, and what a matmul can tell from routes without reading the device."""
 
+import math
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -31,13 +32,18 @@ def rows_per_expert(routes: Routes) -> float:
     return len(routes.order) / experts
 
 
+def likely_share(routes: Routes | None) -> float:
+    """Return the share of the choices that this rank gets in a step where it is among the busier ones."""
+    return min(1.0, 2 * (len(routes.starts) - 1) / routes.all_experts) if isinstance(routes, PlacedRoutes) else 1.0
+
+
 def padded_experts(experts: int) -> int:
     """Return the size of the vector in which a kernel holds a number for each expert."""
     return max(_LEAST_EXPERTS, next_power_of_2(experts))
 
 
-def most_blocks(routes: Routes, rows: int) -> int:
-    """Return the most blocks that there can be, when each expert's choices are cut into blocks of that many rows."""
-    choices = len(routes.order)
+def most_blocks(routes: Routes, rows: int, share: float = 1.0) -> int:
+    """Return the most blocks that a share of the choices can make, when each expert's are cut into runs of `rows`."""
+    choices = math.ceil(share * len(routes.order))
     used_experts = min(choices, len(routes.starts) - 1)
     return used_experts + (choices - used_experts) // rows
