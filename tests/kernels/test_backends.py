@@ -50,7 +50,7 @@ SPECS = [
     ("name", "dtype", "left_to_torch"),
     [
         ("native", torch.bfloat16, {"mla", "mask"}),
-        ("triton", TRITON_HALF, {"dense", "routing"}),
+        ("triton", TRITON_HALF, {"dense"}),
     ],
 )
 def test_every_fast_backend_passes_its_comparison(name, dtype, left_to_torch, monkeypatch):
@@ -225,5 +225,5 @@ def test_padding_tokens_go_to_no_expert():
     routes = kernels.routing.route(logits, Routing(2), real_tokens=torch.tensor([9], device=kernels.device))
     assert sorted(routes.order[: routes.starts[-1]].tolist()) == list(range(18))
     x, weights = torch.randn(16, 8, device=kernels.device), torch.randn(8, 4, 8, device=kernels.device)
-    results = kernels.experts.linear(x, weights, 4, routes)
-    assert results[:18].all() and not results[18:].any()
+    results = kernels.routing.combine(kernels.experts.linear(x, weights, 4, routes), routes)
+    assert results[:9].all() and not results[9:].any()

@@ -173,6 +173,7 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
         config = with_layers(model_config(FULL_SIZE[family], Path(family)), 4 if "Qwen" in family else 6)
         config = replace(config, vocab_size=vocab, max_position_embeddings=32768)
     kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), fp8_kv=option == "fp8-kv")
+    kernels.card.shared_bytes = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}[int(architecture)]
     mesh, pipeline, layers = Mesh(), None, None
     if option == "ranks":  # the first of two groups of experts, in the last of two stages
         mesh, layers = Mesh(0, 2, 2, all_gather=lambda own: torch.stack([own, own])), range(1, 2)

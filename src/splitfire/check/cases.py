@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from splitfire.check.child import Check, CheckSkippedError, Findings
-from splitfire.check.matmul_cases import describe_matmul, other_formats
-from splitfire.check.models import FEW_EXPERTS, with_layers
+from splitfire.check.matmul_cases import describe_matmul, limit_experts, other_formats
+from splitfire.check.models import with_layers
 from splitfire.check.subject import Sizes, Subject
 from splitfire.kernels import specs
 from splitfire.kernels.backend import Backend, UnavailableError
@@ -20,7 +20,6 @@ from splitfire.layers.builder import Builder
 from splitfire.models import build_model
 
 _LAYERS = 4  # enough to have every kind of layer that a family has
-_MAX_EXPERT_WEIGHTS = 1 << 29  # the limit for all of a case's experts, which the reference holds in float32
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def list_cases(subject: Subject) -> list[Case]:
     for spec in model_specs(subject):
         kernels = subject.kernels
         workloads = list_workloads(spec, subject.sizes, kernels.page_size)
-        candidates = kernels.candidates[spec.operation]
+        candidates = [backend for backend in kernels.candidates[spec.operation] if backend.runs(spec)]
         cases += [Case(kernels, spec, backend, workloads) for backend in candidates[:-1] or candidates]
         if isinstance(spec, specs.RopeSpec | specs.AttentionSpec | specs.MlaSpec):
             kernels = subject.fp8_kernels
@@ -96,7 +95,7 @@ def model_specs(subject: Subject) -> list[Spec]:
         found += [spec for spec in build_model(Builder(kernels), config).specs if spec.operation not in covered]
         if config.num_local_experts > 1:
             found += other_formats(config, kernels)
-    return list(dict.fromkeys(map(_limit_experts, found)))
+    return list(dict.fromkeys(limit_experts(spec, kernels) for spec in found))
 
 
 def list_workloads(spec: Spec, sizes: Sizes, page_size: int) -> dict[str, Workload]:
@@ -112,6 +111,8 @@ def list_workloads(spec: Spec, sizes: Sizes, page_size: int) -> dict[str, Worklo
         counts = [1, sizes.streams]
     else:
         counts = [1, sizes.streams, min(sizes.prompt, 1024)]
+    if isinstance(spec, MatmulSpec) and spec.experts:  # only so many tokens give each expert the rows of a prompt
+        counts.append(sizes.prompt)
     past = sizes.context - counts[-1] if isinstance(spec, specs.RopeSpec) else 0
     return {_count(count, "token"): Workload(((past, count),)) for count in counts}
 
@@ -174,10 +175,3 @@ def _delta_workloads(sizes: Sizes, page_size: int) -> dict[str, Workload]:
 
 def _count(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def _limit_experts(spec: Spec) -> Spec:
-    if not isinstance(spec, MatmulSpec) or not spec.experts:
-        return spec
-    fitting = max(2, _MAX_EXPERT_WEIGHTS // (spec.outputs * spec.inputs))
-    return replace(spec, experts=min(spec.experts, FEW_EXPERTS, fitting))
