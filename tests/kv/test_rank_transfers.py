@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,10 +17,12 @@ from msgspec.structs import replace
 
 from splitfire.kv.copies import copy_rows, gather_runs
 from splitfire.kv.pages import WorkerPages
+from splitfire.kv.shard import STORAGES
 from splitfire.kv.spans import ByteRun, group_runs
 from splitfire.kv.staging import HostBuffer
 from splitfire.kv.storage.base import Storage, UnfinishedReadError
 from splitfire.kv.storage.files import EntryFiles
+from splitfire.kv.storage.store import StoreEntries
 from splitfire.protocol.groups import BlockPages
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.request import Request, Sampling, Sources
@@ -28,7 +31,7 @@ from support.engines import make_engine, make_kernels, run
 from support.fleets import prompt_of
 from support.hybrids import write_hybrid
 from support.large import write_large
-from support.mooncake import shared_master
+from support.mooncake import KEPT, shared_master
 from support.peers import evict_all, on_network
 from support.ranks import ThreadLauncher, rank_group_of
 from support.servers import wait_for
@@ -132,7 +135,7 @@ class Machines:
             if method == "open_buffer" and self._names[self._makers.get(arguments[0][1], 0)] != self._names[rank]:
                 return False
             result = call(method, *arguments)
-            if method == "make_buffer":
+            if method == "make_buffer" and result:
                 self._makers[result[1]] = rank
             return result
 
@@ -184,6 +187,46 @@ def test_latents_cross_to_another_machine_once_and_its_ranks_share_the_reading(m
     assert [round(machines.counts[rank] / stage_bytes, 1) for rank in (1, 2, 3)] == [0, 0.5, 0.5]
 
 
+@MOONCAKE
+@pytest.mark.parametrize("fault", [None, "cannot join", "cannot read"])
+def test_another_machine_reads_the_store_itself_if_it_can(models, monkeypatch, fault):
+    """The ranks are threads, so they can all use the test's client of the store."""
+    client = shared_master().client
+    KEPT.append(opened := [])  # the buffers stay registered
+
+    def open_store(*_):
+        if fault == "cannot join" and opened:
+            raise ConnectionError("no route")
+        opened.append(StoreEntries(client))
+        if fault == "cannot read" and len(opened) > 1:
+            opened[-1]._get = mock.Mock(side_effect=UnfinishedReadError)
+        return opened[-1]
+
+    monkeypatch.setitem(STORAGES, "store", open_store)
+    monkeypatch.setattr("splitfire.kv.tiers.store.join", lambda *_: client)
+    monkeypatch.setattr("splitfire.kv.mooncake_loader.try_master", lambda *_: None)
+    monkeypatch.setattr("splitfire.kv.tiers.read_cost._FLOOR_S", 1e9)
+    engine = engine_on(models["gqa"], Layout(tp=2, pp=2), rank_group_of(4, ThreadLauncher))
+    engine.scheduler.namespace = os.urandom(8)
+    machines = Machines(engine, "aabb", monkeypatch)
+    engine.pages = machines.pages
+    with on_network(engine, store=shared_master().address):
+        expected = run(engine, [REQUEST])["a"].tokens
+        for tokens in [0, 160] if fault == "cannot read" else [160]:
+            spoil(engine)
+            machines.counts.clear()
+            answer = run(engine, [REQUEST])["a"]
+            assert (answer.tokens, answer.hits.get("store", 0)) == (expected, tokens)
+    assert (machines.counts[3] > engine.pages.layouts[3].page_bytes) == bool(fault)
+
+
+def spoil(engine):
+    """Forget all pages, and fill them with NaN on every rank."""
+    evict_all(engine)
+    for row in engine.pages.writing(range(engine.scheduler.pool.size)):
+        row[:] = b"\xff" * len(row)
+
+
 class TestCarriers:
     """Three ranks carry the entries of a batch."""
 
@@ -199,9 +242,7 @@ class TestCarriers:
             yield engine.kv_transfers._persistent[0]
 
     def hit_tokens(self):
-        evict_all(self.engine)
-        for row in self.engine.pages.writing(range(self.engine.scheduler.pool.size)):
-            row[:] = b"\xff" * len(row)
+        spoil(self.engine)
         answer = run(self.engine, [REQUEST])["a"]
         assert answer.tokens == self.expected.tokens
         return answer.hits.get("disk", 0)

@@ -19,7 +19,7 @@ from support.servers import wait_for
 # Below the ports that the system deals out. There, one could be taken already, or a probe could be dealt the very port
 # that it dials and connect to itself, which would both pass for the master and keep the master from binding.
 _PORTS = itertools.count(20100, 2)
-_KEPT = []
+KEPT = []  # whatever holds buffers that are registered with the shared client
 
 
 class Master:
@@ -60,7 +60,7 @@ def one_client():
         tier._client = master.client
         if not tier._carriers.ranks:
             tier._carriers.use_leader(StoreEntries(master.client))
-        _KEPT.append(tier)  # its buffers stay registered
+        KEPT.append(tier)  # its buffers stay registered
 
     master = shared_master()
     with mock.patch.object(StoreTier, "_probe", probe):

@@ -3,6 +3,7 @@
 The leader calls the other ranks' shards through sockets, so arguments and results are plain data.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -64,7 +65,7 @@ REMOTE_MEMORIES: dict[str, Callable[[PageMemory, str, str], RemoteMemory]] = {
 # A factory for each persistent tier's storage, as a rank other than the leader opens it.
 STORAGES: dict[str, Callable[..., Storage]] = {
     "disk": EntryFiles,
-    "store": lambda local_host, master: StoreEntries(join(local_host, master)),
+    "store": lambda host, port: StoreEntries(join((host, port))),
 }
 
 
@@ -101,15 +102,14 @@ class Shard:
         """Fill those bytes of this rank's pool from `data`, which is laid out as `read_ranges` returns it."""
         self._upload(ranges, lambda packed: np.copyto(packed, np.frombuffer(data, np.uint8)))
 
-    def make_buffer(self, name: str, size: int) -> BufferHandle | None:
-        """Make a buffer that other ranks can open, or return None if this system cannot."""
-        if not CAN_SHARE:
-            return None
-        try:
-            self.buffers[name] = HostBuffer.shared(name, size)
-        except OSError:
-            return None
-        return self.buffers[name].handle
+    def make_buffer(self, name: str, size: int, is_shared: bool) -> BufferHandle | None:
+        """Make a buffer. Return a handle with which other ranks can open it, if it is shared and this system can."""
+        if is_shared and CAN_SHARE:
+            with contextlib.suppress(OSError):
+                self.buffers[name] = HostBuffer.shared(name, size)
+                return self.buffers[name].handle
+        self.buffers[name] = HostBuffer.private(name, size)
+        return None
 
     def open_buffer(self, handle: BufferHandle) -> bool:
         """Map another rank's buffer, and return whether that was possible."""
@@ -121,11 +121,14 @@ class Shard:
         return True
 
     def close_buffer(self, name: str, is_idle: bool) -> None:
-        """Drop a buffer. A call that is still using it keeps it mapped; `is_idle` says that there is none."""
+        """Retire a buffer. A call that is still using it keeps it mapped; `is_idle` says that there is none."""
         buffer = self.buffers.pop(name, None)
-        if buffer and is_idle:
+        if not buffer:
+            return
+        if is_idle:
             for storage in self.storages.values():
                 storage.forget(buffer)
+        buffer.retire()
 
     def to_buffer(self, name: str, ranges: list[Range], boxes: list[Box]) -> None:
         """Copy a `Part` from this rank's pool to a buffer."""
@@ -139,7 +142,7 @@ class Shard:
         """Copy a `Part` from a buffer to this rank's pool."""
         self._upload(ranges, partial(pack, boxes, self.buffers[name].array))
 
-    def open_storage(self, tier: str, *arguments: str) -> None:
+    def open_storage(self, tier: str, *arguments: object) -> None:
         if tier not in self.storages:
             self.storages[tier] = STORAGES[tier](*arguments)
 

@@ -1,7 +1,7 @@
 """Lets the leader work with all of a worker's ranks at once, and moves their parts of pages to and from buffers.
 
 The ranks on a machine map the same host buffers, and each copies its own part. Only a rank on another machine than
-the leader's sends and receives its bytes through the leader.
+the leader's may have to send and receive its bytes through the leader.
 """
 
 import contextlib
@@ -41,6 +41,7 @@ class Shards:
         self._spare: defaultdict[int, list[HostBuffer]] = defaultdict(list)  # by size
         self._machines = self._find_machines()
         self.nearby = self._machines[0][1:]  # the other ranks that share the leader's buffers
+        self.far = self._machines[1:]  # the ranks of each other machine, which has a mirror of each buffer
 
     def __len__(self) -> int:
         return len(self._shards)
@@ -65,7 +66,7 @@ class Shards:
 
         The leader has the most else to do, and a rank on another machine is the dearest to read.
         """
-        far = [rank for ranks in self._machines[1:] for rank in ranks]
+        far = [rank for ranks in self.far for rank in ranks]
         turns = range(max(1, len(self.nearby), len(far)))
         return [[*_rotated(self.nearby, turn), 0, *_rotated(far, turn)] for turn in turns]
 
@@ -76,6 +77,7 @@ class Shards:
             buffer = self._spare[size].pop()
         except IndexError:
             buffer = self._new_buffer(size)
+        buffer.is_mirrored = False
         try:
             yield buffer
         finally:
@@ -84,7 +86,7 @@ class Shards:
 
     def retire(self, buffer: HostBuffer, *, is_idle: bool) -> None:
         """Give up a buffer that a read may still write to. With `is_idle`, every call that used it has returned."""
-        buffer.retire()
+        buffer.retired = True  # before any rank blanks it
         self._buffers.pop(buffer.tensor.data_ptr(), None)
         self.on_each_rank(lambda shard, _: shard.close_buffer(buffer.name, is_idle))
 
@@ -117,14 +119,17 @@ class Shards:
             else:
                 unpack(part.boxes, np.frombuffer(shard.read_ranges(part.ranges), np.uint8), _storage_of(rows))
 
-        self.on_ranks([rank for rank, part in enumerate(parts) if part.ranges], copy)
+        self.on_ranks(_with_work(parts), copy)
 
     def scatter(self, rows: Tensor, parts: Sequence[Part]) -> None:
         """Fill each rank's part from `rows`, which is the reverse of `gather`."""
         buffer = self._buffer_of(rows)
+        if buffer and buffer.is_mirrored:
+            self.on_ranks(_with_work(parts), lambda shard, rank: shard.from_buffer(buffer.name, *parts[rank]))
+            return
         # On another machine, ranks that have equal parts get one copy between them. The first passes it to its twins.
-        twins: dict[int, list[int]] = {rank: [] for rank, part in enumerate(parts) if part.ranges}
-        for ranks in self._machines[1:] if buffer else ():
+        twins: dict[int, list[int]] = {rank: [] for rank in _with_work(parts)}
+        for ranks in self.far if buffer else ():
             for first, second in itertools.combinations(ranks, 2):
                 if first in twins and second in twins and parts[first] == parts[second]:
                     twins[first].append(second)
@@ -149,13 +154,11 @@ class Shards:
         return self._buffers.get(rows.untyped_storage().data_ptr())
 
     def _new_buffer(self, size: int) -> HostBuffer:
-        """Make a buffer here, and one of the same name on each other machine that has several ranks."""
+        """Make a buffer here, and one of the same name on each other machine."""
         name = uuid.uuid4().hex
-        if not self.nearby:
-            self.leader.buffers[name] = HostBuffer.private(name, size)
         try:
             for ranks in self._machines:
-                if len(ranks) > 1 and self._share(name, size, ranks) != ranks:
+                if self._share(name, size, ranks) != ranks:
                     raise OSError("a rank cannot map a shared buffer: it may have too many open files")
         except OSError:
             self.on_each_rank(lambda shard, _: shard.close_buffer(name, False))
@@ -167,7 +170,7 @@ class Shards:
     def _share(self, name: str, size: int, ranks: list[int]) -> list[int]:
         """Have the first of the ranks make a buffer. Return it and those of the others that could map the buffer."""
         first, *others = ranks
-        handle = self._shards[first].make_buffer(name, size)
+        handle = self._shards[first].make_buffer(name, size, bool(others))
         opened = self.on_ranks(others, lambda shard, _: shard.open_buffer(handle)) if handle else []
         return [first, *itertools.compress(others, opened)]
 
@@ -176,7 +179,7 @@ class Shards:
         machines = []
         left = list(range(len(self)))
         while left:
-            ranks = self._share("trial", 1, left) if len(left) > 1 else left
+            ranks = self._share("trial", 1, left)
             self.on_ranks(ranks, lambda shard, _: shard.close_buffer("trial", False))
             machines.append(ranks)
             left = [rank for rank in left if rank not in ranks]
@@ -198,6 +201,10 @@ def deal(count: int, takers: Sequence[T], turn: int) -> list[tuple[T, range]]:
     ways = min(count, len(takers))
     chosen = _rotated(takers, turn)[:ways]
     return [(taker, range(count * n // ways, count * (n + 1) // ways)) for n, taker in enumerate(chosen)]
+
+
+def _with_work(parts: Sequence[Part]) -> list[int]:
+    return [rank for rank, part in enumerate(parts) if part.ranges]
 
 
 def _rotated(items: Sequence[T], turn: int) -> list[T]:

@@ -41,6 +41,7 @@ class HostBuffer:
         self.tensor = torch.frombuffer(region, dtype=torch.uint8)
         self.array: Bytes = np.frombuffer(region, np.uint8)
         self.retired = False
+        self.is_mirrored = False  # each of the worker's other machines has the same bytes in its own buffer
         self._region = region
 
     @classmethod

@@ -1,5 +1,6 @@
 """Joins Mooncake Store, and transfers entries to and from it."""
 
+import socket
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -16,6 +17,7 @@ _FULL = -200
 _MISSING = -704
 _NO_MASTER = (-900, -901)
 
+_CONNECT_S = 2.0
 _CLIENT_BYTES = 1 << 20  # the size of a buffer that Mooncake insists on; transfers use registered buffers instead
 
 
@@ -59,12 +61,21 @@ class StoreEntries(Storage):
         return list(map(name_of, keys)), addresses, [entries.size] * len(keys)
 
 
-def join(local_host: str, master: str, contributed_bytes: int = 0, ssd: Path | None = None) -> Any:
+def address_towards(master: tuple[str, int]) -> str:
+    """Return this machine's address on the way to the master. Raises OSError if nothing listens there."""
+    with socket.create_connection(master, _CONNECT_S) as connection:
+        host: str = connection.getsockname()[0]
+        return host
+
+
+def join(master: tuple[str, int], contributed_bytes: int = 0, ssd: Path | None = None) -> Any:
     """Join the store, and return the Mooncake client. This holds the GIL until the master has answered."""
     client = mooncake_loader.load("store", "--mooncake-store").MooncakeDistributedStore()
     offload = {"enable_ssd_offload": True, "ssd_offload_path": str(ssd)} if ssd else {}
     protocol = mooncake_loader.protocol()
-    code = client.setup(local_host, "P2PHANDSHAKE", contributed_bytes, _CLIENT_BYTES, protocol, "", master, **offload)
+    name = "{}:{}".format(*master)
+    local_host = address_towards(master)
+    code = client.setup(local_host, "P2PHANDSHAKE", contributed_bytes, _CLIENT_BYTES, protocol, "", name, **offload)
     if code:
         raise ConnectionError(_with_cure(f"joining it failed with Mooncake's error {code}"))
     return client

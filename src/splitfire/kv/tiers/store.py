@@ -1,14 +1,13 @@
 """Keeps KV pages in Mooncake Store, which pools the memory and SSDs of a cluster's workers."""
 
-import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from splitfire.kv import mooncake_loader
 from splitfire.kv.pages import WorkerPages
-from splitfire.kv.storage.store import StoreEntries, join, name_of
-from splitfire.kv.tiers.persistent import PATIENCE_S, PersistentTier
+from splitfire.kv.storage.store import StoreEntries, address_towards, join, name_of
+from splitfire.kv.tiers.persistent import PersistentTier
 
 
 class StoreTier(PersistentTier):
@@ -46,8 +45,7 @@ class StoreTier(PersistentTier):
 
     def _probe(self) -> None:
         """Check that the master answers, and join the store if this worker has not joined yet."""
-        with socket.create_connection(self._master, PATIENCE_S) as connection:
-            local_host = connection.getsockname()[0]
+        local_host = address_towards(self._master)
         if not self._carriers.ranks:
             self._join(local_host)
         self._has([b"probe"])
@@ -58,8 +56,9 @@ class StoreTier(PersistentTier):
         if self._ssd:
             self._ssd.mkdir(0o700, exist_ok=True)
         if not self._client:
-            self._client = join(local_host, self.scope, self._contributed_bytes, self._ssd)
+            self._client = join(self._master, self._contributed_bytes, self._ssd)
         if self._pages.shards.nearby:
-            self._carriers.use_nearby_ranks(local_host, self.scope)
+            self._carriers.use_nearby_ranks(*self._master)
         else:
             self._carriers.use_leader(StoreEntries(self._client))
+        self._carriers.use_other_machines(*self._master)
