@@ -9,9 +9,10 @@ import torch
 
 from splitfire.kernels.memory import DeviceMemory
 from splitfire.kernels.streams import CudaStreams
+from splitfire.kv import memory
 
 from support import async_scenarios as scenarios
-from support.async_clocks import Fault, Trial
+from support.async_clocks import Fault, Trial, host
 from support.async_device import async_device
 from support.async_sites import find_sites
 from support.binding import values
@@ -150,6 +151,19 @@ def test_a_result_buffer_for_each_step_in_flight_would_be_enough(play):
 
 def site_named(name):
     return next(site for site in SITES if site.name == name)
+
+
+def test_saves_and_loads_queue_on_different_streams(play, monkeypatch):
+    streams = {"save": set(), "load": set()}
+
+    def copy_rows(source, origins, target, places, copy_rows=memory.copy_rows):
+        is_load = vars(target.untyped_storage()).get("memory") == "pages"
+        streams["load" if is_load else "save"].add(host().stream)
+        copy_rows(source, origins, target, places)
+
+    monkeypatch.setattr(memory, "copy_rows", copy_rows)
+    assert not play(scenarios.host_tier, Trial()).faults
+    assert len(streams["save"]) == len(streams["load"]) == 1 and streams["save"] != streams["load"]
 
 
 def test_page_copies_are_named_for_a_profiler(play):
