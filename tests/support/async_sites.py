@@ -9,7 +9,7 @@ from support.async_clocks import SOURCE
 _WAITS = {"synchronize", "wait_stream", "wait_event", "wait_for_all", "copy_stream"}
 _MARKS = {"record_event", "fence"}
 _BUFFERS = {"host_buffer", "staging", "download", "pin_memory"}
-_ANY = re.compile("|".join([*_WAITS, *_MARKS, *_BUFFERS, r"wait_for\(", r"_finish\(", r"\.wait\(\)"]))
+_ANY = re.compile("|".join([*_WAITS, *_MARKS, *_BUFFERS, r"wait_for\(", r"\bfinish\(", r"\.wait\(\)"]))
 # Elsewhere these names are those of asyncio, processes and the hub.
 _DEVICE_PACKAGES = {"engine", "kernels", "kv", "layers", "models", "parallel", "weights", "worker"}
 
@@ -31,7 +31,7 @@ def find_sites():
             callee = getattr(call.func, "attr", None) or getattr(call.func, "id", None)
             if any(keyword.arg == "pin_memory" for keyword in call.keywords):
                 callee = "pin_memory"
-            is_wait = callee in ("wait_for", "_finish") if isinstance(call.func, ast.Name) else _is_bare_wait(call)
+            is_wait = callee in ("wait_for", "finish") if isinstance(call.func, ast.Name) else _is_bare_wait(call)
             if callee in _WAITS | {"pin_memory"} or (is_near_device and (is_wait or callee in _MARKS | _BUFFERS)):
                 lines = range(call.lineno, call.end_lineno + 1)
                 sites.append(Site(f"{'.'.join(scope[:2])}: {callee}", str(path), lines))

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from splitfire import SplitfireError
 from splitfire.bundle.convert import compress
@@ -60,9 +61,10 @@ def test_each_rank_of_each_layout_takes_the_values_that_safetensors_slices(tmp_p
     taken = []
 
     def checked(prefetcher, piece):
-        taken.append(take(prefetcher, piece))
-        assert_same(taken[-1], piece.cut_from(stored[piece.name].values))
-        return taken[-1]
+        values = take(prefetcher, piece)
+        assert_same(values, piece.cut_from(stored[piece.name].values))
+        taken.append(StorageWeakRef(values.untyped_storage()))
+        return values
 
     monkeypatch.setattr(loader, "uses_prefetcher", lambda device: True)
     monkeypatch.setattr(prefetch, "_AHEAD_BYTES", 100_000)
@@ -73,6 +75,7 @@ def test_each_rank_of_each_layout_takes_the_values_that_safetensors_slices(tmp_p
             taken.clear()
             loader.load_weights(weights, weight_files(folder), CPU, quiet=True)
             assert len(taken) == sum(len(weight.pieces) for weight in weights)
+            assert all(batch.expired() for batch in taken)  # a weight that kept a view would keep a whole batch
 
 
 def random_piece(rng, name, shape):
