@@ -3,7 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Modules are compiled when they are first imported, which most of the dependencies' never are.
 unexport PYTHONDONTWRITEBYTECODE
-INSTALL := $(BIN)/python -m pip install --no-compile torch==2.13.0
+INSTALLER := $(BIN)/python -m pip install --no-compile
+INSTALL := $(INSTALLER) torch==2.13.0
 CLIENTS := opencode-ai@1.19.5 @openai/codex@0.177.3 @mariozechner/pi-coding-agent@0.73.1
 
 .PHONY: serve test test-fast test-full lint fuzz soak soak-sharing clients
@@ -69,6 +70,10 @@ $(BIN)/python:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "splitfire needs Python 3.11 or newer: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 
+# CI installs with uv, which is quicker. pip installs torch first, because only pip's settings can name a CPU build.
+$(BIN)/uv: | $(BIN)/python
+	$(INSTALL) --no-deps uv
+
 # Installing also compiles the CPU kernels, so a change to their sources installs again.
 INSTALLED_FROM := pyproject.toml setup.py src/splitfire/version.py $(wildcard src/splitfire/kernels/cpu/csrc/*)
 
@@ -80,7 +85,7 @@ INSTALLED_FROM := pyproject.toml setup.py src/splitfire/version.py $(wildcard sr
 # torch's CUDA builds bring their own Triton. Beside a CPU build, the tests use the oldest one that we support.
 .venv/.dev: $(INSTALLED_FROM) | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
-	$(BIN)/python -m pip install --no-deps trl==1.20.0
+	$(INSTALLER) --no-deps trl==1.20.0
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
 	touch $@ .venv/.serve
 
