@@ -18,28 +18,41 @@ from splitfire.gc_freeze import freeze_gc
 from support.hosts import is_isolated
 from support.servers import ENV, ROOT
 
-# These files start first, in this order, so that no process is left to finish a long one alone.
+# These files start first, in this order, so that no process is left to finish a long one alone. Files that often wait
+# alternate with files that only compute, so that the cores stay busy.
 SLOWEST = [
     "test_mooncake",
     "test_gpu_path",
     "test_real_agent",
-    "test_failover",
-    "test_ranks",
     "test_binding",
+    "test_failover",
     "test_binding_ranks",
-    "test_binding_hybrids",
-    "test_out_of_memory",
-    "test_fleet",
-    "test_gateways",
-    "test_lifecycle",
-    "test_cli",
     "test_models",
-    "test_install",
-    "test_hybrids",
-    "test_large_models",
+    "test_ranks",
+    "test_binding_hybrids",
+    "test_fleet",
+    "test_out_of_memory",
+    "test_gateways",
     "test_eagle",
-    "test_parallel",
+    "test_lifecycle",
+    "test_hybrids",
+    "test_cli",
+    "test_large_models",
     "test_dashboard",
+    "test_api",
+    "test_bundles",
+    "test_speculation",
+    "test_call_grammars",
+    "test_agent_loops",
+    "test_check",
+    "test_tiers",
+    "test_snapshots",
+    "test_install",
+    "test_parallel",
+    "test_hub",
+    "test_variants_compile",
+    "test_mxfp4",
+    "test_llm",
 ]
 
 

@@ -1,12 +1,15 @@
 """The command line."""
 
 import importlib.metadata
+import logging
 import socket
 import subprocess
+import sys
 
 import pytest
 
 from splitfire.cli.flags import server_secret
+from splitfire.cli.main import main
 
 from support.checkpoints import edit_json
 from support.servers import ENV, SPLITFIRE, serve
@@ -15,6 +18,27 @@ from support.servers import ENV, SPLITFIRE, serve
 def splitfire(*arguments, typed="", **env):
     command = [*SPLITFIRE, *map(str, arguments)]
     return subprocess.run(command, input=typed, env=ENV | env, capture_output=True, text=True, timeout=300)
+
+
+@pytest.fixture
+def refuse(monkeypatch, capsys, caplog):
+    """Gives a function like `splitfire` for commands that fail before opening a port. It runs them in this process."""
+    caplog.set_level(logging.INFO, "splitfire")  # `main` sets the level too, and this restores it
+    for opener in ("serve.Front", "gateway.Front", "worker.bind"):
+        monkeypatch.setattr(f"splitfire.cli.{opener}", lambda *_: pytest.fail("the command was not refused"))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["splitfire", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        stdout, stderr = capsys.readouterr()
+        status = ending.value.code
+        if isinstance(status, str):  # Python prints such a code, and exits with status 1
+            stderr += f"{status}\n"
+            status = 1
+        return subprocess.CompletedProcess(arguments, status, stdout, caplog.text + stderr)
+
+    return run
 
 
 def assert_one_line(result, cause):
@@ -27,12 +51,10 @@ def assert_one_line(result, cause):
     ("flags", "cause"),
     [
         (["--kv-memory", "lots"], "like 55GB"),
-        (["--kv-memory", "64KiB", "--context", "512"], "holds 256 tokens but --context is 512"),
         (["--context", "0"], "--context"),
         (["--context", "many"], "--context"),
         (["--dtype", "int3"], "bfloat16"),
         (["--device", "tpu"], "--device"),
-        (["--device", "cuda:99"], "--device cuda:99"),
         (["--port", "70000"], "--port"),
         (["--api-key", ""], "--api-key is empty"),
         (["--colour"], "--colour"),
@@ -41,13 +63,24 @@ def assert_one_line(result, cause):
         (["--prefill", "1"], "give both"),
         (["--transport", "pigeon"], "--transport"),
         (["--disk-cache-size", "1GB"], "without --disk-cache"),
-        (["--disk-cache", "/dev/null/cache"], "Not a directory"),
-        (["--host-cache", "9999TB"], "--host-cache is more than"),
         (["--mooncake-ssd", "x"], "without --mooncake-store"),
         (["--mooncake-store", "a:b:c"], "HOST:PORT"),
     ],
 )
-def test_a_bad_flag(tiny, flags, cause):
+def test_a_bad_flag(refuse, tiny, flags, cause):
+    assert_one_line(refuse("serve", tiny, "--port", 0, *flags), cause)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--kv-memory", "64KiB", "--context", "512"], "holds 256 tokens but --context is 512"),
+        (["--device", "cuda:99"], "--device cuda:99"),
+        (["--disk-cache", "/dev/null/cache"], "Not a directory"),
+        (["--host-cache", "9999TB"], "--host-cache is more than"),
+    ],
+)
+def test_a_flag_that_the_worker_refuses(tiny, flags, cause):
     assert_one_line(splitfire("serve", tiny, "--port", 0, *flags), cause)
 
 
@@ -65,8 +98,8 @@ def test_a_bad_flag(tiny, flags, cause):
         ("worker", "--join"),
     ],
 )
-def test_a_bad_fleet_flag(arguments, cause):
-    assert_one_line(splitfire(*arguments.split(), "no/model", HF_HUB_OFFLINE="1"), cause)
+def test_a_bad_fleet_flag(refuse, arguments, cause):
+    assert_one_line(refuse(*arguments.split(), "no/model"), cause)
 
 
 @pytest.mark.parametrize(("verb", "variable"), [("serve", "SPLITFIRE_API_KEY"), ("gateway", "SPLITFIRE_SECRET")])

@@ -45,7 +45,8 @@ class Joined:
         return next((one for one in gateway.workers() if one["pid"] == self.pid), None)
 
     def wait_until_healthy(self, gateway):
-        wait_for(lambda: self.process.poll() is not None or (self.status(gateway) or {}).get("healthy"), 120)
+        # A start takes seconds, and asking more often would take CPU time from it.
+        wait_for(lambda: self.process.poll() is not None or (self.status(gateway) or {}).get("healthy"), 120, 0.1)
         assert self.process.poll() is None, self.log
 
     def __enter__(self):

@@ -25,11 +25,11 @@ def with_faults(**settings):
     return ENV | settings | {"PYTHONPATH": f"{ROOT / 'tests/support/faults'}{os.pathsep}{ENV['PYTHONPATH']}"}
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=60, pause_s=0.02):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause_s)
     return value
 
 

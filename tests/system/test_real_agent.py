@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import jsonschema
 import pytest
@@ -27,8 +28,16 @@ def server():
 def in_float32(folder):
     """Load a model that converts each module to float32 only while it runs, which is quicker than converting all."""
 
+    @cache
+    def buffer_for(kind, name, shape):
+        """Modules of one kind take turns with a buffer, because fresh memory costs more than the conversion does."""
+        return torch.empty(shape)
+
     def widen(module, _):
-        module._parameters = {name: one if one is None else one.float() for name, one in own[module].items()}
+        module._parameters = {
+            name: one if one is None else buffer_for(type(module), name, one.shape).copy_(one)
+            for name, one in own[module].items()
+        }
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     own = {module: module._parameters for module in model.modules()}
