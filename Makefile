@@ -81,12 +81,14 @@ INSTALLED_FROM := pyproject.toml setup.py src/splitfire/version.py $(wildcard sr
 	$(INSTALL) --editable .
 	touch $@
 
+# torch's CUDA builds bring their own Triton. Beside a CPU build, the tests use the oldest one that we support, which
+# has to be there before humming-kernels would bring the newest.
 # trl is here only for the published chat templates that it carries.
-# torch's CUDA builds bring their own Triton. Beside a CPU build, the tests use the oldest one that we support.
 .venv/.dev: $(INSTALLED_FROM) | $(BIN)/python
+	$(INSTALL)
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALLER) --no-deps trl==1.20.0
-	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
 	touch $@ .venv/.serve
 
 # Install scripts could start a client outside the namespace.
