@@ -10,7 +10,15 @@ from support.servers import ENV, ROOT
 from support.spread import exhaustive_only
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may use
-SOME_PROBES = ("every option", "Qwen3.5's rope", "gelu", "clamped", "decoding, FP8 KV", "rope, FP8 KV")
+SOME_PROBES = (
+    "every option",
+    "Qwen3.5's rope",
+    "gelu",
+    "clamped",
+    "decoding, FP8 KV",
+    "rope, FP8 KV",
+    "sparse decoding",
+)
 ALL_PROBES = ()
 
 
@@ -24,7 +32,9 @@ def test_the_kernels_compile_and_fit(architecture, probes):
     arguments = str(architecture), str(SHARED_MEMORY[architecture]), *probes
     command = [sys.executable, "-m", "support.compile_probes", *arguments]
     kernels = json.loads(subprocess.check_output(command, env=env, cwd=ROOT / "tests"))
-    assert {"_attend", "_plan_items", "_rope_and_cache", "_silu_mul"} <= {kernel["name"] for kernel in kernels}
+    assert {"_attend", "_score_keys", "_attend_selected", "_plan_items", "_rope_and_cache", "_silu_mul"} <= {
+        kernel["name"] for kernel in kernels
+    }
     for kernel in kernels:
         attends = kernel["name"].startswith("_attend")
         assert kernel["shared_bytes"] <= SHARED_MEMORY[architecture], kernel

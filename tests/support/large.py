@@ -1,6 +1,7 @@
 """Tiny checkpoints of the large families, with the tensor names and the packing that the published ones have."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -30,6 +31,23 @@ DEEPSEEK = {
 }
 KIMI = DEEPSEEK | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827}
 KIMI_IGNORES = ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|gate_up|down)_proj.*"]
+# With few heads, many positions would score exactly zero, and transformers breaks such ties at will.
+SPARSE = DEEPSEEK | {"index_topk": 20, "index_n_heads": 24, "index_head_dim": 24}
+GLM5 = SPARSE | {
+    "num_hidden_layers": 4,
+    "indexer_types": ["full", "shared", "full", "shared"],
+    "n_group": 1,
+    "topk_group": 1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 8e6},
+}
+GLM4 = {
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "routed_scaling_factor": 2.5,
+}
 LLAMA4 = {
     "intermediate_size": 40,
     "intermediate_size_mlp": 60,
@@ -73,7 +91,7 @@ def published(folder, family, overrides, *, quantize=None, wrapper=None):
 
 
 def projections(tensors, only=""):
-    return [name for name in tensors if only in name and "_proj" in name and name.endswith(".weight")]
+    return [name for name in tensors if only in name and re.search(r"((?<!weights)_proj.*|wq_b|wk)\.weight$", name)]
 
 
 def int4(group=32, only=".experts.", ignore=KIMI_IGNORES):
@@ -117,6 +135,10 @@ LARGE = {
     "deepseek-fp8": ("deepseek_v3", DEEPSEEK, {"quantize": fp8}),
     "kimi-k2.5-int4": ("deepseek_v3", KIMI, {"quantize": int4(), "wrapper": "kimi_k25"}),
     "deepseek-without-query-rank": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "norm_topk_prob": False}, {}),
+    "deepseek-v3.2": ("deepseek_v32", SPARSE, {}),
+    "glm-5.2-fp8": ("glm_moe_dsa", GLM5, {"quantize": fp8}),
+    "glm-4.6": ("glm4_moe", GLM4, {}),
+    "glm-4.7-flash": ("glm4_moe_lite", DEEPSEEK | {"rope_parameters": GLM5["rope_parameters"]}, {}),
     "llama4": ("llama4_text", LLAMA4, {"wrapper": "llama4"}),
     "qwen3-moe": ("qwen3_moe", QWEN | {"mlp_only_layers": [0]}, {}),
     "qwen3-moe-int4-throughout": (
@@ -132,14 +154,18 @@ def write_large(folder, name):
     return published(folder, family, overrides, **options)
 
 
-def write_deepseek_with_mtp(folder):
-    """Its MTP layer follows the model's two, with the shapes of the second."""
-    published, plain = write_large(folder, "deepseek-without-query-rank")
+def write_deepseek_with_mtp(folder, name="deepseek-without-query-rank", like_layer=1):
+    """Its MTP layer follows the model's layers, with the shapes of one of them."""
+    published, plain = write_large(folder, name)
     tensors = load_file(plain / "model.safetensors")
+    config = json.loads((plain / "config.json").read_text())
+    like = f"model.layers.{like_layer}."
+    layer = f"model.layers.{config['num_hidden_layers']}."
+    hidden = config["hidden_size"]
     torch.manual_seed(4)
-    shapes = {key.replace(".layers.1.", ".layers.2."): one.shape for key, one in tensors.items() if ".layers.1." in key}
-    shapes |= {f"model.layers.2.{norm}.weight": (64,) for norm in ("enorm", "hnorm", "shared_head.norm")}
-    shapes["model.layers.2.eh_proj.weight"] = 64, 128
+    shapes = {key.replace(like, layer): one.shape for key, one in tensors.items() if key.startswith(like)}
+    shapes |= {f"{layer}{norm}.weight": (hidden,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    shapes[f"{layer}eh_proj.weight"] = hidden, 2 * hidden
     tensors |= {key: 0.2 * torch.randn(shape) + ("norm" in key) for key, shape in shapes.items()}
     save_file(tensors, published / "model.safetensors", {"format": "pt"})
     return published, plain

@@ -8,6 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from splitfire.api.chat import read_conversation
+from splitfire.checkpoint.vocabulary import grammar_tokenizer_source
 from splitfire.text.calls.channels import answer_parser
 from splitfire.text.calls.grammar import answer_grammar
 from splitfire.text.calls.plan import plan_answer
@@ -24,7 +25,7 @@ WEATHER = [TOOLS["get_weather"], TOOLS["get_time"]]
 def loaded(folder):
     """The model, and its tokenizer as a worker's grammars have it."""
     model = TextModel(folder)
-    return model, LLTokenizer((folder / "tokenizer.json").read_text(), None, sorted(model.eos_ids))
+    return model, LLTokenizer(grammar_tokenizer_source(folder), None, sorted(model.eos_ids))
 
 
 class Turn:
@@ -48,8 +49,11 @@ class Turn:
         assert all(matcher.compute_bitmask() and matcher.consume_token(token) for token in tokens), matcher.get_error()
         closers = '"', "}", "]", ")", ", ", "\n</parameter>\n", "</think>", "</", "label=", "<parameter=label>"
         endings = list(map(self.encode, (*closers, '"label"')))
-        if quote := self.model.dialect.forms[0].syntax.quote:
-            endings += map(self.encode, (quote, ":", "label:"))
+        syntax = self.model.dialect.forms[0].syntax
+        if syntax.quote:
+            endings += map(self.encode, (syntax.quote, ":", "label:"))
+        if syntax.raw_strings and syntax.after_value not in closers:
+            endings += map(self.encode, (syntax.after_value, syntax.after_key, syntax.before_key + "label"))
         while len(tokens) < 3000 and not matcher.is_stopped():
             allowed = np.flatnonzero(
                 np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")

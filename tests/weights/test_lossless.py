@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from splitfire import LLM, SplitfireError
 from splitfire.checkpoint.config import read_model_config
 from splitfire.engine.setup.blueprint import Blueprint
 from splitfire.engine.setup.tuning import Tuning
-from splitfire.kernels.batch import Routing
+from splitfire.kernels.batch import Routes, Routing
 from splitfire.kernels.reference.lossless import compress
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import WorkerOptions
@@ -102,7 +101,7 @@ def test_the_cpu_kernels_give_the_very_bits_of_dense_weights(name, rows, inputs)
 
 
 @pytest.mark.parametrize("name", ["torch", "triton"])
-@pytest.mark.parametrize(("rows", "inputs"), [(1, 1030), (3, 600), (20, 101), (130, 40)])
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 1030), (3, 600), (20, 101), (260, 40)])
 def test_products_match_on_the_other_kernels(name, rows, inputs):
     kernels, weights = make_kernels(name, torch.float32), awkward(70, inputs)
     kernels.lossless.scratch_bytes = 30 * 4 * inputs
@@ -116,7 +115,7 @@ def test_products_match_on_the_other_kernels(name, rows, inputs):
 def test_a_ranks_own_experts_match_on_the_other_kernels(name):
     kernels = make_kernels(name, torch.float32)
     x, routes = torch.randn(40, 50, device=kernels.device), routes_for(kernels, 40, 4)
-    routes = replace(routes, starts=routes.starts[1:4], partial=True)
+    routes = Routes(routes.weights, routes.order, routes.starts[1:4], partial=True)  # whose other results are zero
     lossless, dense = (load(one, kernels, awkward(2, 70, 50)).multiply_routed(x, routes) for one in (Lossless, Dense))
     assert 0 < (dense[:, 0] == 0).sum() < 80
     torch.testing.assert_close(lossless, dense, rtol=1e-4, atol=1e-5 * dense.abs().max().item())

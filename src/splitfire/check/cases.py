@@ -99,7 +99,7 @@ def model_specs(subject: Subject) -> list[Spec]:
 
 
 def list_workloads(spec: Spec, sizes: Sizes, page_size: int) -> dict[str, Workload]:
-    if isinstance(spec, specs.AttentionSpec):
+    if isinstance(spec, specs.AttentionSpec | specs.SparseMlaSpec):
         return attention_workloads(sizes, page_size)
     if isinstance(spec, specs.MlaSpec):  # the further workload has its keys expanded in several blocks
         chunk = sizes.prompt // 4

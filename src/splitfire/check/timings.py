@@ -48,6 +48,8 @@ def least_work(spec: specs.Spec, workload: Workload, kernels: Kernels) -> tuple[
             moved = 2 * keys * spec.kv_heads * _head_bytes(kernels, spec.head_size)
             moved += 2 * tokens * spec.heads * spec.head_size * activation
             return moved, 4 * pairs * spec.heads * spec.head_size
+        case specs.SparseMlaSpec():
+            return _sparse_work(spec, workload, kernels)
         case specs.MlaSpec():
             return _mla_work(spec, workload, kernels)
         case specs.DeltaSpec():
@@ -103,6 +105,21 @@ def _mla_work(spec: specs.MlaSpec, workload: Workload, kernels: Kernels) -> tupl
     absorbed = workload.tokens * projection + pairs * (2 * spec.latent + spec.rope)
     expanded = keys * projection + pairs * head_sizes
     return moved, 2 * spec.heads * min(absorbed, expanded)
+
+
+def _sparse_work(spec: specs.SparseMlaSpec, workload: Workload, kernels: Kernels) -> tuple[float, float]:
+    """The indexer reads every key of a row, and attention reads at least the latents that one token has chosen."""
+    key_bytes = token_bytes(head_planes(spec.index_size, 0, kernels.kv_dtype, kernels.fp8_kv))
+    latent_bytes = token_bytes(head_planes(spec.latent + spec.rope, spec.latent, kernels.kv_dtype, kernels.fp8_kv))
+    moved = 0
+    flops = 0
+    for past, width in workload.rows:
+        scored = range(max(past, spec.top_k) + 1, past + width + 1)
+        attended = sum(min(length, spec.top_k) for length in range(past + 1, past + width + 1))
+        moved += max(scored, default=0) * key_bytes + min(past + width, spec.top_k) * latent_bytes
+        flops += 2 * sum(scored) * spec.index_heads * spec.index_size
+        flops += 2 * attended * spec.heads * (2 * spec.latent + spec.rope)
+    return moved, flops
 
 
 def _delta_work(spec: specs.DeltaSpec, workload: Workload, kernels: Kernels) -> tuple[float, float]:

@@ -48,6 +48,21 @@ def tokenizer_source(folder: Path) -> str:
     return read_text(path) if path.suffix == ".json" else _from_ranks(path)
 
 
+def grammar_tokenizer_source(folder: Path) -> str:
+    """Like `tokenizer_source`, for llguidance, which lets any text contain a token that it does not take for special.
+
+    It takes an added token in angle brackets for special. The marker of DeepSeek's calls has none, so it is flagged.
+    """
+    source = tokenizer_source(folder)
+    if "DSML" not in source:
+        return source
+    tokenizer = json.loads(source)
+    for added in tokenizer.get("added_tokens", []):
+        if added["content"] == "\uff5cDSML\uff5c":
+            added["special"] = True
+    return json.dumps(tokenizer)
+
+
 def _from_ranks(path: Path) -> str:
     """Convert tiktoken's ranks to the text of a tokenizer.json."""
     ranks = _read_ranks(path)

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par, fill_next_token_bitmask_par_with_draft_tokens
 
-from splitfire.checkpoint.vocabulary import tokenizer_source
+from splitfire.checkpoint.vocabulary import grammar_tokenizer_source
 from splitfire.engine.runner.sampler import Masks
 from splitfire.engine.setup.machine import usable_cores
 from splitfire.engine.token_rules import Mask, RuleMatcher, mask_of
@@ -42,7 +42,7 @@ class Grammars:
     """Holds a matcher for each constrained request. Only `compile`, which is slow, may be called off the loop."""
 
     def __init__(self, folder: Path, eos_ids: list[int], vocab_size: int) -> None:
-        self._source = tokenizer_source(folder)  # read now, since the folder may be gone by the first use
+        self._source = grammar_tokenizer_source(folder)  # read now, since the folder may be gone by the first use
         self._eos_ids = eos_ids
         self._vocab_size = vocab_size
         self._mask_words = cdiv(vocab_size, 32)

@@ -18,6 +18,7 @@ from splitfire.kernels.reference.matmul import DenseMatmul, ExpertMatmul, Lossle
 from splitfire.kernels.reference.routing import Router
 from splitfire.kernels.reference.rowwise import AddRmsNorm, RopeAndCache, SiluMul
 from splitfire.kernels.reference.sampling import Mask, Sample
+from splitfire.kernels.reference.sparse import SparseMla
 from splitfire.kernels.specs import MixerSpec, Spec
 from splitfire.kernels.streams import CudaStreams, Streams
 
@@ -37,7 +38,7 @@ class Kernels:
     min_shared_pages = (
         0  # the fewest pages of a common prefix that attention gains by reading once; 0 if it never gains
     )
-    scratch_bytes = 0  # the memory that a step may decode lossless weights into
+    scratch_bytes = 0  # the memory that a step may decode lossless weights into, or sort experts' rows in
     graph_sizes: tuple[int, ...] = ()  # token counts of decoding steps that have graphs; a step is padded up to one
     mixed_sizes: tuple[int, ...] = ()  # the same for steps that have prompts, or more tokens than any graph size
     warms_up = False  # whether first uses compile, load or capture so slowly that all must happen at start-up
@@ -63,6 +64,7 @@ class Kernels:
         self.rope_and_cache = RopeAndCache(precision)
         self.attention = PagedAttention(precision)
         self.mla = Mla(precision)
+        self.sparse_mla = SparseMla(precision)
         self.delta_rule = DeltaRule(precision)
         self.sample = Sample(precision)
         self.mask = Mask(precision)
@@ -100,13 +102,17 @@ class Kernels:
         key_scales, value_scales = planes[1].chunk(2, dim=1)
         return LayerCache(keys, values, key_scales=key_scales, value_scales=value_scales)
 
-    def latent_cache(self, columns: Tensor, width: int, latent: int) -> LayerCache:
+    def latent_cache(self, columns: Tensor, width: int, latent: int, index_size: int = 0) -> LayerCache:
         """View the columns of a latent attention layer, where a token has a latent and a rope key, `width` in all."""
-        planes = view_planes(columns, head_planes(width, latent, self.kv_dtype, self.fp8_kv), self.page_size)
+        planes = view_planes(
+            columns, head_planes(width, latent, self.kv_dtype, self.fp8_kv, index_size), self.page_size
+        )
         if not self.fp8_kv:
-            return LayerCache(keys=planes[0][..., latent:], values=planes[0][..., :latent])
-        codes, scales, rope_keys = planes
-        return LayerCache(keys=rope_keys, values=codes, value_scales=scales)
+            cache = LayerCache(keys=planes[0][..., latent:], values=planes[0][..., :latent])
+            return replace(cache, index_keys=planes[1]) if index_size else cache
+        codes, scales, rope_keys, *index_planes = planes
+        cache = LayerCache(keys=rope_keys, values=codes, value_scales=scales)
+        return replace(cache, index_keys=index_planes[0], index_scales=index_planes[1]) if index_size else cache
 
     def add(self, x: Tensor, more: Tensor) -> Tensor:
         """Return the sum. `x` may be overwritten."""

@@ -71,6 +71,8 @@ class LayerCache:
     page_table: Tensor | None = None  # for a window layer, which takes the place of `Batch.page_table`
     key_scales: Tensor | None = None  # [pages, kv_heads, page_size, 1] float32, if `keys` are FP8 codes
     value_scales: Tensor | None = None
+    index_keys: Tensor | None = None  # [pages, 1, page_size, index_size], in a layer that has an indexer
+    index_scales: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,8 +21,13 @@ class TokenPlane(NamedTuple):
     dtype: torch.dtype
 
 
-def head_planes(head_size: int, latent: int, dtype: torch.dtype, fp8: bool) -> list[TokenPlane]:
-    """Return the planes of a head's keys, or of its values. With a `latent`, the rest of the head is a rope key."""
+def head_planes(head_size: int, latent: int, dtype: torch.dtype, fp8: bool, index_size: int = 0) -> list[TokenPlane]:
+    """Return the planes of a head's keys, or of its values. With a `latent`, the rest of the head is a rope key.
+
+    With an `index_size`, the planes of an indexer's keys follow.
+    """
+    if index_size:
+        return head_planes(head_size, latent, dtype, fp8) + head_planes(index_size, 0, dtype, fp8)
     if not fp8:
         return [TokenPlane(head_size, dtype)]
     planes = [TokenPlane(latent or head_size, FP8_CODES), TokenPlane(1, torch.float32)]

@@ -57,6 +57,11 @@ class ProbeInputs:
         """Return float32 values from 0 to 1 that are not rounded, and so have no ties."""
         return torch.rand(shape, generator=self._generator, device=self._source).to(self._kernels.device)
 
+    def integers(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Return whole numbers from -4 to 4, whose sums of products are exact in whatever order they are added."""
+        values = torch.randint(-4, 5, shape, generator=self._generator, device=self._source)
+        return values.to(self._kernels.device, dtype or self._kernels.activation_dtype)
+
     def words(self, *shape: int) -> Tensor:
         bits = torch.randint(256, (*shape, 4), generator=self._generator, device=self._source, dtype=torch.uint8)
         return bits.view(torch.int32)[..., 0].to(self._kernels.device)
@@ -113,11 +118,13 @@ class ProbeInputs:
         shape = pages + 1, self._kernels.page_size * token_size
         return torch.full(shape, 255, dtype=torch.uint8, device=self._kernels.device)
 
-    def empty_cache(self, pages: int, kv_heads: int, head_size: int, latent: int = 0) -> LayerCache:
+    def empty_cache(
+        self, pages: int, kv_heads: int, head_size: int, latent: int = 0, index_size: int = 0
+    ) -> LayerCache:
         kernels = self._kernels
-        head_bytes = token_bytes(head_planes(head_size, latent, kernels.kv_dtype, kernels.fp8_kv))
+        head_bytes = token_bytes(head_planes(head_size, latent, kernels.kv_dtype, kernels.fp8_kv, index_size))
         if latent:
-            return kernels.latent_cache(self.empty_pages(pages, head_bytes), head_size, latent)
+            return kernels.latent_cache(self.empty_pages(pages, head_bytes), head_size, latent, index_size)
         return kernels.layer_cache(self.empty_pages(pages, 2 * kv_heads * head_bytes), head_size)
 
     def fill(self, cache: LayerCache, batch: Batch, spec: AttentionSpec | None = None) -> None:

@@ -42,6 +42,8 @@ def make_probe(
             return _rope(spec, kernels, inputs)
         case specs.AttentionSpec():
             return _attention(spec, kernels, inputs)
+        case specs.SparseMlaSpec():
+            return _sparse_mla(spec, kernels, inputs)
         case specs.MlaSpec():
             return _mla(spec, kernels, inputs)
         case specs.DeltaSpec():
@@ -143,6 +145,47 @@ def _mla(spec: specs.MlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
         out = kernels.mla(spec, q, up, batch, cache, scale)
         kernels.mla.rope_and_cache(q[..., spec.nope :], latents, batch, cache, cos_sin, weight, _EPS)
         return [out.flatten(1), q.flatten(1), *_written(cache, pages)]
+
+    return run
+
+
+def _sparse_mla(spec: specs.SparseMlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
+    """The indexer's inputs are whole numbers. Rounding then cannot change the choice, and many scores are equal."""
+    backend = kernels.sparse_mla
+    batch, pages = inputs.batch()
+    cache = inputs.empty_cache(pages, 1, spec.latent + spec.rope, spec.latent, spec.index_size)
+    inputs.fill(cache, batch)
+    assert cache.index_keys is not None
+    index_cache = LayerCache(cache.index_keys, cache.index_keys, None, cache.index_scales, cache.index_scales)
+    for slot, (past, width) in enumerate(inputs.workload.rows):
+        positions = torch.arange(past + width, device=kernels.device)
+        at = batch.page_table[slot, positions // kernels.page_size], 0, positions % kernels.page_size
+        keys = inputs.integers(len(positions), spec.index_size, dtype=kernels.kv_dtype)
+        if cache.index_scales is not None:
+            cache.index_scales[at] = inputs.integers(len(positions), 1, dtype=torch.float32).abs() + 1
+            keys = keys.to(torch.float8_e4m3fn).view(FP8_CODES)
+        cache.index_keys[at] = keys
+    tokens = inputs.workload.tokens
+    index_q = inputs.integers(tokens, spec.index_heads, spec.index_size)
+    head_weights = inputs.integers(tokens, spec.index_heads, dtype=kernels.exact_dtype)
+    cos_sin = inputs.cos_sin(spec.rope)
+    whole_cos_sin = inputs.integers(*cos_sin.shape, dtype=cos_sin.dtype).sign()
+    q = inputs.rows(spec.heads, spec.nope + spec.rope, scale=2)
+    up = inputs.normal(spec.heads, spec.nope + spec.value, spec.latent, scale=spec.latent**-0.5)
+    new_keys = inputs.rows(spec.index_size, scale=2) + 1
+    norm = inputs.normal(spec.index_size), inputs.normal(spec.index_size)
+    latents = inputs.rows(spec.latent + spec.rope)
+    weight = inputs.normal(spec.latent)
+    batch = replace(batch, plans={spec: backend.prepare(spec, batch)})
+
+    def run() -> list[Tensor]:
+        backend.select(spec, index_q, head_weights, batch, cache, whole_cos_sin)
+        out = backend(spec, q, up, batch, cache, (spec.nope + spec.rope) ** -0.5)
+        if inputs.timed:
+            return [out]
+        backend.cache_index_keys(spec, new_keys, batch, cache, cos_sin, *norm)
+        backend.rope_and_cache(q[..., spec.nope :], latents, batch, cache, cos_sin, weight, _EPS)
+        return [out.flatten(1), *_written(cache, pages), *_written(index_cache, pages)]
 
     return run
 

@@ -96,6 +96,17 @@ class MlaSpec:
     expanded_pages: int = 0  # the most pages whose keys are expanded at one time
 
 
+@dataclass(frozen=True, kw_only=True)
+class SparseMlaSpec(MlaSpec):
+    """Latent attention in which a token sees only the `top_k` positions that an indexer scores highest."""
+
+    operation: ClassVar[str] = "sparse_mla"
+    top_k: int
+    index_heads: int
+    index_size: int  # of each head's query, and of the one key; rope rotates the first `rope` elements
+    adjacent_pairs: bool  # whether the indexer's rope rotates adjacent elements together, and not two halves
+
+
 @dataclass(frozen=True)
 class DeltaSpec:
     operation: ClassVar[str] = "delta_rule"

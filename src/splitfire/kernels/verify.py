@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _SMALL_SIDE = 256  # of a matrix at start-up, where the reference runs on one core of the host
 _SMALL_EXPERTS = 4
+_SMALL_TOP_K = 70  # the shorter rows below see fewer positions, and the longest see over four times as many
 _SMALL_KEY_HEADS = 2  # of the delta rule
 _SMALL_WINDOW = 180  # the longer rows below have left whole pages behind it, and still see enough pages to split
 _SMALL_EXPANDED_WIDTH = 20  # with the next, one of the prompts below has its keys expanded, in three blocks
@@ -132,6 +133,8 @@ def _shrink(spec: Spec) -> Spec:
         return replace(spec, key_heads=key_heads, value_heads=key_heads * spec.group)
     if isinstance(spec, specs.AttentionSpec):
         return replace(spec, window=min(spec.window, _SMALL_WINDOW))
+    if isinstance(spec, specs.SparseMlaSpec):
+        return replace(spec, top_k=min(spec.top_k, _SMALL_TOP_K))
     if isinstance(spec, specs.MlaSpec):
         return replace(spec, expanded_width=_SMALL_EXPANDED_WIDTH, expanded_pages=_SMALL_EXPANDED_PAGES)
     if not isinstance(spec, specs.MatmulSpec):

@@ -37,7 +37,7 @@ class PageMemory:
         layer_parts = [part for part in spec.parts for _ in part.local_layers]
         layer_columns = self.kv.split([spec.layer_bytes(part) for part in layer_parts], dim=1)
         self.layers = [
-            kernels.latent_cache(columns, part.head_size, part.latent)
+            kernels.latent_cache(columns, part.head_size, part.latent, part.index_size)
             if part.latent
             else kernels.layer_cache(columns, part.head_size)
             for columns, part in zip(layer_columns, layer_parts, strict=True)

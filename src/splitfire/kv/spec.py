@@ -37,6 +37,7 @@ class KvPart:
     local_layers: range = range(1)  # the layers that this rank holds, counted among this part's
     window: int = 0  # this field and the next are as in `CacheGroups`
     chunked: bool = False
+    index_size: int = 0  # the width of an indexer's key, which follows each layer's latents in a page
 
     @property
     def halves(self) -> int:
@@ -151,7 +152,10 @@ class KvSpec:
     @property
     def byte_layout(self) -> str:
         """The shapes of a whole page and of whole blocks, as text. They do not depend on the sharding."""
-        parts = [f"{part.kind}:{part.layers}x{part.heads}x{part.head_size}" for part in self.parts]
+        parts = []
+        for part in self.parts:
+            index = f"+{part.index_size}" if part.index_size else ""
+            parts.append(f"{part.kind}:{part.layers}x{part.heads}x{part.head_size}{index}")
         if window := self.window:
             parts.append(f"window:{window.layers}x{window.heads}x{window.head_size}")
         if state := self.state:
@@ -164,7 +168,9 @@ class KvSpec:
 
     def head_bytes(self, part: KvPart) -> int:
         """Return the size of one head's keys, or of its values, in a page. All of the head's planes are counted."""
-        return self.page_size * token_bytes(head_planes(part.head_size, part.latent, self.dtype, self.fp8))
+        return self.page_size * token_bytes(
+            head_planes(part.head_size, part.latent, self.dtype, self.fp8, part.index_size)
+        )
 
     def layer_bytes(self, part: KvPart) -> int:
         """Return the size of one layer in a page, on this rank."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from splitfire.layers.mlp import GatedMlp
     from splitfire.layers.mtp import MtpLayer
     from splitfire.layers.norm import RmsNorm
+    from splitfire.layers.sparse_mla import Indexing, SparseMlaAttention
     from splitfire.weights.pieces import Piece
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "ExpertNames",
     "Experts",
     "GatedMlp",
+    "Indexing",
     "MlaAttention",
     "MtpLayer",
     "NopeScaling",
@@ -39,10 +41,11 @@ __all__ = [
     "Residual",
     "RmsNorm",
     "Routing",
+    "SparseMlaAttention",
 ]
 
 # Between them, these modules define or import every name.
-_MODULES = ("kernels.batch", "layers.block", "layers.experts", "layers.mtp")
+_MODULES = ("kernels.batch", "layers.block", "layers.experts", "layers.mtp", "layers.sparse_mla")
 
 
 def __getattr__(name: str) -> Any:

@@ -100,7 +100,9 @@ class Experts:
         build.needs(ActivationSpec(len(units), activation))
         self._activation = activation
         # `peak_activations` counts the activations that are alive at once, per token, in the phase that has the most.
-        routed_width = routing.top_k * (len(units) + max(2 * len(units), hidden) + 8)
+        rounds_inputs = any(spec.coding and spec.coding.fp8_inputs for spec in self._down.specs)
+        down_width = hidden + (9 * len(units) // 16 if rounds_inputs else 0)  # with its inputs in FP8, and their scales
+        routed_width = routing.top_k * (len(units) + max(2 * len(units), down_width) + 12)
         if weighs_inputs:
             routed_width += hidden
         shared_width = 2 * hidden + shared.peak_activations if shared else 0

@@ -66,22 +66,35 @@ class MlaAttention:
         self._scale = (nope + rope) ** -0.5 * (1 + 0.1 * yarn_stretch) ** 2
         # The latent is not split by heads, so every rank caches all of it.
         self.kv_part = KvPart("mla", layers=1, heads=1, head_size=latent + rope, local_heads=range(1), latent=latent)
-        self.spec = build.needs(MlaSpec(len(heads), latent, rope, nope, value))
+        self.spec = build.needs(self._spec_for(MlaSpec(len(heads), latent, rope, nope, value)))
         self.peak_activations = len(heads) * (nope + rope + 2 * latent + value)  # activations alive at once, per token
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        up = self._up.tensor.unflatten(0, (self._heads, -1))
-        q = self.write_kv(x, batch, cache)
-        return self._out(self._kernels.mla(self.spec, q, up, batch, cache, self._scale).flatten(1))
+        return self._attend(self.write_kv(x, batch, cache), batch, cache)
 
     def write_kv(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Write the tokens' latents, and return their queries as [tokens, heads, size]."""
+        return self._write_latents(*self._project_down(x), batch, cache)
+
+    def _spec_for(self, dense: MlaSpec) -> MlaSpec:
+        return dense
+
+    def _project_down(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return what the queries are made from, and the latents with their rope keys."""
         down = self._down(x)
         q = down[:, : -self._kv_width]
-        latents = down[:, -self._kv_width :]
-        if self._query_norm and self._query_up:
-            q = self._query_up(self._query_norm(q, None))
+        return self._query_norm(q, None) if self._query_norm else q, down[:, -self._kv_width :]
+
+    def _attend(self, q: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        up = self._up.tensor.unflatten(0, (self._heads, -1))
+        backend = self._kernels.backend(self.spec.operation)
+        return self._out(backend(self.spec, q, up, batch, cache, self._scale).flatten(1))
+
+    def _write_latents(self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        if self._query_up:
+            q = self._query_up(q)
         q = q.view(len(q), self._heads, -1)
         q_rope = q[..., self._nope_size :]
-        self._kernels.mla.rope_and_cache(q_rope, latents, batch, cache, self._rope.table, self._norm.tensor, _EPS)
+        backend = self._kernels.backend(self.spec.operation)
+        backend.rope_and_cache(q_rope, latents, batch, cache, self._rope.table, self._norm.tensor, _EPS)
         return q

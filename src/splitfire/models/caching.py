@@ -1,7 +1,9 @@
 """Works out what a pipeline stage's pages hold, from what each of the model's layers declares that it caches."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from splitfire.errors import SplitfireError
@@ -15,20 +17,18 @@ def kv_spec_of(declared: Sequence[KvPart | StatePart], layers: range, kernels: K
     if "full" not in kinds:  # a page of tokens would hold nothing, so there is no gain in freeing the windows' KV
         declared = whole_parts(declared)
         kinds = list(map(_kind, declared))
-    parts: dict[CacheKind, Any] = {}
+    runs: dict[CacheKind, Any] = {}
     for kind in dict.fromkeys(kinds):
-        first, *others = (part for part, its_kind in zip(declared, kinds, strict=True) if its_kind == kind)
-        if any(other != first for other in others):
+        runs[kind] = _runs({index: part for index, part in enumerate(declared) if kinds[index] == kind}, layers)
+        if kind != "full" and len(runs[kind]) > 1:
             raise SplitfireError(f"the model's {kind} layers differ in their heads or windows, which is not supported")
-        local = range(kinds[: layers.start].count(kind), kinds[: layers.stop].count(kind))
-        parts[kind] = replace(first, layers=kinds.count(kind), local_layers=local)
     return KvSpec(
-        parts=(parts["full"],),
+        parts=tuple(runs["full"]),
         page_size=kernels.page_size,
         dtype=kernels.kv_dtype,
         transposed_keys=kernels.transposes_keys,
-        window=parts.get("window"),
-        state=parts.get("state"),
+        window=runs["window"][0] if "window" in runs else None,
+        state=runs["state"][0] if "state" in runs else None,
         kinds=tuple(kinds),
         layers=layers,
         fp8=kernels.fp8_kv,
@@ -38,6 +38,16 @@ def kv_spec_of(declared: Sequence[KvPart | StatePart], layers: range, kernels: K
 def whole_parts(declared: Sequence[KvPart | StatePart]) -> list[KvPart | StatePart]:
     """Return the declarations with every window layer caching every token."""
     return [replace(part, window=0, chunked=False) if isinstance(part, KvPart) else part for part in declared]
+
+
+def _runs(declared: dict[int, KvPart | StatePart], layers: range) -> list[KvPart | StatePart]:
+    """Join each run of layers that declare the same into one part. `declared` is keyed by the layers' indices."""
+    runs = []
+    for part, run in groupby(declared, declared.__getitem__):
+        indices = list(run)
+        local = range(bisect_left(indices, layers.start), bisect_left(indices, layers.stop))
+        runs.append(replace(part, layers=len(indices), local_layers=local))
+    return runs
 
 
 def _kind(part: KvPart | StatePart) -> CacheKind:

@@ -31,6 +31,7 @@ from splitfire.layers.builder import Builder
 from splitfire.layers.embedding import VocabParallelEmbedding
 from splitfire.layers.experts import Experts
 from splitfire.layers.norm import RmsNorm
+from splitfire.layers.sparse_mla import SparseMlaAttention
 from splitfire.models.caching import kv_spec_of, whole_parts
 from splitfire.models.eagle import EagleHead
 from splitfire.models.mtp import MtpHead
@@ -93,7 +94,7 @@ class Decoder:
 
         # Where a stage's bytes lie in a whole page depends on the other stages' layers too.
         self.mixers = mixers or [self._mixer(index) for index in range(config.num_hidden_layers)]
-        can_share = any(isinstance(mixer.spec, AttentionSpec | MlaSpec) for mixer in self.mixers)
+        can_share = any(type(mixer.spec) in (AttentionSpec, MlaSpec) for mixer in self.mixers)
         self.min_shared_pages = self.kernels.min_shared_pages if can_share else 0
         declared = [mixer.kv_part for mixer in self.mixers]
         self.kv_spec = kv_spec_of(declared, self.layers, self.kernels)
@@ -184,6 +185,15 @@ class Decoder:
             self.kernels.copy(out, local_logits)
         else:
             self.kernels.apply(self._finish_logits, local_logits, out)
+
+    @property
+    def possible_stage_starts(self) -> list[int]:
+        """The layers that can begin a pipeline stage. A stage passes on the stream, but not an indexer's choice."""
+        return [
+            index
+            for index, mixer in enumerate(self.mixers)
+            if not isinstance(mixer, SparseMlaAttention) or mixer.has_indexer
+        ]
 
     def layer_costs(self) -> list[float]:
         """Estimate a typical step's time in each layer, as the bytes that it reads there.

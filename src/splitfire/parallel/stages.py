@@ -7,18 +7,20 @@ from itertools import accumulate, pairwise
 from splitfire.errors import SplitfireError
 
 
-def cut_stages(costs: Sequence[float], count: int) -> list[range]:
-    """Split the layers, whose costs are given, into `count` ranges.
+def cut_stages(costs: Sequence[float], count: int, possible_starts: Sequence[int] = ()) -> list[range]:
+    """Split the layers, whose costs are given, into `count` ranges. By default a range may start at any layer.
 
     The split minimizes the cost of the most expensive stage, then that of the second most expensive, and so on.
     """
-    if count > len(costs):
+    edges = [*(possible_starts or range(len(costs))), len(costs)]
+    if count >= len(edges):
         raise SplitfireError(f"the model's {len(costs)} layers cannot make {count} stages: lower --pp")
-    totals = [0, *accumulate(costs)]
+    before_layer = [0, *accumulate(costs)]
+    totals = [before_layer[edge] for edge in edges]
 
     @cache
     def best(end: int, stages: int) -> tuple[list[float], tuple[int, ...]]:
-        """Split the layers before `end`. Return the stages' costs, highest first, and each stage's first layer."""
+        """Split the layers before edge `end`. Return the stages' costs, highest first, and each one's first edge."""
         if stages == 1:
             return [totals[end]], (0,)
         candidates = []
@@ -29,5 +31,5 @@ def cut_stages(costs: Sequence[float], count: int) -> list[range]:
             candidates.append((stage_costs, (*earlier_starts, last_start)))
         return min(candidates)
 
-    _, starts = best(len(costs), count)
-    return [range(start, end) for start, end in pairwise([*starts, len(costs)])]
+    _, starts = best(len(edges) - 1, count)
+    return [range(edges[start], edges[end]) for start, end in pairwise([*starts, -1])]

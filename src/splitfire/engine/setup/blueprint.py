@@ -82,7 +82,8 @@ class Blueprint:
         whole = self.build(mesh)
         if layout.pp == 1:
             return [whole]
-        return [self.build(mesh, layers, whole) for layers in cut_stages(whole.layer_costs(), layout.pp)]
+        cuts = cut_stages(whole.layer_costs(), layout.pp, whole.possible_stage_starts)
+        return [self.build(mesh, layers, whole) for layers in cuts]
 
     def fit(
         self, layout: Layout, tuning: Tuning, options: WorkerOptions, free: Sequence[int], names: Sequence[str] = ()

@@ -126,7 +126,9 @@ def step_bytes(model: Decoder, capacity: Capacity) -> int:
     activation_bytes = kernels.activation_dtype.itemsize
     largest = BatchShape(tokens, capacity.slots, tokens, bool(capacity.min_shared_pages))
     attention = sum(kernels.backend(spec.operation).workspace_bytes(spec, largest) for spec in model.attention_specs)
-    scratch = kernels.scratch_bytes if model.lossless else 0
+    # torch's grouped matmuls, for experts in BF16 or with a scale for each channel, sort their rows in scratch memory.
+    sorts_rows = any(spec.experts and (not spec.coding or spec.coding.constant_along_inputs) for spec in model.matrices)
+    scratch = kernels.scratch_bytes if model.lossless or sorts_rows else 0
     forward: int = tokens * model.peak_activations * activation_bytes + attention + scratch
     states = (1 + len(model.aux_layers)) * tokens * config.hidden_size * activation_bytes
     indices = 32 * tokens * capacity.stages

@@ -20,6 +20,7 @@ from splitfire.kernels.gpu.mla import TritonMla
 from splitfire.kernels.gpu.rowwise import TritonRmsNorm, TritonRopeAndCache, TritonSiluMul
 from splitfire.kernels.gpu.sampling import TritonMask, TritonSample
 from splitfire.kernels.gpu.shapes import GpuShapes
+from splitfire.kernels.gpu.sparse_mla import TritonSparseMla
 from splitfire.kernels.gpu.tiles import AttentionTiles, tuning_key
 from splitfire.kernels.gpu.varlen import VarlenAttention
 from splitfire.kernels.memory import DeviceMemory
@@ -59,6 +60,7 @@ class GpuKernels(GpuShapes):
             rope_and_cache=TritonRopeAndCache(precision),
             attention=TritonAttention(precision, self.card),
             mla=TritonMla(precision, self.card, self.streams),
+            sparse_mla=TritonSparseMla(precision, self.card),
             delta_rule=TritonDeltaRule(precision),
             sample=TritonSample(precision),
             mask=TritonMask(precision),

@@ -91,6 +91,19 @@ def _rope_and_cache_latents(
     _turn(source + LATENT + 2 * pairs, rope_key + 2 * pairs, pairs < HALF, cos, sin)
 
 
+def rope_and_cache_latents(
+    q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
+) -> None:
+    sizes = q.shape[1], len(weight), q.shape[2] // 2
+    launch(_rope_and_cache_latents, len(q))(
+        q, latents, cache.values, cache.keys, cos_sin, weight, batch.slots, batch.positions, batch.page_table,
+        *q.stride()[:2], latents.stride(0), cache.values.stride(0), cache.keys.stride(0),
+        batch.page_table.stride(0), eps, cache.values.stride(2), cache.keys.stride(2),
+        *sizes, *map(triton.next_power_of_2, sizes), cache.keys.shape[2],
+        num_warps=1,  # one warp, so that no thread reads a query that another has rotated
+    )  # fmt: skip
+
+
 @dataclass(frozen=True)
 class MlaPlan:
     decode: Work | None
@@ -104,22 +117,11 @@ class MlaPlan:
 class TritonMla(MlaWorkspace):
     name = "triton"
     reads_on_host = False
+    rope_and_cache = staticmethod(rope_and_cache_latents)
 
     def __init__(self, precision: Precision, card: Card, streams: Streams) -> None:
         super().__init__(precision, card)
         self._streams = streams
-
-    def rope_and_cache(
-        self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
-    ) -> None:
-        sizes = q.shape[1], len(weight), q.shape[2] // 2
-        launch(_rope_and_cache_latents, len(q))(
-            q, latents, cache.values, cache.keys, cos_sin, weight, batch.slots, batch.positions, batch.page_table,
-            *q.stride()[:2], latents.stride(0), cache.values.stride(0), cache.keys.stride(0),
-            batch.page_table.stride(0), eps, cache.values.stride(2), cache.keys.stride(2),
-            *sizes, *map(triton.next_power_of_2, sizes), cache.keys.shape[2],
-            num_warps=1,  # one warp, so that no thread reads a query that another has rotated
-        )  # fmt: skip
 
     def prepare(self, spec: MlaSpec, batch: Batch) -> MlaPlan:
         dtype = self.precision.activation

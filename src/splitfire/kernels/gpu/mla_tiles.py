@@ -60,6 +60,11 @@ def shared_tile(card: Card, spec: MlaSpec, dtype: torch.dtype) -> tuple[int, int
     return tokens, programs * tile.rows
 
 
+def sparse_tile(card: Card, spec: MlaSpec, dtype: torch.dtype) -> Tile:
+    """Return the tile of sparse attention, whose rows are the heads of one token."""
+    return _narrow_tile(card, dtype) if spec.heads <= 32 else _wide_tile(card, dtype)
+
+
 def expanded_tile(card: Card, dtype: torch.dtype) -> Tile:
     """Return the tile of attention with expanded keys. Its rows are tokens, because each head has its own keys."""
     if dtype.itemsize > 2:

@@ -11,7 +11,8 @@ from splitfire.kernels.gpu import mla_tiles, tiles
 from splitfire.kernels.gpu.tiles import Card
 from splitfire.kernels.reference.attention import Mla, PagedAttention
 from splitfire.kernels.reference.delta import DeltaRule
-from splitfire.kernels.specs import AttentionSpec, DeltaSpec, MlaSpec
+from splitfire.kernels.reference.sparse import SparseMla
+from splitfire.kernels.specs import AttentionSpec, DeltaSpec, MlaSpec, SparseMlaSpec
 
 # How much of a lossless matrix is decoded at a time: little enough to be still in the L2 cache when cuBLAS reads it.
 SCRATCH_BYTES = 32 << 20
@@ -55,6 +56,28 @@ class MlaWorkspace(Mla):
         return max(0, expanded - pairs * 2 * spec.latent * dtype.itemsize)
 
 
+class SparseMlaWorkspace(SparseMla):
+    """The workspace does not depend on the context, because fewer tokens are scored at a time when that is longer."""
+
+    score_bytes = 128 << 20
+    max_splits = 16
+
+    def __init__(self, precision: Precision, card: Card) -> None:
+        super().__init__(precision)
+        self.card = card
+
+    def splits(self, programs: int) -> int:
+        """Return into how many parts each of that many programs is split, so that together they fill the GPU."""
+        return max(1, min(self.max_splits, self.card.processors // programs))
+
+    def workspace_bytes(self, spec: MlaSpec, shape: BatchShape) -> int:
+        assert isinstance(spec, SparseMlaSpec)
+        places = 4 * shape.tokens * spec.top_k
+        selecting = self.score_bytes + 8 * self.card.processors * spec.top_k
+        tile = mla_tiles.sparse_tile(self.card, spec, self.precision.activation)
+        return places + max(selecting, _part_bytes(self.card.processors * tile.rows, spec.latent))
+
+
 @dataclass(frozen=True)
 class DeltaCut:
     """How the delta rule's launches cut the rows of certain widths into chunks, which end at page boundaries."""
@@ -94,6 +117,7 @@ class GpuShapes(Kernels):
         self.card = Card()
         self.attention = AttentionWorkspace(self.precision, self.card)
         self.mla = MlaWorkspace(self.precision, self.card)
+        self.sparse_mla = SparseMlaWorkspace(self.precision, self.card)
         self.delta_rule = DeltaWorkspace(self.precision)
 
     def _working_dtypes(self) -> tuple[torch.dtype, torch.dtype]:

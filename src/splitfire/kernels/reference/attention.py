@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from splitfire.kernels.backend import Backend
 from splitfire.kernels.batch import Batch, BatchShape, LayerCache
-from splitfire.kernels.reference.rowwise import normalise, read_pages, rotate, write_pages
+from splitfire.kernels.reference.rowwise import normalise, read_pages, rotate_pairs, write_pages
 from splitfire.kernels.specs import AttentionSpec, MlaSpec
 from splitfire.sizes import cdiv
 
@@ -20,7 +20,7 @@ S = TypeVar("S", AttentionSpec, MlaSpec)
 _TILE_TOKENS = 64  # the most tokens whose scores are held in memory at once
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """A run of one row's tokens that attend together."""
 
     tokens: slice
@@ -45,7 +45,7 @@ class PagedBackend(Backend, Generic[S]):
         for (start, end), slot in rows:
             for first in range(start, end, _TILE_TOKENS):
                 last = min(first + _TILE_TOKENS, end)
-                tiles.append(_Tile(slice(first, last), slot, positions[last - 1] + 1))
+                tiles.append(Tile(slice(first, last), slot, positions[last - 1] + 1))
         return tiles
 
 
@@ -59,7 +59,7 @@ class PagedAttention(PagedBackend[AttentionSpec]):
         """
         exact = self.precision.exact
         out = q.new_zeros(q.shape)
-        for tokens, pages, visible in _each_tile(batch, batch.plans[spec], cache, spec):
+        for tokens, pages, visible in each_tile(batch, batch.plans[spec], cache, spec):
             length = visible.shape[1]
             k = read_pages(cache.keys, cache.key_scales, pages, length, exact)[None]
             v = read_pages(cache.values, cache.value_scales, pages, length, exact)[None]
@@ -86,14 +86,10 @@ class Mla(PagedBackend[MlaSpec]):
         exact = self.precision.exact
         cos, sin = cos_sin[batch.positions, None].chunk(2, dim=2)
 
-        def rotate_pairs(x: Tensor) -> Tensor:
-            halves = torch.cat([x[..., ::2], x[..., 1::2]], dim=2).to(exact)
-            return torch.stack(rotate(halves, cos, sin).chunk(2, dim=2), dim=3).flatten(2)
-
-        q.copy_(rotate_pairs(q))
+        q.copy_(rotate_pairs(q.to(exact), cos, sin))
         latent, rope = latents[:, None].to(exact).split([len(weight), q.shape[2]], dim=2)
         write_pages(cache.values, cache.value_scales, normalise(latent, weight, eps), batch)
-        write_pages(cache.keys, cache.key_scales, rotate_pairs(rope), batch)
+        write_pages(cache.keys, cache.key_scales, rotate_pairs(rope, cos, sin), batch)
 
     def __call__(self, spec: MlaSpec, q: Tensor, up: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
         """Attend with [tokens, heads, nope + rope] queries, and return [tokens, heads, value]. Padding gets zeros.
@@ -105,7 +101,7 @@ class Mla(PagedBackend[MlaSpec]):
         absorbed = per_head(q[..., : spec.nope], up[:, : spec.nope])
         queries = torch.cat([absorbed, q[..., spec.nope :]], dim=2).to(exact) * scale
         mixed = absorbed.zero_()
-        for tokens, pages, visible in _each_tile(batch, batch.plans[spec], cache):
+        for tokens, pages, visible in each_tile(batch, batch.plans[spec], cache):
             latents = read_pages(cache.values, cache.value_scales, pages, visible.shape[1], exact)[0]
             rope_keys = read_pages(cache.keys, cache.key_scales, pages, visible.shape[1], exact)[0]
             scores = queries[tokens] @ torch.cat([latents, rope_keys], dim=1).T
@@ -132,8 +128,8 @@ def _weigh(spec: AttentionSpec, scores: Tensor, visible: Tensor, sinks: Tensor |
     return torch.cat([scores, sink_scores], dim=3).softmax(dim=3)[..., :-1]
 
 
-def _each_tile(
-    batch: Batch, tiles: list[_Tile], cache: LayerCache, spec: AttentionSpec | None = None
+def each_tile(
+    batch: Batch, tiles: list[Tile], cache: LayerCache, spec: AttentionSpec | None = None
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield each tile's tokens, the pages that they see, and a mask of the positions there that each one sees."""
     page_size = cache.keys.shape[2]

@@ -76,6 +76,14 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, pair_gap: int = 0) -> Tensor:
     return torch.cat([first * cos - second * sin, between, second * cos + first * sin, rest], dim=-1)
 
 
+def rotate_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply rope to a head's first elements, two for each cosine, pairing each even element with the next."""
+    pairs, rest = x.tensor_split([2 * cos.shape[-1]], dim=-1)
+    first, second = pairs.unflatten(-1, (-1, 2)).unbind(-1)
+    rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return torch.cat([rotated.flatten(-2), rest], dim=-1)
+
+
 def write_pages(pages: Tensor, scales: Tensor | None, heads: Tensor, batch: Batch) -> None:
     """Store each token's [kv_heads, size] values at its position, without rounding any to infinity."""
     page_size = pages.shape[2]

@@ -1,0 +1,191 @@
+"""The indexer of sparse attention in Triton: writing its keys, and scoring them for a run of tokens."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kernels.gpu.fp8_kv import encode, scale_for, scales_after, widen
+from splitfire.kernels.gpu.launch import launch
+from splitfire.kernels.gpu.tiles import Card, padded_width
+from splitfire.kernels.gpu.top_k import visible_lengths
+from splitfire.kernels.reference.sparse import INDEX_NORM_EPS
+from splitfire.kernels.specs import SparseMlaSpec
+from splitfire.sizes import cdiv
+
+_TILE_QUERIES = 128  # (token, head) pairs that are scored against a page together, where rows have several tokens
+_PROGRAM_PAGES = 64  # the most pages that one program scores, so that a long row among short ones is shared out
+_PROGRAMS_PER_PROCESSOR = 4
+
+
+@triton.jit
+def _rope_terms(
+    dims: tl.tensor, angles: tl.tensor, ROPE: tl.constexpr, ADJACENT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return each element's partner, and the factors that rope gives the element and its partner."""
+    HALF: tl.constexpr = ROPE // 2
+    if ADJACENT:
+        pairs = dims // 2
+        is_first = dims % 2 == 0
+        partners = dims ^ 1
+    else:
+        pairs = dims % HALF
+        is_first = dims < HALF
+        partners = tl.where(is_first, dims + HALF, dims - HALF)
+    cos = tl.load(angles + pairs, dims < ROPE, 1.0)
+    sin = tl.load(angles + HALF + pairs, dims < ROPE, 0.0)
+    return partners, cos, tl.where(is_first, -sin, sin)
+
+
+@triton.jit(do_not_specialize=["table_stride"])
+def _cache_index_keys(
+    keys: tl.tensor,
+    pages: tl.tensor,
+    cos_sin: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    page_table: tl.tensor,
+    key_stride: int,
+    page_stride: int,
+    table_stride: int,
+    EPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_UP: tl.constexpr,  # rounded up to a power of two
+    ROPE: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + token)
+    dims = tl.arange(0, SIZE_UP)
+    present = dims < SIZE
+    key = tl.load(keys + token * key_stride + dims, present, 0.0).to(tl.float32)
+    centred = tl.where(present, key - tl.sum(key, 0) / SIZE, 0.0)
+    key = centred * tl.rsqrt(tl.sum(centred * centred, 0) / SIZE + EPS)
+    key = key * tl.load(weight + dims, present, 0.0) + tl.load(bias + dims, present, 0.0)
+    partners, cos, sin = _rope_terms(dims, cos_sin + position * ROPE, ROPE, ADJACENT)
+    key = key * cos + tl.gather(key, partners, 0) * sin
+
+    pages += tl.load(page_table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64) * page_stride
+    if pages.dtype.element_ty == tl.uint8:
+        scale = scale_for(tl.max(tl.abs(key), 0))
+        tl.store(scales_after(pages, PAGE * SIZE) + position % PAGE, scale)
+        key = encode(key / scale)
+    tl.store(pages + position % PAGE * SIZE + dims, key, present)
+
+
+@triton.jit(do_not_specialize=["first", "end", "rows", "top_k", "score_stride", "table_stride"])
+def _score_keys(
+    q: tl.tensor,
+    weights: tl.tensor,
+    pages: tl.tensor,
+    cos_sin: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    row_starts: tl.tensor,
+    page_table: tl.tensor,
+    scores: tl.tensor,  # a row for each token from `first` to `end`
+    first: int,
+    end: int,
+    rows: int,
+    top_k: int,
+    score_stride: int,
+    table_stride: int,
+    query_stride: int,
+    weight_stride: int,
+    page_stride: int,
+    TOKENS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEADS_UP: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_UP: tl.constexpr,
+    ROPE: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    """Each program scores every so many pages for a tile of tokens, which may belong to several rows."""
+    tile_start = first + tl.program_id(0) * TOKENS
+    tokens = tile_start + tl.arange(0, TOKENS)
+    lengths = visible_lengths(tokens, end, positions, row_starts, rows)
+    lengths = tl.where(lengths > top_k, lengths, 0)
+    if tl.max(lengths, 0) <= tl.program_id(1) * PAGE:
+        return
+    token_slots = tl.load(slots + tokens, tokens < end, 0)
+
+    query_tokens = (tile_start + tl.arange(0, TOKENS * HEADS_UP) // HEADS_UP).to(tl.int64)
+    heads = tl.arange(0, TOKENS * HEADS_UP) % HEADS_UP
+    is_real = (query_tokens < end) & (heads < HEADS)
+    dims = tl.arange(0, SIZE_UP)[None, :]
+    angles = cos_sin + tl.load(positions + query_tokens, is_real, 0)[:, None] * ROPE
+    partners, cos, sin = _rope_terms(dims, angles, ROPE, ADJACENT)
+    q += (query_tokens * query_stride + heads * SIZE)[:, None]
+    queries = tl.load(q + dims, is_real[:, None] & (dims < SIZE), 0.0) * cos
+    queries += tl.load(q + partners, is_real[:, None] & (dims < ROPE), 0.0) * sin
+    IS_FP8: tl.constexpr = pages.dtype.element_ty == tl.uint8
+    queries = queries.to(tl.float16 if IS_FP8 and q.dtype.element_ty == tl.bfloat16 else q.dtype.element_ty)
+    head_weights = tl.load(weights + query_tokens * weight_stride + heads, is_real, 0.0)
+
+    in_page = tl.arange(0, PAGE)
+    while tl.max(lengths, 0) > 0:  # once for each row that the tile has tokens of
+        slot = tl.max(tl.where(lengths > 0, token_slots, -1), 0)
+        own_lengths = tl.where(token_slots == slot, lengths, 0)
+        lengths -= own_lengths
+        length = tl.max(own_lengths, 0)
+        for block in range(tl.program_id(1), tl.cdiv(length, PAGE), tl.num_programs(1)):
+            page = pages + tl.load(page_table + slot * table_stride + block).to(tl.int64) * page_stride
+            at = block * PAGE + in_page
+            stored = tl.load(page + in_page[:, None] * SIZE + dims, (at < length)[:, None] & (dims < SIZE), 0.0)
+            # With the keys as rows, each thread sums most of a key's heads by itself.
+            products = tl.dot(widen(stored, queries.dtype), tl.trans(queries), input_precision="ieee")
+            weighted = tl.maximum(products, 0.0) * head_weights[None, :]
+            sums = tl.sum(tl.reshape(weighted, [PAGE, TOKENS, HEADS_UP]), 2)
+            if IS_FP8:
+                sums *= tl.load(scales_after(page, PAGE * SIZE) + in_page, at < length, 1.0)[:, None]
+            targets = scores + (tokens - first)[None, :] * score_stride + at[:, None]
+            tl.store(targets, sums, at[:, None] < own_lengths[None, :])
+
+
+def cache_index_keys(
+    spec: SparseMlaSpec, keys: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, bias: Tensor
+) -> None:
+    pages = cache.index_keys
+    assert pages is not None
+    launch(_cache_index_keys, len(keys))(
+        keys, pages, cos_sin, weight, bias, batch.slots, batch.positions, batch.page_table,
+        keys.stride(0), pages.stride(0), batch.page_table.stride(0), INDEX_NORM_EPS, *_key_sizes(spec, pages),
+        num_warps=1,
+    )  # fmt: skip
+
+
+def score_keys(
+    card: Card,
+    spec: SparseMlaSpec,
+    q: Tensor,
+    weights: Tensor,
+    batch: Batch,
+    cache: LayerCache,
+    cos_sin: Tensor,
+    tokens: range,
+    scores: Tensor,
+) -> None:
+    """Fill a row of `scores` for each of those tokens that sees more than `top_k` positions."""
+    pages = cache.index_keys
+    assert pages is not None
+    padded_heads = padded_width(spec.index_heads)
+    tile_tokens = 1 if batch.shape.max_width == 1 else max(1, _TILE_QUERIES // padded_heads)
+    tiles = cdiv(len(tokens), tile_tokens)
+    most_pages = cdiv(scores.shape[1], pages.shape[2])
+    splits = max(cdiv(most_pages, _PROGRAM_PAGES), cdiv(_PROGRAMS_PER_PROCESSOR * card.processors, tiles))
+    launch(_score_keys, tiles, min(splits, most_pages))(
+        q, weights, pages, cos_sin, batch.slots, batch.positions, batch.row_starts, batch.page_table, scores,
+        tokens.start, tokens.stop, batch.shape.rows, spec.top_k, scores.stride(0), batch.page_table.stride(0),
+        q.stride(0), weights.stride(0), pages.stride(0), tile_tokens, spec.index_heads, padded_heads,
+        *_key_sizes(spec, pages), num_stages=5,
+    )  # fmt: skip
+
+
+def _key_sizes(spec: SparseMlaSpec, pages: Tensor) -> tuple[int, ...]:
+    """Return the kernels' arguments from SIZE on."""
+    return spec.index_size, padded_width(spec.index_size), spec.rope, spec.adjacent_pairs, pages.shape[2]

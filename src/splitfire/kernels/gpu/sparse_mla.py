@@ -1,0 +1,172 @@
+"""Sparse latent attention in Triton. Each token has its own positions, so a tile's rows are one token's heads."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kernels.gpu import indexer, mla_tiles
+from splitfire.kernels.gpu.fp8_kv import query_dtype, scales_after, widen
+from splitfire.kernels.gpu.launch import launch
+from splitfire.kernels.gpu.mla import rope_and_cache_latents
+from splitfire.kernels.gpu.shapes import GpuShapes, SparseMlaWorkspace
+from splitfire.kernels.gpu.softmax import LOG2_E, empty_softmax, fold_scores
+from splitfire.kernels.gpu.tiles import padded_width
+from splitfire.kernels.gpu.top_k import list_best_places, visible_lengths
+from splitfire.kernels.reference.attention import per_head
+from splitfire.kernels.reference.sparse import Selection
+from splitfire.kernels.specs import MlaSpec, SparseMlaSpec
+from splitfire.sizes import cdiv
+
+_PAGE = GpuShapes.page_size
+
+
+@triton.jit(do_not_specialize=["rows", "top_k"])
+def _attend_selected(
+    absorbed: tl.tensor,
+    rotated: tl.tensor,
+    latents: tl.tensor,
+    rope_keys: tl.tensor,
+    places: tl.tensor,
+    positions: tl.tensor,
+    row_starts: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,  # [tokens, heads, splits, LATENT], used if there are several splits
+    part_logs: tl.tensor,
+    rows: int,
+    top_k: int,
+    token_stride: int,  # this and the next are those of `rotated`
+    head_stride: int,
+    latent_page_stride: int,
+    rope_page_stride: int,
+    scale: float,
+    LATENT_STRIDE: tl.constexpr,  # this and the next are the distances between the tokens of a page
+    ROPE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    LATENT: tl.constexpr,
+    ROPE: tl.constexpr,
+    LATENT_UP: tl.constexpr,  # each `_UP` size is rounded up to a power of two
+    ROPE_UP: tl.constexpr,
+    PAGE: tl.constexpr,
+    KEYS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    PROGRAMS: tl.constexpr = (HEADS + ROWS - 1) // ROWS  # a token's are neighbours, and so share latents in the cache
+    token = (tl.program_id(0) // PROGRAMS).to(tl.int64)
+    heads = tl.program_id(0) % PROGRAMS * ROWS + tl.arange(0, ROWS)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    real = (heads < HEADS)[:, None]
+    dims = tl.arange(0, LATENT_UP)[None, :]
+    turned = tl.arange(0, ROPE_UP)[None, :]
+    pairs = token * HEADS + heads
+    q = tl.load(absorbed + pairs[:, None] * LATENT + dims, real & (dims < LATENT), 0.0)
+    q_rope = tl.load(
+        rotated + token * token_stride + heads[:, None] * head_stride + turned, real & (turned < ROPE), 0.0
+    )
+    count = tl.minimum(top_k, visible_lengths(token, token + 1, positions, row_starts, rows))
+    blocks = tl.cdiv(count, KEYS)
+    top, total, mixed = empty_softmax(ROWS, LATENT_UP)
+    for block in range(blocks * split // splits, blocks * (split + 1) // splits):
+        at = block * KEYS + tl.arange(0, KEYS)
+        # Entries past the end read the token's first place, which is sure to hold KV.
+        chosen = tl.load(places + token * top_k + tl.where(at < count, at, 0))
+        pages = (chosen // PAGE).to(tl.int64)
+        page_latents = latents + pages * latent_page_stride
+        stored = tl.load((page_latents + chosen % PAGE * LATENT_STRIDE)[:, None] + dims, dims < LATENT, 0.0)
+        rope_at = rope_keys + pages * rope_page_stride + chosen % PAGE * ROPE_STRIDE
+        rope = tl.load(rope_at[:, None] + turned, turned < ROPE, 0.0)
+        latent = widen(stored, q.dtype)
+        scales = None
+        latent_scale = scale
+        if stored.dtype == tl.uint8:
+            scales = tl.load(scales_after(page_latents, PAGE * LATENT) + chosen % PAGE)
+            latent_scale = scale * scales[None, :]
+        # The separate sums and the branch have the same purpose as in `mla_absorbed.py`.
+        scores = tl.dot(q, tl.trans(latent), input_precision="ieee") * latent_scale
+        scores += tl.dot(q_rope, tl.trans(rope), input_precision="ieee") * scale
+        if (block + 1) * KEYS > count:
+            scores = tl.where(at[None, :] < count, scores, -float("inf"))
+        top, total, mixed = fold_scores(scores, 1.0, latent, scales, top, total, mixed)
+    total = tl.maximum(total, 1e-30)
+    mixed = mixed / total[:, None]
+    if splits > 1:
+        tl.store(parts + (pairs * splits + split)[:, None] * LATENT + dims, mixed, real & (dims < LATENT))
+        tl.store(part_logs + pairs * splits + split, top + tl.log2(total), heads < HEADS)
+    else:
+        tl.store(out + pairs[:, None] * LATENT + dims, mixed.to(out.dtype.element_ty), real & (dims < LATENT))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join_splits(
+    parts: tl.tensor,
+    part_logs: tl.tensor,
+    out: tl.tensor,
+    splits: int,
+    MAX_SPLITS: tl.constexpr,
+    LATENT: tl.constexpr,
+    LATENT_UP: tl.constexpr,
+) -> None:
+    """Each program joins the parts of one head of one token."""
+    pair = tl.program_id(0)
+    own = tl.arange(0, MAX_SPLITS)
+    dims = tl.arange(0, LATENT_UP)
+    logs = tl.load(part_logs + pair * splits + own, own < splits, -float("inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    at = parts + (pair * splits + own)[:, None] * LATENT + dims[None, :]
+    values = tl.load(at, (own < splits)[:, None] & (dims < LATENT)[None, :], 0.0)
+    joined = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + pair * LATENT + dims, joined.to(out.dtype.element_ty), dims < LATENT)
+
+
+class TritonSparseMla(SparseMlaWorkspace):
+    name = "triton"
+    reads_on_host = False
+    rope_and_cache = staticmethod(rope_and_cache_latents)
+    cache_index_keys = staticmethod(indexer.cache_index_keys)
+
+    def prepare(self, spec: MlaSpec, batch: Batch) -> Selection:
+        return Selection()
+
+    def select(
+        self, spec: SparseMlaSpec, q: Tensor, weights: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor
+    ) -> None:
+        """Score as many tokens at a time as the workspace has room for, at the longest context that they may have."""
+        plan: Selection = batch.plans[spec]
+        if plan.places is None:
+            plan.places = torch.empty((len(q), spec.top_k), dtype=torch.int32, device=q.device)
+        longest = batch.page_table.shape[1] * _PAGE
+        if batch.widths is not None and batch.pasts is not None:
+            longest = cdiv(int((batch.pasts + batch.widths).max()), _PAGE) * _PAGE
+        run_tokens = min(len(q), max(1, self.score_bytes // (4 * longest)))
+        scores = torch.empty((run_tokens, longest), dtype=torch.float32, device=q.device)
+        for first in range(0, len(q), run_tokens):
+            tokens = range(first, min(first + run_tokens, len(q)))
+            indexer.score_keys(self.card, spec, q, weights, batch, cache, cos_sin, tokens, scores)
+            list_best_places(scores, tokens, self.splits(len(tokens)), batch, _PAGE, plan.places)
+
+    def __call__(self, spec: MlaSpec, q: Tensor, up: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
+        places = batch.plans[spec].places
+        tile = mla_tiles.sparse_tile(self.card, spec, q.dtype)
+        programs = len(q) * cdiv(spec.heads, tile.rows)
+        splits = self.splits(programs)
+        absorbed = per_head(q[..., : spec.nope], up[:, : spec.nope]).to(query_dtype(q, cache))
+        rotated = q[..., spec.nope :]
+        mixed = q.new_empty(absorbed.shape)
+        part_count = len(q) * spec.heads * splits if splits > 1 else 1
+        parts = q.new_empty((part_count, spec.latent), dtype=torch.float32)
+        part_logs = parts.new_empty(part_count)
+        padded = padded_width(spec.latent)
+        launch(_attend_selected, programs, splits)(
+            absorbed, rotated, cache.values, cache.keys, places, batch.positions, batch.row_starts, mixed, parts,
+            part_logs, batch.shape.rows, places.shape[1], *rotated.stride()[:2], cache.values.stride(0),
+            cache.keys.stride(0), scale * LOG2_E.value, cache.values.stride(2), cache.keys.stride(2),
+            spec.heads, spec.latent, spec.rope, padded, padded_width(spec.rope), _PAGE, tile.keys, tile.rows,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+        if splits > 1:
+            launch(_join_splits, len(q) * spec.heads)(
+                parts, part_logs, mixed, splits, self.max_splits, spec.latent, padded
+            )
+        return per_head(mixed, up[:, spec.nope :].mT)

@@ -1,0 +1,75 @@
+"""The binding test for models that attend to only some of the context: no feature changes a single token.
+
+The workload's prompts are several times as long as what a token attends to. By default each model runs each of
+`GROUPS` once, and some of those runs are on several ranks. Every pair and every layout run with `--exhaustive`.
+"""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+from support import replicas
+from support.binding import (
+    EVERYTHING,
+    GROUPS,
+    OWN_MTP_LAYER,
+    RUNS,
+    as_parameter,
+    assert_same_tokens,
+    generate,
+    has_grammar,
+    pair_name,
+    plain_answers,
+    ranks_for,
+    workload,
+)
+from support.engines import make_kernels
+from support.large import write_deepseek_with_mtp
+from support.ranks import LAYOUTS
+
+MODELS = {"glm-5.2": lambda folder: write_deepseek_with_mtp(folder, "glm-5.2-fp8", like_layer=2)[0]}
+ALL_LAYOUTS = {"one rank": None, **LAYOUTS, "dp2": replicas.LAYOUTS["dp2"]}
+DEFAULT_LAYOUTS = ["one rank", "pp2", "one rank", "one rank", "tp2"]  # for the first groups; the rest have one rank
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @functools.cache
+    def prepare(name):
+        folder = MODELS[name](tmp_path_factory.mktemp("sparse"))
+        return folder, plain_answers(folder)
+
+    return prepare
+
+
+def assert_binds(folder, plain, features, layout=None):
+    features = features - {"lossless weights"}  # these checkpoints are not BF16
+    ranks = ranks_for(layout, features) if layout else {}
+    kernels = make_kernels("torch", torch.float64)
+    if layout and layout.dp > 1:
+        with replicas.beside_replicas(workload(has_grammar(features))):
+            answers = generate(folder, kernels, features, plain, OWN_MTP_LAYER, **ranks)
+    else:
+        answers = generate(folder, kernels, features, plain, OWN_MTP_LAYER, **ranks)
+    assert_same_tokens(answers, plain, features)
+
+
+def layout_runs():
+    by_default = list(itertools.zip_longest(DEFAULT_LAYOUTS, GROUPS, fillvalue="one rank"))
+    for layout, features in itertools.product(ALL_LAYOUTS, [*GROUPS, EVERYTHING]):
+        marks = [] if (layout, features) in by_default else [pytest.mark.exhaustive]
+        yield pytest.param(ALL_LAYOUTS[layout], features, id=f"{pair_name(features)}-{layout}", marks=marks)
+
+
+@pytest.mark.parametrize(("layout", "features"), list(layout_runs()))
+@pytest.mark.parametrize("name", MODELS)
+def test_same_tokens_in_each_layout(model, name, layout, features):
+    assert_binds(*model(name), features, layout)
+
+
+@pytest.mark.parametrize("features", [as_parameter(run, pytest.mark.exhaustive) for run in RUNS], ids=pair_name)
+@pytest.mark.parametrize("name", MODELS)
+def test_same_tokens_under_every_pair(model, name, features):
+    assert_binds(*model(name), features)
