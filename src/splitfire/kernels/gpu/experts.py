@@ -50,7 +50,7 @@ class _Operands:
 
 
 class TritonMatmul(Matmul):
-    """What the two backends share: choosing a tile, and launching the kernel."""
+    """What the two backends share: choosing and trying tiles, and launching the kernel."""
 
     name = "triton"
 
@@ -73,6 +73,7 @@ class TritonMatmul(Matmul):
                     self.try_tiles(replace(spec, inputs=inputs))
 
     def try_tiles(self, spec: MatmulSpec) -> None:
+        """Do as `require_tiles` does, but if tuned tiles fail, forget them and try the default ones."""
         key = self.kind(spec.coding, spec.inputs).key
         try:
             self.require_tiles(spec)

@@ -1,6 +1,7 @@
 """How a matmul by experts, or by quantized or lossless weights, is cut up on a GPU."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -72,6 +73,7 @@ class MatmulKind:
         return f"{weights}, {'few' if self.has_short_inputs else 'many'} {self.input_bits}-bit inputs"
 
 
+@cache
 def default_matmul_tiles(kind: MatmulKind, shared_bytes: int) -> MatmulTiles:
     if kind.input_bits == 32:  # float32 does not use the tensor cores, and large tiles take minutes to compile
         small = MatmulTile(32, 64, 64, warps=4, stages=2)
@@ -88,6 +90,7 @@ def default_matmul_tiles(kind: MatmulKind, shared_bytes: int) -> MatmulTiles:
     return MatmulTiles(few, some, many)
 
 
+@cache
 def lossless_tiles(input_bytes: int, shared_bytes: int) -> MatmulTiles:
     if input_bytes > 2:
         small = MatmulTile(32, 64, 128, warps=4, stages=1)

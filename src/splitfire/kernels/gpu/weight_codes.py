@@ -107,7 +107,9 @@ def _interleave(words: tl.tensor, runs: tl.int64, BITS: tl.constexpr, RUNS: tl.c
     shifts = (BITS * tl.arange(0, EACH)).to(tl.uint32)[None, None, :]
     codes = tl.reshape((stored[:, :, None] >> shifts) & (2**BITS - 1), [RUNS, EACH // 2, 4, 2])
     codes = tl.reshape(tl.permute(codes, 0, 2, 3, 1), [RUNS, 4, EACH])
-    tl.store(places, tl.sum(codes << shifts, axis=2).to(tl.int32, bitcast=True), run < runs)
+    rearranged = tl.sum(codes << shifts, axis=2).to(tl.int32, bitcast=True)
+    tl.debug_barrier()  # several threads may read a word, and all must do so before it is overwritten
+    tl.store(places, rearranged, run < runs)
 
 
 def interleave(matrix: QuantizedMatrix) -> QuantizedMatrix:
