@@ -7,19 +7,18 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 
 from splitfire import SplitfireError
 from splitfire.checkpoint.quantizers import read_quantization
 from splitfire.kernels.batch import Routing
 from splitfire.layers.builder import Builder
 from splitfire.weights import loader
-from splitfire.weights.inventory import dtypes_of
 from splitfire.weights.pieces import Piece, unpaired
 from splitfire.weights.quantized.made_up import made_up_part
 
 from support import quantizers
 from support.engines import make_kernels
+from support.packings import declare
 from support.quantizers import compressed, in_activation_order, transformers_fp8
 from support.spread import exhaustive_only
 
@@ -64,15 +63,6 @@ def sample(name):
     stored = {key.removeprefix(f"{name}/"): SAMPLES.get_tensor(key) for key in keys}
     values = stored.pop("values")
     return about["quantization_config"], about["weight"], stored, values
-
-
-def declare(section, stored, folder, kernels):
-    """Return a builder for the tensors, and a function that loads what it has declared."""
-    path = folder / "model.safetensors"
-    save_file(stored, path)
-    with loader.open_tensors([path]) as tensors:
-        build = Builder(kernels, quantization=read_quantization(section, path), dtypes=dtypes_of(tensors))
-    return build, lambda: loader.load_weights(build.weights, [path], kernels.streams, quiet=True)
 
 
 def weights_of(matrix, kernels, shape):

@@ -243,7 +243,7 @@ def test_the_first_formats_keep_their_part_of_the_page_keys(section, encoded):
     [
         ({"quant_method": "bitsandbytes"}, "quant_method 'bitsandbytes' in quantization_config is not supported"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
+        ({"quant_method": "fp8", "expert_dtype": "fp6"}, "expert_dtype 'fp6'"),
         ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "llm-awq"),
         ({"quant_method": "gptq", "bits": 3}, "bits 3"),

@@ -8,11 +8,11 @@ import sys
 
 import torch
 
-from splitfire.kernels.batch import Activation
+from splitfire.kernels.batch import Activation, Routing
 from splitfire.kernels.gpu.kernels import GpuKernels
 from splitfire.kernels.probe_inputs import Workload
 from splitfire.kernels.probes import make_probe
-from splitfire.kernels.specs import ActivationSpec, AttentionSpec, MlaSpec, RopeSpec, SparseMlaSpec
+from splitfire.kernels.specs import ActivationSpec, AttentionSpec, MlaSpec, RopeSpec, RoutingSpec, SparseMlaSpec
 
 from support import dry_run
 
@@ -47,6 +47,9 @@ PROBES = {
     "gpt-oss's window, FP8 KV": (AttentionSpec(64, 8, 64, window=128, sinks=True), EVERY_TILE),
     "Kimi on eight ranks, FP8 KV": (MlaSpec(8, 512, 64, 128, 128), EVERY_MLA_TILE),
     "rope, FP8 KV": (RopeSpec(16, 2, 256, normed=True, pairs=32), [DECODE]),
+    "limited": (ActivationSpec(2048, Activation("limited", 10.0)), [DECODE]),
+    "V4's router": (RoutingSpec(Routing(6, sqrt_softplus=True), 384, 4096, biased=True), [DECODE]),
+    "hash routing": (RoutingSpec(Routing(6, sqrt_softplus=True), 256, 4096, biased=False, hashed=True), [DECODE]),
     "gelu": (ActivationSpec(15360, Activation("gelu")), [DECODE]),
     "clamped": (ActivationSpec(2880, Activation("clamped", 7.0, 1.702)), [DECODE]),
 }

@@ -116,6 +116,8 @@ def load_random_weights(model: Decoder) -> None:
 
     def read(piece: Piece) -> Tensor:
         shape = piece.local_shape
+        if piece.dtype == torch.int64:  # a table of experts
+            return torch.randint(model.config.num_local_experts, shape, generator=generator, device=device)
         if quantization and (part := made_up_part(piece, quantization, typical, generator)) is not None:
             return part
         if piece.name.endswith("norm.weight"):

@@ -6,6 +6,9 @@ from dataclasses import dataclass, replace
 from splitfire.checkpoint.config import ModelConfig
 from splitfire.checkpoint.families import NESTED_PREFIX
 
+# The `tensor_prefix` of a family that is published with DeepSeek's short names, such as `embed` and `layers.0`.
+SHORT_NAMES = "(short names)"
+
 
 @dataclass(frozen=True)
 class DecoderNames:
@@ -33,7 +36,8 @@ def stored_names(config: ModelConfig, tensors: Container[str], *, tied: bool) ->
         return any(f"{module}.{tensor}" in tensors for tensor in ("weight", "weight_packed", "qweight"))
 
     spellings = _spellings(config.tensor_prefix)
-    names = next((one for one in spellings if is_stored(f"{one.layers}.0.input_layernorm")), spellings[0])
+    first_norm = "attn_norm" if config.tensor_prefix == SHORT_NAMES else "input_layernorm"
+    names = next((one for one in spellings if is_stored(f"{one.layers}.0.{first_norm}")), spellings[0])
     if tied and not is_stored(names.output):
         return replace(names, output=names.embedding)
     if tied and not is_stored(names.embedding):
@@ -48,6 +52,8 @@ def _spellings(prefix: str) -> list[DecoderNames]:
         return DecoderNames(f"{body}.embed_tokens", f"{body}.{layers}", f"{body}.norm", output)
 
     nested = under(NESTED_PREFIX.rstrip("."), "layers", "lm_head")
+    if prefix == SHORT_NAMES:
+        return [DecoderNames("embed", "layers", "norm", "head"), under("model", "layers", "head")]
     if prefix == NESTED_PREFIX:
         return [nested, under("model", "layers", "lm_head")]
     return [

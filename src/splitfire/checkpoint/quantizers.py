@@ -30,6 +30,7 @@ _Size = Annotated[int, Meta(gt=0, le=2**40)]
 _GroupSize = Annotated[int, Meta(le=2**40)]  # 0 or less means one scale for each output
 _Values = dict[str, Any]
 _INTEGER_KINDS: dict[int, Kind] = {4: "int4", 8: "int8"}
+_FP4_EXPERTS = Quantization("mxfp4", (1, MXFP4_GROUP), other_method="fp8", targets=("experts",))
 
 
 class _UnsupportedError(Exception):
@@ -121,8 +122,9 @@ class _Fp8(_Section):
 def _fp8(values: _Values, path: Path) -> Quantization:
     config = typed(values, _Fp8, path)
     _require("fmt", config.fmt, "e4m3")
-    _require("expert_dtype", config.expert_dtype, "fp8")
-    return Quantization("fp8", config.weight_block_size or PER_TENSOR, config.skipped)
+    _require("expert_dtype", config.expert_dtype, "fp8", "fp4")
+    overrides = (_FP4_EXPERTS,) if config.expert_dtype == "fp4" else ()
+    return Quantization("fp8", config.weight_block_size or PER_TENSOR, config.skipped, overrides=overrides)
 
 
 def _fbgemm_fp8(values: _Values, path: Path) -> Quantization:

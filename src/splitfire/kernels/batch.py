@@ -93,9 +93,10 @@ class Activation:
     - "gelu" gives `gelu(gate) * up`, with the tanh form of GELU.
     - "clamped" first caps `gate` at `limit`, and `up` at plus or minus that. It then gives
       `gate * sigmoid(alpha * gate) * (up + 1)`.
+    - "limited" has the same caps, and then gives `silu(gate) * up`.
     """
 
-    kind: Literal["silu", "gelu", "clamped"] = "silu"
+    kind: Literal["silu", "gelu", "clamped", "limited"] = "silu"
     limit: float = 0.0
     alpha: float = 1.0
 
@@ -149,6 +150,20 @@ class Routing:
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+    sqrt_softplus: bool = False  # scores are the square root of each logit's softplus
+
+    @property
+    def scoring(self) -> Literal["softmax", "sigmoid", "sqrt_softplus"]:
+        if self.sqrt_softplus:
+            return "sqrt_softplus"
+        return "sigmoid" if self.sigmoid else "softmax"
+
+
+class FixedExperts(NamedTuple):
+    """Hash routing, in which a token's id alone says which experts it uses. A row may name an expert twice."""
+
+    table: Tensor  # [vocabulary, top_k] int32
+    ids: Tensor  # [tokens] int32
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from torch import Tensor
 from splitfire.kernels import specs
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import (
+    FixedExperts,
     LosslessMatrix,
     Routes,
     Routing,
@@ -17,6 +18,7 @@ from splitfire.kernels.reference.routing import Router
 from splitfire.sizes import cdiv
 
 _MANY_EXPERTS = 64
+_HASHED_IDS = 50  # the vocabulary of a made-up table of experts
 _NEAR_TIE = 1e-3  # of logits
 _E8M0_SCALES = range(119, 123)  # 2 ** -8 to 2 ** -5, which keep the results about as large as the bias
 
@@ -104,16 +106,22 @@ def routing_probe(spec: specs.RoutingSpec, kernels: Kernels, inputs: ProbeInputs
     bias = inputs.uniform(spec.experts) / 4 if spec.biased else None
     scales = inputs.uniform(spec.experts) + 0.5 if spec.scaled else None
     results = inputs.normal(tokens * spec.routing.top_k, spec.hidden_size)
+    fixed = None
+    if spec.hashed:
+        table = (inputs.uniform(_HASHED_IDS, spec.routing.top_k) * spec.experts).int() % spec.experts
+        fixed = FixedExperts(table, (inputs.uniform(tokens) * _HASHED_IDS).int() % _HASHED_IDS)
+    if spec.routing.sqrt_softplus:  # its curve is hardest to compute below zero
+        logits -= 8 * inputs.uniform(tokens, 1)
     if inputs.timed:
         return lambda: [
-            kernels.routing.combine(results, kernels.routing.route(logits, spec.routing, bias, None, scales))
+            kernels.routing.combine(results, kernels.routing.route(logits, spec.routing, bias, None, scales, fixed))
         ]
     logits = _without_near_ties(logits, spec.routing, bias, inputs)
     real = tokens - tokens // 4
     real_tokens = torch.tensor([real], dtype=torch.int32, device=kernels.device)
 
     def run() -> list[Tensor]:
-        routes = kernels.routing.route(logits, spec.routing, bias, real_tokens, scales)
+        routes = kernels.routing.route(logits, spec.routing, bias, real_tokens, scales, fixed)
         return [_chosen_experts(routes)[:real], routes.weights[:real], kernels.routing.combine(results, routes)[:real]]
 
     return run

@@ -27,6 +27,7 @@ class RoutingSpec:
     hidden_size: int
     biased: bool
     scaled: bool = False  # whether each expert has a factor for its result
+    hashed: bool = False  # whether a table gives each token id its experts
 
 
 @dataclass(frozen=True)

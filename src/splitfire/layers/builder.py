@@ -20,6 +20,7 @@ from splitfire.weights.formats import (
     DecodedDense,
     DecodedMatrix,
     Dense,
+    ExpertTable,
     Matrix,
     Ones,
     Scalar,
@@ -114,6 +115,9 @@ class Builder:
 
     def vector(self, *pieces: Piece, exact: bool = False, convert: Convert | None = None) -> Vector:
         return self._keep(Vector(list(pieces), self.kernels, exact, convert))
+
+    def expert_table(self, name: str, shape: tuple[int, int], experts: int) -> ExpertTable:
+        return self._keep(ExpertTable(name, shape, experts, self.kernels))
 
     def scalar(self, name: str) -> Scalar:
         return self._keep(Scalar(name))

@@ -11,7 +11,7 @@ from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import Batch
 from splitfire.parallel.mesh import Mesh
 
-Collective = Literal["all-reduce", "dispatch", "combine"]
+Collective = Literal["all-reduce", "dispatch", "dispatch ids", "combine"]
 
 
 class Collectives:
@@ -28,12 +28,15 @@ class Collectives:
 
     def buffer_bytes(self, tokens: int, hidden_size: int) -> int:
         """Return the memory that `allocate` takes."""
-        return self._buffer_rows(tokens) * hidden_size * self._kernels.activation_dtype.itemsize
+        return self._buffer_rows(tokens) * (
+            hidden_size * self._kernels.activation_dtype.itemsize + torch.int32.itemsize
+        )
 
     def allocate(self, tokens: int, hidden_size: int) -> None:
         """Make room for that many tokens of each replica, so that a rank without free memory can still receive."""
         shape = self._buffer_rows(tokens), hidden_size
         self._gathered = torch.zeros(shape, dtype=self._kernels.activation_dtype, device=self._kernels.device)
+        self._gathered_ids = self._gathered.new_zeros(shape[0], dtype=torch.int32)
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         """Add up the partial sums of the replica's ranks and return the total. `partial_sum` may be overwritten."""
@@ -44,14 +47,15 @@ class Collectives:
 
     def dispatch(self, x: Tensor, batch: Batch) -> Tensor:
         """Return the tokens of all replicas, end to end. The result is good until the next call."""
-        replicas = self._mesh.replicas
-        if replicas.size == 1:
+        if self._mesh.replicas.size == 1:
             return x
-        sizes = self._segment_sizes(batch)
-        gathered = self._gathered[: sum(sizes)]
-        self._kernels.apply(partial(replicas.all_gather, sizes), x, gathered)
-        self._note("dispatch")
-        return gathered
+        return self._gather("dispatch", x, self._gathered, batch)
+
+    def dispatch_ids(self, batch: Batch) -> Tensor:
+        """Return the ids of the tokens that `dispatch` returns."""
+        if self._mesh.replicas.size == 1:
+            return batch.ids
+        return self._gather("dispatch ids", batch.ids, self._gathered_ids, batch)
 
     def combine(self, results: Tensor, batch: Batch) -> Tensor:
         """Take this rank's results for the dispatched tokens, and return all replicas' sum for its own tokens."""
@@ -72,9 +76,18 @@ class Collectives:
                 self.all_reduce(zeros)
             elif collective == "dispatch":
                 self.dispatch(zeros, batch)
+            elif collective == "dispatch ids":
+                self.dispatch_ids(batch)
             else:
                 gathered = self._gathered[: sum(self._segment_sizes(batch))]
                 self.combine(gathered.zero_(), batch)
+
+    def _gather(self, collective: Collective, local: Tensor, buffer: Tensor, batch: Batch) -> Tensor:
+        sizes = self._segment_sizes(batch)
+        gathered = buffer[: sum(sizes)]
+        self._kernels.apply(partial(self._mesh.replicas.all_gather, sizes), local, gathered)
+        self._note(collective)
+        return gathered
 
     def _buffer_rows(self, tokens: int) -> int:
         replicas = self._mesh.replicas.size

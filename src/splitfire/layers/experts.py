@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from splitfire.kernels.batch import SILU, Activation, Batch, Routes, Routing
+from splitfire.kernels.batch import SILU, Activation, Batch, FixedExperts, Routes, Routing
 from splitfire.kernels.specs import ActivationSpec, RoutingSpec
 from splitfire.layers.builder import Builder
-from splitfire.layers.mlp import GatedMlp
+from splitfire.layers.mlp import NUMBERED_NAMES, USUAL_NAMES, GatedMlp
 from splitfire.weights.formats import Vector
 from splitfire.weights.pieces import Piece, unpaired
 
@@ -28,10 +28,18 @@ class ExpertNames:
     router_bias: str | None = None  # added to the router's logits
     gate_up_bias: str | None = None  # [experts, 2 * inner size]; it needs `interleaved`
     down_bias: str | None = None  # [experts, hidden size]
+    table: str | None = None  # [vocabulary, top_k]: each token id's experts, which the router then only weighs
 
     @classmethod
     def find(
-        cls, build: Builder, name: str, bias: str | None = None, router: str = "gate", scales: str | None = None
+        cls,
+        build: Builder,
+        name: str,
+        bias: str | None = None,
+        router: str = "gate",
+        scales: str | None = None,
+        *,
+        numbered: bool = False,
     ) -> "ExpertNames":
         """Return the names in a checkpoint that is published with separate tensors for each expert.
 
@@ -41,7 +49,9 @@ class ExpertNames:
         fused = replace(cls.fused(name, router, bias), scales=scales)
         if build.is_stored(fused.gate):
             return fused
-        gate, up, down = (f"{name}.experts.{{}}.{which}_proj.weight" for which in ("gate", "up", "down"))
+        gate, up, down = (
+            f"{name}.experts.{{}}.{which}.weight" for which in (NUMBERED_NAMES if numbered else USUAL_NAMES)
+        )
         return cls(router, gate, up, down, bias=bias, scales=scales)
 
     @classmethod
@@ -68,6 +78,7 @@ class Experts:
         shared_gate: str | None = None,  # a projection whose sigmoid multiplies the shared expert's result
         activation: Activation = SILU,
         weighs_inputs: bool = False,  # whether the router's weight scales the input, not the result; needs top_k of 1
+        vocab_size: int = 0,  # needed only with `names.table`
     ) -> None:
         count, hidden, inner = shape
         down = Piece(names.down, shape, transposed=names.transposed)
@@ -77,6 +88,10 @@ class Experts:
         self._bias = build.vector(Piece(names.bias, (count,)), exact=True) if names.bias else None
         self._scales = build.vector(Piece(names.scales, (count,)), exact=True) if names.scales else None
         self._shared_gate = build.router(Piece(shared_gate, (1, hidden))) if shared_gate else None
+        self._table = None
+        if names.table:
+            self._table = build.expert_table(names.table, (vocab_size, routing.top_k), count)
+        self.reads_ids = self._table is not None  # whether `batch.ids` must be the tokens' true ids
         self._gate_up_bias = None
         if names.gate_up_bias:
             bias = Piece(names.gate_up_bias, (count, 2 * inner), (experts, _interleaved(units)))
@@ -96,7 +111,11 @@ class Experts:
         self._local_experts = experts
         self._shared = shared
         self._weighs_inputs = weighs_inputs
-        build.needs(RoutingSpec(routing, count, hidden, biased=bool(names.bias), scaled=bool(names.scales)))
+        build.needs(
+            RoutingSpec(
+                routing, count, hidden, biased=bool(names.bias), scaled=bool(names.scales), hashed=self.reads_ids
+            )
+        )
         build.needs(ActivationSpec(len(units), activation))
         self._activation = activation
         # `peak_activations` counts the activations that are alive at once, per token, in the phase that has the most.
@@ -155,6 +174,7 @@ class Experts:
             _values(self._bias),
             real_tokens,
             _values(self._scales),
+            FixedExperts(self._table.tensor, self._collectives.dispatch_ids(batch)) if self._table else None,
         )
         local = self._local_experts
         if len(local) == self._count:

@@ -7,18 +7,31 @@ from splitfire.kernels.specs import ActivationSpec
 from splitfire.layers.builder import Builder
 from splitfire.layers.linear import ColumnParallelLinear, RowParallelLinear
 
+# The names of the gate, up and down projections.
+USUAL_NAMES = ("gate_proj", "up_proj", "down_proj")
+NUMBERED_NAMES = ("w1", "w3", "w2")
+
 
 class GatedMlp:
     """Computes `down(silu(gate(x)) * up(x))`, or the like. Each rank holds a share of the inner units."""
 
     def __init__(
-        self, build: Builder, name: str, hidden: int, inner: int, bias: bool = False, activation: Activation = SILU
+        self,
+        build: Builder,
+        name: str,
+        hidden: int,
+        inner: int,
+        bias: bool = False,
+        activation: Activation = SILU,
+        *,
+        numbered: bool = False,
     ) -> None:
         units = build.mesh.share(inner, "feed-forward units")
         self._kernels = build.kernels
-        projections = {f"{name}.gate_proj": (inner, units), f"{name}.up_proj": (inner, units)}
+        gate, up, down = (f"{name}.{which}" for which in (NUMBERED_NAMES if numbered else USUAL_NAMES))
+        projections = {gate: (inner, units), up: (inner, units)}
         self._gate_up = ColumnParallelLinear(build, projections, hidden, bias)
-        self._down = RowParallelLinear(build, f"{name}.down_proj", hidden, inner, units, bias)
+        self._down = RowParallelLinear(build, down, hidden, inner, units, bias)
         build.needs(ActivationSpec(len(units), activation))
         self._activation = activation
         self.peak_activations = 3 * len(units)  # activations alive at once, per token

@@ -12,6 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from splitfire.errors import SplitfireError
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import Routes
 from splitfire.kernels.reference.matmul import Matmul
@@ -170,6 +171,23 @@ class Vector:
         self.tensor = values.to(self._rounding_dtype).to(self._device, self._dtype)
         if self._convert:
             self.tensor = self._convert(self.tensor)
+
+
+class ExpertTable:
+    """The numbers of the experts that each token id uses, for hash routing."""
+
+    def __init__(self, name: str, shape: tuple[int, int], experts: int, kernels: Kernels) -> None:
+        self.pieces = [Piece(name, shape, dtype=torch.int64)]
+        self.nbytes = math.prod(shape) * torch.int32.itemsize
+        self._experts = experts
+        self._device = kernels.device
+
+    def load(self, read: Read) -> None:
+        piece = self.pieces[0]
+        stored = read(piece)
+        if not stored.is_meta and (stored.min() < 0 or stored.max() >= self._experts):
+            raise SplitfireError(f"the weight {piece.name} names an expert beyond the {self._experts} in config.json")
+        self.tensor = stored.to(self._device, torch.int32, copy=True).contiguous()
 
 
 class Scalar:

@@ -25,6 +25,7 @@ from splitfire.weights.prefetch import Location, WeightPrefetcher
 # The stored dtypes that are accepted for each `Piece.dtype`, as safetensors and torch name them.
 _ACCEPTED_DTYPES = {
     None: ("BF16", "F16", "F32", "F64", "bfloat16", "float16", "float32", "float64"),
+    torch.int64: ("I64", "I32"),
     torch.int32: ("I32",),
     torch.int8: ("I8",),
     torch.uint8: ("U8",),

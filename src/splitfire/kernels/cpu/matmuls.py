@@ -7,6 +7,7 @@ from torch import Tensor
 
 from splitfire.kernels.backend import Precision
 from splitfire.kernels.batch import (
+    FixedExperts,
     LosslessMatrix,
     Routes,
     Routing,
@@ -28,6 +29,7 @@ from splitfire.kernels.reference.routing import Router
 from splitfire.kernels.specs import MatmulSpec
 from splitfire.sizes import cdiv
 
+_SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
 _NOT_COMPRESSED = None, None, None, None, 0  # an empty `LosslessMatrix` struct
 _NOT_QUANTIZED = None, None, None, 0, 0  # an empty `Coding` struct
 # These repeat constants in csrc/quantized.h.
@@ -179,6 +181,7 @@ class NativeRouter(Native, Router):
         bias: Tensor | None = None,
         real_tokens: Tensor | None = None,
         scales: Tensor | None = None,
+        fixed: FixedExperts | None = None,
     ) -> Routes:
         """Give each token its experts.
 
@@ -189,9 +192,10 @@ class NativeRouter(Native, Router):
         chosen = self._empty_ints(weights.numel())
         order = self._empty_ints(weights.numel())
         starts = self._empty_ints(experts + 1)
-        rule = routing.top_k, routing.sigmoid, routing.normalise, routing.groups, routing.top_groups
+        rule = routing.top_k, _SCORINGS[routing.scoring], routing.normalise, routing.groups, routing.top_groups
         shape = tokens, experts, logits.stride(0)
-        self._emit(Op.ROUTE, logits, bias, scales, weights, chosen, order, starts, *shape, *rule, float(routing.scale))
+        inputs = logits, bias, scales, *(fixed or (None, None))
+        self._emit(Op.ROUTE, *inputs, weights, chosen, order, starts, *shape, *rule, float(routing.scale))
         return Routes(weights, order, starts)
 
     def combine(self, results: Tensor, routes: Routes) -> Tensor:

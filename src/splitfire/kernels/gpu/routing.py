@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitfire.kernels.batch import Routes, Routing
+from splitfire.kernels.batch import FixedExperts, Routes, Routing
 from splitfire.kernels.gpu.launch import launch
 from splitfire.kernels.gpu.routes import PlacedRoutes
 from splitfire.kernels.gpu.tiles import next_power_of_2
@@ -47,11 +47,26 @@ def _top_k(merits: tl.tensor, exists: tl.tensor, TOP_K: tl.constexpr, RANKS: tl.
     return chosen
 
 
-@triton.jit(do_not_specialize=["tokens", "segment"], do_not_specialize_on_alignment=["real_tokens"])
+@triton.jit
+def _own_scores(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    """Return the scores, for a kind of scoring in which each depends only on its own logit."""
+    if SCORING == "sigmoid":
+        scores = tl.sigmoid(logits)
+    else:
+        small = tl.exp(-tl.abs(logits))
+        # In float32, 1 + small loses the digits that the square root brings out, so a series stands in for log1p.
+        series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))
+        scores = tl.sqrt(tl.where(logits < 0, 0.0, logits) + tl.where(small < 0.05, series, tl.log(1 + small)))
+    return scores
+
+
+@triton.jit(do_not_specialize=["tokens", "segment"], do_not_specialize_on_alignment=["real_tokens", "ids"])
 def _choose_experts(
     logits: tl.tensor,
     bias: tl.tensor,  # or None
     scales: tl.tensor,  # or None
+    table: tl.tensor,  # this and the next are a `FixedExperts`, or None
+    ids: tl.tensor,
     real_tokens: tl.tensor,
     experts: tl.tensor,  # [tokens, top_k]: the result, in which padding has the number after the last expert's
     weights: tl.tensor,
@@ -60,7 +75,7 @@ def _choose_experts(
     segment: int,  # how many tokens each of `real_tokens` is for, or 0 if all tokens are real
     scale: float,
     TOP_K: tl.constexpr,
-    SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
     NORMALISE: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
@@ -76,22 +91,25 @@ def _choose_experts(
     exists = (columns // PADDED_SIZE < GROUPS) & (columns % PADDED_SIZE < SIZE)
     expert = columns // PADDED_SIZE * SIZE + columns % PADDED_SIZE
     merits = tl.load(rows + expert, exists, -float("inf")).to(tl.float32)
-    if not SIGMOID:
+    if SCORING == "softmax":
         largest = tl.max(merits, axis=1, keep_dims=True)
         total = tl.sum(tl.exp(merits - largest), axis=1, keep_dims=True)
     if bias is not None:
-        merits = tl.sigmoid(merits) if SIGMOID else tl.exp(merits - largest) / total
+        merits = tl.exp(merits - largest) / total if SCORING == "softmax" else _own_scores(merits, SCORING)
         merits += tl.load(bias + expert, exists, 0.0)
     merits = tl.where(exists & (merits == merits), merits, -float("inf"))
     if TOP_GROUPS < GROUPS:
         grouped = tl.reshape(merits, [TOKENS, PADDED_GROUPS, PADDED_SIZE])
         merits = tl.reshape(tl.where(_in_best_groups(grouped, TOP_GROUPS), grouped, -float("inf")), merits.shape)
-    chosen = _top_k(merits, exists, TOP_K, RANKS)
-    chosen = chosen // PADDED_SIZE * SIZE + chosen % PADDED_SIZE
-
     ranks = tl.arange(0, RANKS)[None, :]
+    if table is not None:
+        chosen = tl.load(table + tl.load(ids + token, token < tokens, 0) * TOP_K + ranks, ranks < TOP_K, 0)
+    else:
+        chosen = _top_k(merits, exists, TOP_K, RANKS)
+        chosen = chosen // PADDED_SIZE * SIZE + chosen % PADDED_SIZE
+
     picked = tl.load(rows + chosen, ranks < TOP_K, -float("inf")).to(tl.float32)
-    weight = tl.sigmoid(picked) if SIGMOID else tl.exp(picked - largest) / total
+    weight = tl.exp(picked - largest) / total if SCORING == "softmax" else _own_scores(picked, SCORING)
     if NORMALISE:
         weight /= tl.sum(weight, axis=1, keep_dims=True) + 1e-20
     if scales is not None:
@@ -112,6 +130,7 @@ def _group_choices(
     tokens: int,
     TOP_K: tl.constexpr,
     TOKENS: tl.constexpr,
+    REPEATS: tl.constexpr,  # whether a token may choose an expert twice
 ) -> None:
     """Each program lists one expert's choices in the order of their tokens. The last program lists padding's."""
     expert = tl.program_id(0)
@@ -131,8 +150,9 @@ def _group_choices(
         counts = tl.sum(matches.to(tl.int32), axis=1)
         found = tl.sum(counts)
         if found > 0:
-            # A token chooses an expert at most once, but all of a padding token's choices match.
-            place = start + (tl.cumsum(counts, axis=0) - counts)[:, None] + tl.where(is_padding, ranks, 0)
+            # Without repeats, only a padding token has several choices that match, and then all of them do.
+            within = tl.cumsum(matches.to(tl.int32), axis=1) - 1 if REPEATS else tl.where(is_padding, ranks, 0)
+            place = start + (tl.cumsum(counts, axis=0) - counts)[:, None] + within
             tl.store(order + place, choices, matches)
             tl.store(places + choices, place, matches)
         start += found
@@ -175,6 +195,7 @@ class TritonRouter(Router):
         bias: Tensor | None = None,
         real_tokens: Tensor | None = None,
         scales: Tensor | None = None,
+        fixed: FixedExperts | None = None,
     ) -> Routes:
         tokens, expert_count = logits.shape
         top_k = routing.top_k
@@ -190,6 +211,8 @@ class TritonRouter(Router):
             logits=logits,
             bias=bias,
             scales=scales,
+            table=fixed.table if fixed else None,
+            ids=fixed.ids if fixed else None,
             real_tokens=starts if real_tokens is None else real_tokens,  # so that both cases share a compiled kernel
             experts=experts,
             weights=weights,
@@ -198,7 +221,7 @@ class TritonRouter(Router):
             segment=0 if real_tokens is None else tokens // len(real_tokens),
             scale=float(routing.scale),
             TOP_K=top_k,
-            SIGMOID=routing.sigmoid,
+            SCORING=routing.scoring,
             NORMALISE=routing.normalise,
             GROUPS=groups,
             TOP_GROUPS=routing.top_groups,
@@ -207,7 +230,7 @@ class TritonRouter(Router):
             num_warps=1,
         )
         at_a_time = _GROUPED_CHOICES // max(8, next_power_of_2(top_k))
-        launch(_group_choices, expert_count + 1)(experts, order, places, starts, tokens, top_k, at_a_time)
+        launch(_group_choices, expert_count + 1)(experts, order, places, starts, tokens, top_k, at_a_time, bool(fixed))
         partial = real_tokens is not None
         return PlacedRoutes(weights, order, starts, partial, places=places, all_experts=expert_count)
 

@@ -71,9 +71,10 @@ def _silu_mul(
     present = columns < SIZE
     gate = tl.load(gate_up + token * 2 * SIZE + columns, present, 0.0).to(tl.float32)
     up = tl.load(gate_up + token * 2 * SIZE + SIZE + columns, present, 0.0).to(tl.float32)
-    if KIND == "clamped":
+    if KIND == "clamped" or KIND == "limited":
         gate = tl.where(gate > LIMIT, LIMIT, gate)  # unlike `tl.minimum`, this keeps a NaN
         up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+    if KIND == "clamped":
         result = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
     elif KIND == "gelu":  # its (1 + tanh(u)) / 2 is sigmoid(2u), and 1.596 is 2 * sqrt(2 / pi)
         result = gate * tl.sigmoid(1.59576912 * gate * (1 + 0.044715 * gate * gate)) * up

@@ -4,9 +4,10 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from splitfire.kernels.backend import Backend
-from splitfire.kernels.batch import Routes, Routing
+from splitfire.kernels.batch import FixedExperts, Routes, Routing
 
 
 class Router(Backend):
@@ -17,15 +18,19 @@ class Router(Backend):
         bias: Tensor | None = None,
         real_tokens: Tensor | None = None,
         scales: Tensor | None = None,
+        fixed: FixedExperts | None = None,
     ) -> Routes:
         """Give each token its experts. `bias` is added to the scores for choosing experts, but not for weighing them.
 
         The tokens come in equal segments, one for each number in `real_tokens`. Only that many tokens at the start of
         the segment are real. The rest are padding, and go to no expert.
-        `scales` has a factor for each expert's weights.
+        `scales` has a factor for each expert's weights. With `fixed`, the scores only weigh the experts.
         """
         tokens, expert_count = logits.shape
-        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
+        if routing.sqrt_softplus:
+            scores = functional.softplus(logits).sqrt()
+        else:
+            scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=1)
         merits = logits if bias is None else scores + bias
         if routing.top_groups < routing.groups:
             grouped = merits.unflatten(1, (routing.groups, -1))
@@ -33,7 +38,7 @@ class Router(Backend):
             worst_groups = group_merits.topk(routing.groups - routing.top_groups, largest=False).indices
             worst = worst_groups[..., None].expand(-1, -1, grouped.shape[2])
             merits = grouped.scatter(1, worst, -math.inf).flatten(1)
-        chosen = merits.topk(routing.top_k, dim=1).indices
+        chosen = fixed.table[fixed.ids].long() if fixed else merits.topk(routing.top_k, dim=1).indices
         weights = scores.gather(1, chosen)
         if routing.normalise:
             weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)

@@ -23,6 +23,8 @@ class SiluMul(Backend):
         if activation.kind == "clamped":
             gate = gate.clamp(max=activation.limit)
             result = gate * (activation.alpha * gate).sigmoid() * (up.clamp(-activation.limit, activation.limit) + 1)
+        elif activation.kind == "limited":
+            result = functional.silu(gate.clamp(max=activation.limit)) * up.clamp(-activation.limit, activation.limit)
         elif activation.kind == "gelu":
             result = functional.gelu(gate, approximate="tanh") * up
         else:

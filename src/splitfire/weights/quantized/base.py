@@ -21,6 +21,8 @@ from splitfire.weights.pieces import Piece, Read, by_expert, joined_shape, unpai
 from splitfire.weights.quantized.packing import WORD_BITS, select
 from splitfire.weights.quantized.slices import fitting_block, in_blocks
 
+EXPONENT_DTYPES = {"F8_E8M0": torch.float8_e8m0fnu, "U8": torch.uint8}  # scales that are powers of two may be bytes
+
 
 class Plane(NamedTuple):
     """Says how one tensor of a `QuantizedMatrix` is made. Both functions take a piece of one matrix's plain weights."""
@@ -149,6 +151,11 @@ def beside(weight: str, stored: TensorTypes, *suffixes: str) -> str:
     """
     names = [weight + infix + suffix for suffix in suffixes for infix in ("", "_weight")]
     return next((name for name in names if name in stored), names[0])
+
+
+def scale_beside(weight: str) -> str:
+    """Return the name that DeepSeek gives the scales of a weight, from V4 on."""
+    return f"{weight.removesuffix('.weight')}.scale"
 
 
 def _runs(plane: Plane, matrices: list[Piece], read: Read) -> Iterator[Tensor]:

@@ -10,7 +10,7 @@ from splitfire.errors import SplitfireError
 from splitfire.kernels.base import Kernels
 from splitfire.weights.pieces import Piece
 from splitfire.weights.quantized.base import Quantized
-from splitfire.weights.quantized.fp4 import Mxfp4, Mxfp4Blocks, Nvfp4, Nvfp4Packed
+from splitfire.weights.quantized.fp4 import Mxfp4, Mxfp4Beside, Mxfp4Blocks, Nvfp4, Nvfp4Packed
 from splitfire.weights.quantized.fp8 import Fp8, Fp8Block, Fp8Channel, Fp8Tensor
 from splitfire.weights.quantized.integers import Awq, Gptq, PackedIntegers, PlainInt8
 
@@ -24,6 +24,7 @@ _CLASSES: dict[tuple[str, str], list[type[Quantized]]] = {
     ("compressed-tensors", "int8"): [PackedIntegers, PlainInt8],
     ("compressed-tensors", "mxfp4"): [Mxfp4],
     ("compressed-tensors", "nvfp4"): [Nvfp4Packed],
+    ("fp8", "mxfp4"): [Mxfp4Beside],
     ("modelopt", "nvfp4"): [Nvfp4],
     ("mxfp4", "mxfp4"): [Mxfp4Blocks],
 }

@@ -10,7 +10,7 @@ from splitfire.checkpoint.quantization import MXFP4_GROUP
 from splitfire.errors import SplitfireError
 from splitfire.kernels.quantized import Coding
 from splitfire.weights.pieces import Piece
-from splitfire.weights.quantized.base import Plane, Quantized, beside, stored_dtype
+from splitfire.weights.quantized.base import EXPONENT_DTYPES, Plane, Quantized, beside, scale_beside, stored_dtype
 from splitfire.weights.quantized.slices import for_whole_matrix, in_blocks
 
 _CODES_IN_A_BYTE = (1, 2)
@@ -58,6 +58,27 @@ class Mxfp4Blocks(Mxfp4):
 
     def _scales_of(self, piece: Piece) -> Piece:
         return self._for_each_block(piece, f"{piece.name}_scales", torch.uint8, transposed=False)
+
+
+class Mxfp4Beside(Mxfp4):
+    """MXFP4 as DeepSeek stores its experts: the weight itself is signed bytes, and its scales are beside it."""
+
+    @staticmethod
+    def is_stored(weight: str, stored: TensorTypes) -> bool:
+        return stored_dtype(weight, stored) in ("I8", "U8") and scale_beside(weight) in stored
+
+    def _codes_of(self, piece: Piece) -> Piece:
+        dtype = torch.uint8 if stored_dtype(piece.name, self._stored) == "U8" else torch.int8
+        return in_blocks(piece, piece.name, _CODES_IN_A_BYTE, dtype)
+
+    def _scales_of(self, piece: Piece) -> Piece:
+        name = scale_beside(piece.name)
+        return self._for_each_block(
+            piece, name, EXPONENT_DTYPES.get(stored_dtype(name, self._stored) or "", torch.uint8)
+        )
+
+    def _scales(self, piece: Piece, scales: Tensor) -> Tensor:
+        return super()._scales(piece, scales.view(torch.uint8))
 
 
 class Nvfp4(Quantized):

@@ -8,10 +8,8 @@ from splitfire.errors import SplitfireError
 from splitfire.kernels.quantized import Coding
 from splitfire.kernels.reference.matmul import from_e8m0
 from splitfire.weights.pieces import Piece
-from splitfire.weights.quantized.base import Quantized, beside, stored_dtype
+from splitfire.weights.quantized.base import EXPONENT_DTYPES, Quantized, beside, scale_beside, stored_dtype
 from splitfire.weights.quantized.slices import for_each_output, for_whole_matrix, in_blocks
-
-_EXPONENT_DTYPES = {"F8_E8M0": torch.float8_e8m0fnu, "U8": torch.uint8}  # scales that are powers of two may be bytes
 
 
 class Fp8(Quantized):
@@ -21,8 +19,9 @@ class Fp8(Quantized):
 
     @staticmethod
     def scale_name(weight: str, stored: TensorTypes) -> str:
-        """Return the name of a weight's scales. Despite the first spelling, both multiply the codes."""
-        return beside(weight, stored, "_scale_inv", "_scale")
+        """Return the name of a weight's scales. Despite one of their spellings, they multiply the codes."""
+        usual = beside(weight, stored, "_scale_inv", "_scale")
+        return scale_beside(weight) if usual not in stored and scale_beside(weight) in stored else usual
 
     def _coding(self, block: tuple[int, int]) -> Coding:
         weight = self._joined[0].name.format(0)
@@ -39,10 +38,10 @@ class Fp8Block(Fp8):
 
     def _scales_of(self, piece: Piece) -> Piece:
         name = self.scale_name(piece.name, self._stored)
-        return self._for_each_block(piece, name, _EXPONENT_DTYPES.get(stored_dtype(name, self._stored) or ""))
+        return self._for_each_block(piece, name, EXPONENT_DTYPES.get(stored_dtype(name, self._stored) or ""))
 
     def _scales(self, piece: Piece, scales: Tensor) -> Tensor:
-        if scales.dtype in _EXPONENT_DTYPES.values():
+        if scales.dtype in EXPONENT_DTYPES.values():
             scales = from_e8m0(scales.view(torch.uint8))
         return super()._scales(piece, scales)
 

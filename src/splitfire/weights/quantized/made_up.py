@@ -34,7 +34,7 @@ def made_up_part(
         return torch.full(shape, _MIDDLE_ZERO_POINTS[scheme.kind], dtype=torch.int32, device=device)
     if tensor.endswith("global_scale"):
         return filled(1 / scale)
-    if tensor.endswith(("weight_scale", "proj_scale", "scales", "scale_inv", "scale_2")):
+    if tensor == "scale" or tensor.endswith(("weight_scale", "proj_scale", "scales", "scale_inv", "scale_2")):
         if piece.dtype == torch.uint8:
             return filled(_E8M0_ONE + round(math.log2(scale)))
         return filled(1.0 if piece.dtype else scale)  # NVFP4 has its size in the matrix's factor

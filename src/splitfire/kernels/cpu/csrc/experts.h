@@ -8,14 +8,17 @@
 
 #define GATHER_ROWS 48
 
+enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS }; /* the values of `Routing.scoring` in batch.py */
+
 typedef struct {
     const float *logits, *bias, *scales; /* the last two may be NULL */
+    const int32_t *table, *ids;          /* a `FixedExperts`, or NULL */
     float *weights;  /* [tokens, top_k] */
     int32_t *chosen; /* [tokens, top_k]: scratch */
     int32_t *order;  /* the choices, sorted by expert */
     int32_t *starts; /* [experts + 1]: where each expert's choices begin in `order` */
     i64 tokens, experts, stride;
-    i64 top_k, sigmoid, normalise, groups, top_groups; /* these and the scale are a `Routing` */
+    i64 top_k, scoring, normalise, groups, top_groups; /* these and the scale are a `Routing` */
     double scale;
 } Route;
 
@@ -45,6 +48,12 @@ static void drop_worse_groups(const Route *op, float *merits) {
         for (i64 i = 0; i < size; i++) merits[ranked[rank] * size + i] = -INFINITY;
 }
 
+/* `top` is the token's largest logit. A softmax's scores have yet to be divided by their sum. */
+static float score_of(i64 scoring, float logit, float top) {
+    if (scoring == SQRT_SOFTPLUS) return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
+    return scoring == SIGMOID ? 1 / (1 + expf(-logit)) : expf(logit - top);
+}
+
 /* Chooses one token's experts by their `merits`, and weighs them by their `scores`. */
 static void route_token(const Route *op, i64 token) {
     const float *logits = op->logits + token * op->stride;
@@ -56,15 +65,16 @@ static void route_token(const Route *op, i64 token) {
     int32_t *chosen = op->chosen + token * op->top_k;
     for (i64 e = 0; e < op->experts; e++) top = MAX(top, logits[e]);
     for (i64 e = 0; e < op->experts; e++) {
-        scores[e] = op->sigmoid ? 1 / (1 + expf(-logits[e])) : expf(logits[e] - top);
+        scores[e] = score_of(op->scoring, logits[e], top);
         total += scores[e];
     }
     for (i64 e = 0; e < op->experts; e++) {
-        scores[e] /= op->sigmoid ? 1 : total;
+        scores[e] /= op->scoring == SOFTMAX ? total : 1;
         merits[e] = op->bias ? scores[e] + op->bias[e] : logits[e];
     }
     if (op->top_groups < op->groups) drop_worse_groups(op, merits);
-    choose_best(merits, op->experts, op->top_k, chosen);
+    if (op->table) memcpy(chosen, op->table + op->ids[token] * op->top_k, op->top_k * sizeof *chosen);
+    else choose_best(merits, op->experts, op->top_k, chosen);
     for (i64 rank = 0; rank < op->top_k; rank++) {
         weights[rank] = scores[chosen[rank]];
         chosen_total += weights[rank];

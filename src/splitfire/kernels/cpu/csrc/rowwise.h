@@ -42,7 +42,7 @@ static void norm_run(const Norm *op, i64 task, i64 tasks) {
     }
 }
 
-enum { SILU, GELU, CLAMPED }; /* the kinds of `Activation` in batch.py */
+enum { SILU, GELU, CLAMPED, LIMITED }; /* the kinds of `Activation` in batch.py */
 
 typedef struct {
     const float *gate_up;
@@ -60,6 +60,7 @@ INLINE Floats activate(const int kind, Floats gate, Floats up, float limit, floa
     if (kind == GELU) return times_sigmoid(gate, 1.59576912f * gate * (1.f + 0.044715f * gate * gate)) * up;
     gate = smaller(splat(limit), gate);
     up = larger(splat(-limit), smaller(splat(limit), up));
+    if (kind == LIMITED) return times_sigmoid(gate, gate) * up;
     return times_sigmoid(gate, alpha * gate) * (up + 1.f);
 }
 
@@ -81,6 +82,7 @@ INLINE void activate_rows(const int kind, const SiluMul *op, i64 task) {
 static void silu_mul_run(const SiluMul *op, i64 task, i64 tasks) {
     if (op->kind == SILU) activate_rows(SILU, op, task);
     else if (op->kind == GELU) activate_rows(GELU, op, task);
+    else if (op->kind == LIMITED) activate_rows(LIMITED, op, task);
     else activate_rows(CLAMPED, op, task);
 }
 
