@@ -1,4 +1,4 @@
-"""Gemma 4, gpt-oss, Mistral and Qwen3.5 to 3.8 on the three APIs, with a scripted worker behind the real gateway."""
+"""Each recent family's format on the three APIs, with a scripted worker behind the real gateway."""
 
 import contextlib
 import json
@@ -18,6 +18,7 @@ from support.schemas import TOOLS
 from support.scripted import scripted
 from support.servers import assert_recorded_requests_are_answered
 from support.spread import exhaustive_only, spread
+from support.tagged import END_THINK, MOST_DISTINCT, TAGGED, answer_of
 from support.templates import one_day, template_source, write_text_model  # noqa: F401
 from support.turns import loaded
 
@@ -63,6 +64,8 @@ LOOPS = {
     "qwen3_5_think": QWEN,
     "qwen3_8_v2": QWEN,
 }
+STEPS = [("Wait 🙂", CALLS[:1]), ("", CALLS[1:]), ("Cold.", [])]
+TAGGED_LOOPS = {template: [answer_of(template, "Hm.", *step) for step in STEPS] for template in TAGGED}
 THINKING = {chat: {"reasoning_effort": "high"}, responses: {"reasoning": {"effort": "high"}}, messages: {}}
 
 
@@ -79,11 +82,18 @@ def ask(server, history=USER, **body):
     return message.get("reasoning_content") or "", message["content"]
 
 
-@pytest.mark.parametrize(("template", "api", "stream"), spread(LOOPS, ENDINGS, [True, False], rounds=3))
+@pytest.mark.parametrize(
+    ("template", "api", "stream"),
+    [
+        *spread(LOOPS, ENDINGS, [True, False], rounds=3),
+        *spread(MOST_DISTINCT, ENDINGS, [True, False], rounds=2),
+        *(exhaustive_only(one, api, True) for one in TAGGED if one not in MOST_DISTINCT for api in ENDINGS),
+    ],
+)
 def test_each_prompt_of_a_tool_loop_extends_the_last_prompt_and_its_answer(server_of, template, api, stream):
     server, history, seen = server_of(template), USER, []
     expected = [("Wait 🙂", CALLS[:1], 0), ("", CALLS[1:], 0), ("Cold.", [], 1)]
-    for script, (text, calls, ending) in zip(LOOPS[template], expected, strict=True):
+    for script, (text, calls, ending) in zip((LOOPS | TAGGED_LOOPS)[template], expected, strict=True):
         server.script = server.text_model.tokenizer.encode(script, add_bos=False)
         *answer, _, history = api(server, history, stream, **THINKING[api])
         assert answer == ["Hm." * ("Hm." in script), text, calls, ENDINGS[api][ending]]
@@ -92,7 +102,9 @@ def test_each_prompt_of_a_tool_loop_extends_the_last_prompt_and_its_answer(serve
         seen = prompt + server.script
 
 
-@pytest.mark.parametrize("template", [HARMONY, GEMMA, *map(exhaustive_only, sorted(LOOPS.keys() - {HARMONY, GEMMA}))])
+@pytest.mark.parametrize(
+    "template", [HARMONY, GEMMA, *map(exhaustive_only, sorted({*LOOPS, *MOST_DISTINCT} - {HARMONY, GEMMA}))]
+)
 def test_real_clients_requests_are_answered(server_of, text_folder, shared, template):
     def an_allowed_token(_):
         grammar = server.requests[-1].grammar or 'start: "a"'
@@ -114,6 +126,29 @@ def test_qwens_loop_also_extends_its_prompt_without_reasoning(server_of, templat
         seen = server.prompt + server.script
 
 
+@pytest.mark.parametrize(
+    "template",
+    [one if one in MOST_DISTINCT else exhaustive_only(one) for one in TAGGED if not one.startswith("glm5_3")],
+)
+def test_a_tagged_formats_loop_also_extends_its_prompt_without_reasoning(server_of, template):
+    server, history, seen = server_of(template), USER, []
+    for text, calls in [("Wait.", CALLS), *STEPS[1:]]:
+        server.script = server.text_model.tokenizer.encode(answer_of(template, None, text, calls), add_bos=False)
+        *answer, _, _, history = chat(server, history, stream=False, reasoning_effort="none")
+        prompt = server.requests[-1].prompt
+        assert [answer[0] or "", *answer[1:]] == ["", text, calls] and prompt[: len(seen)] == seen
+        seen = prompt + server.script
+
+
+def test_xtml_needs_no_grammar_for_plain_text_and_stops_only_in_the_text(server_of):
+    server = server_of("kimi_k3")
+    server.script = answer_of("kimi_k3", "Hm.", "Cold.", [])
+    assert ask(server, stop=["Hm", "think", "response", "message"]) == ("Hm.", "Cold.")
+    server.script = answer_of("kimi_k3", None, "Cold.", [])
+    assert ask(server, reasoning_effort="none") == ("", "Cold.")
+    assert server.requests[-1].grammar is None
+
+
 def test_harmony_needs_no_grammar_for_plain_text_and_stops_only_in_the_text(server_of):
     server = server_of(HARMONY)
     server.script = f"{THOUGHT}{FINAL}Cold. Hm. More"
@@ -129,10 +164,20 @@ def test_a_harmony_answer_in_a_format_has_it_in_the_final_channel(server_of):
     assert ask(server, response_format={"type": "json_object"}, add_generation_prompt=False) == ("Hm.", "{}")
 
 
-@pytest.mark.parametrize(("template", "opening"), [(HARMONY, FINAL), (GEMMA, "<|turn>model\n"), (MISTRAL, "[/INST]")])
+@pytest.mark.parametrize(
+    ("template", "opening"),
+    [
+        (HARMONY, FINAL),
+        (GEMMA, "<|turn>model\n"),
+        (MISTRAL, "[/INST]"),
+        ("glm4moe", "<|assistant|>\n<think></think>\n"),
+        ("deepseek_v32", "<think></think>"),
+        ("kimi_k3", END_THINK),
+    ],
+)
 def test_a_prefill_is_continued_as_text(server_of, template, opening):
     server = server_of(template)
-    server.script = " cold."
+    server.script = answer_of(template, None, " cold.", []) if template == "kimi_k3" else " cold."
     history = [*USER, {"role": "assistant", "content": "It is", "prefix": True}]
     assert ask(server, history, tools=[TOOLS["get_time"]], reasoning_effort="high") == ("", " cold.")
     assert server.prompt.endswith(opening + "It is")
@@ -145,6 +190,9 @@ def test_a_prefill_is_continued_as_text(server_of, template, opening):
         (HARMONY, "<|channel|>analysis<|message|>", NEXT + FINAL),
         (GEMMA, "<|channel>thought\n", "<channel|>"),
         (MISTRAL, "[THINK]", "[/THINK]"),
+        ("glm4moe", "<think>", "</think>\n"),
+        ("deepseek_v32", "", "</think>"),
+        ("kimi_k3", "", END_THINK),
     ],
 )
 def test_a_budget_counts_only_the_reasoning(server_of, text_folder, template, opening, closing, budget):
@@ -168,7 +216,7 @@ def test_a_budget_counts_only_the_reasoning(server_of, text_folder, template, op
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("template", [HARMONY, GEMMA, MISTRAL])
+@pytest.mark.parametrize("template", [HARMONY, GEMMA, MISTRAL, *MOST_DISTINCT])
 def test_a_real_worker_holds_a_random_model_to_the_format(tmp_path, template):
     write_checkpoint(tmp_path, vocab_size=1024, max_position_embeddings=4096)
     config = (tmp_path / "config.json").read_text()

@@ -10,6 +10,8 @@ from datetime import datetime
 import pytest
 import tokenizers
 
+from splitfire.text.built_in import TEMPLATES as BUILT_IN
+
 from support.checkpoints import TEMPLATE, TOOL_MODEL, download, tiny_tokenizer
 
 # Written here from the format's description, since no package carries Kimi K2.5's own.
@@ -59,12 +61,13 @@ _MISTRAL_IDS = (
     "[ARGS]{{ c.function.arguments | tojson }}{% endfor %}"
 )
 _WRITTEN_HERE = {
+    **BUILT_IN,
     "kimi": KIMI,
     "plain": TEMPLATE,
     "mistral_list": _MISTRAL.replace("WHERE", "last").replace("WRITTEN", _MISTRAL_LIST),
     "mistral_ids": _MISTRAL.replace("WHERE", "first").replace("WRITTEN", _MISTRAL_IDS),
 }
-_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>|</?(?:think|tool_call|tool_response)>")
+_TOKEN = re.compile(r"<[|｜][\w▁]+[|｜]>|</?(?:think|tool_call|tool_response|arg_key|arg_value)>|｜DSML｜")
 _GEMMA_TOKEN = re.compile(r'<\|\w+>|<\w+\|>|<\|"\|>')
 _MISTRAL_TOKEN = re.compile(r"\[/?[A-Z_]+\]")
 

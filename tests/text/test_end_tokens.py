@@ -39,7 +39,7 @@ def added_stops(folder, source):
     model = TextModel(write_text_model(folder, source))
     (request,) = prepare(Job([Conversation([Message("user", "hi")])], Options()), model, TurnHistory(), 2000).requests
     assert EOS in request.stop_ids
-    return [model.tokenizer.piece(token).decode() for token in request.stop_ids - {EOS}]
+    return sorted(model.tokenizer.piece(token).decode() for token in request.stop_ids - {EOS})
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,9 @@ def added_stops(folder, source):
         ("llama3_1", ["<|eot_id|>"]),
         ("llama4", ["<|eot|>"]),
         ("deepseekv3", ["<\uff5cend▁of▁sentence\uff5c>"]),
-        ("glm4moe", ["<|user|>"]),  # a turn has no end of its own, and the model opens the next turn
+        ("glm4moe", ["<|observation|>", "<|user|>"]),  # a turn has no end of its own, and the model opens the next
+        ("deepseek_v32", ["<\uff5cend▁of▁sentence\uff5c>"]),
+        ("kimi_k3", ["<|end_of_msg|>"]),
         ("plain", []),
     ],
 )

@@ -1,4 +1,4 @@
-"""Prompts for Gemma 4, gpt-oss, Mistral and Qwen3.5 to 3.8, against transformers wherever the template is sound."""
+"""Prompts for each recent family, against transformers wherever the template is sound."""
 
 import json
 import re
@@ -14,11 +14,12 @@ from splitfire.gateway.requests.prepare import tokenize
 
 from support.schemas import WHOLE, record, tool
 from support.spread import exhaustive_only
+from support.tagged import EVERY_TAGGED
 from support.templates import one_day  # noqa: F401
 from support.turns import WEATHER, loaded
 
 GEMMA, HARMONY, MISTRAL, QWEN = "gemma4_v10", "gptoss", "mistral_medium_3_5_v2", "qwen3_8_v2"
-TEMPLATES = [GEMMA, HARMONY, MISTRAL, "mistral_ids", "mistral_list", "qwen3_5_think", QWEN]
+TEMPLATES = [GEMMA, HARMONY, MISTRAL, "mistral_ids", "mistral_list", "qwen3_5_think", QWEN, *EVERY_TAGGED]
 SYSTEM, USER = {"role": "system", "content": "RULE"}, {"role": "user", "content": "QUESTION"}
 ANSWER = {"role": "assistant", "content": "ANSWER"}
 
@@ -61,6 +62,7 @@ def test_ids_match_transformers(text_folder, template, thinks):
 
     options = {"enable_thinking": thinks} | ({"reasoning_effort": "high"} if template in (HARMONY, MISTRAL) else {})
     options |= {"reasoning_effort": "none"} if template == MISTRAL and not thinks else {}
+    options |= {"thinking": thinks} | ({"reasoning_effort": "low"} if template.startswith("glm5_3") else {})
     reference = transformers.AutoTokenizer.from_pretrained(text_folder(template))
     model = loaded(text_folder(template))[0]
     for end in (2, 6) if template == "mistral_list" else (2, 4, 6, 8):  # That template drops the rule in a loop.
@@ -68,6 +70,7 @@ def test_ids_match_transformers(text_folder, template, thinks):
         expected = reference.apply_chat_template(
             history(dict)[:end], WEATHER, add_generation_prompt=True, return_dict=False, **options
         )
+        expected += reference.encode("\n", add_special_tokens=False) * (template == "glm4moe")
         assert tokenize(read_conversation(body), model, "") == expected
 
 
@@ -166,6 +169,27 @@ def test_mistrals_system_prompt_stays_in_a_tool_loop(render):
         (MISTRAL, "low", '"reasoning_effort": "high"'),
         (MISTRAL, "auto", '"reasoning_effort": "high"'),
         (MISTRAL, "none", '"reasoning_effort": "none"'),
+        ("glm4moe", "none", "/nothink<|assistant|>\n<think></think>\n"),
+        ("glm5_3", None, "Effort: Max"),
+        ("glm5_3", "medium", "Effort: High"),
+        ("glm5_3", "none", "Effort: Low"),
+        exhaustive_only("glm5_2", "low", "Effort: High"),
+        exhaustive_only("glm5_2", "xhigh", "Effort: Max"),
+        exhaustive_only("glm5_2", "none", "<sop><|user|>QUESTION<|assistant|><think></think>"),
+        ("deepseek_v32", "low", "Assistant｜><think>"),
+        ("deepseek_v32", "none", "Assistant｜></think>"),
+        exhaustive_only("deepseek_v4", "minimal", "sentence｜><｜User｜>QUESTION<｜Assistant｜><think>"),
+        exhaustive_only("deepseek_v4", "medium", "Absolute maximum"),
+        exhaustive_only("deepseek_v4", "xhigh", "Beyond maximum"),
+        ("deepseekv4_1_flash_1017", None, "Effort: 75"),
+        ("deepseekv4_1_flash_1017", "low", "Effort: 50"),
+        ("deepseekv4_1_flash_1017", "max", "Effort: 100"),
+        ("deepseekv4_1_flash_1017", "none", "Assistant｜></think>"),
+        exhaustive_only("deepseekv4_1_flash", "medium", "Effort: 62"),
+        ("kimi_k3", None, "thinking_effort=max"),
+        ("kimi_k3", "minimal", "thinking_effort=low"),
+        ("kimi_k3", "medium", "thinking_effort=high"),
+        ("kimi_k3", "none", '"assistant"<|sep|><|open|>response<|sep|>'),
     ],
 )
 def test_an_effort_becomes_the_nearest_that_the_template_knows(text_folder, template, effort, expected):
@@ -178,3 +202,9 @@ def test_an_effort_becomes_the_nearest_that_the_template_knows(text_folder, temp
     ]
     for conversation in conversations:
         assert expected in loaded(text_folder(template))[0].prompter.render(conversation)
+
+
+def test_kimis_own_variables_may_be_set_directly(render):
+    options = {"thinking_effort": "low"}
+    assert "effort=low" in render("kimi_k3", [USER], reasoning_effort="high", chat_template_kwargs=options)
+    assert render("kimi_k3", [USER], chat_template_kwargs={"enable_thinking": False}).endswith("response<|sep|>")

@@ -58,7 +58,7 @@ def render(folder, messages, **body):
         ("granite", "granite"),
         ("smollm2", "hermes"),
         ("gemma3", "hermes"),  # no tools, and roles must alternate
-        ("glm4moe", "hermes"),  # a format of its own, which it must not be told of
+        ("lfm2", "hermes"),  # a format of its own, which it must not be told of
     ],
 )
 def test_the_format_is_detected_and_no_part_of_the_history_is_lost(text_folder, template, name):
@@ -70,7 +70,7 @@ def test_the_format_is_detected_and_no_part_of_the_history_is_lost(text_folder, 
     text = render(text_folder(template), history(content="Looking.") + extra, tools=WEATHER)
     assert all(part in text for part in ("Replace text in a file.", "Be brief.", "Be kind."))
     places = [text.find(part) for part in ("Weather?", "Looking.", "Malmö", "Rain.", "Oslo", "Snow.", "One.", "Two.")]
-    assert places == sorted(places) and places[0] >= 0 and "arg_key" not in text
+    assert places == sorted(places) and places[0] >= 0 and "tool_list_start" not in text
 
 
 @pytest.mark.parametrize("template", ["llama3_1", "llama4", "qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think"])

@@ -37,6 +37,6 @@ class TextModel:
         turn_end = find_turn_end(template, self.dialect, controls)
         eos_ids = {*read_eos_ids(folder), tokenizer.id_of(eos_token), turn_end}
         eos_ids.update(map(tokenizer.added_ids.get, self.dialect.format.end_tokens))
-        if self.dialect.format.has_channels:  # A config may name the token that ends each of an answer's messages.
+        if self.dialect.format.is_harmony:  # A config may name the token that ends each of an answer's messages.
             eos_ids.discard(tokenizer.added_ids[END_MESSAGE])
         self.eos_ids = frozenset(token for token in eos_ids if token is not None and 0 <= token < self.vocab_size)

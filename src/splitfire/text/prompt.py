@@ -86,7 +86,7 @@ class Prompter:
         if not call_format.is_strict:
             return in_call_order(conversation.messages, call_format.call_id)
         opens_answer = conversation.add_generation_prompt or bool(conversation.prefill)
-        return strictly_paired(conversation.messages, one_by_one=call_format.has_channels, opens_answer=opens_answer)
+        return strictly_paired(conversation.messages, one_by_one=call_format.is_harmony, opens_answer=opens_answer)
 
     def _before_prefill(self, messages: list[Plain], tools: list[Plain], options: Plain, prefill: str) -> str:
         """Return the prompt up to a prefill, which is what the template writes before the text of a last answer.
@@ -94,7 +94,7 @@ class Prompter:
         The usual opener serves instead if the template would drop that answer, or would rewrite the history for it.
         """
         opened = self._render(messages, tools, options, opens_answer=True)
-        if self._dialect.format.has_channels:
+        if self._dialect.format.is_harmony:
             return opened + FINAL
         tags = self._dialect.tags
         opens_reasoning = opened.rstrip().endswith(tags.opening)
@@ -130,6 +130,8 @@ class Prompter:
         if self._dialect.drops_system and messages and messages[-1]["role"] != "user":
             messages = with_system_in_last_user(messages)
         rendered = self._template.render(messages, tools or None, options, add_generation_prompt=opens_answer)
+        if opens_answer:
+            rendered += call_format.answer_opening
         return splice(rendered, messages, call_format) if call_format.is_strict else rendered
 
     def _history(self, messages: list[Message], salt: str) -> Iterator[Plain]:
@@ -191,7 +193,7 @@ class Prompter:
         if dialect.past_call_style:
             message = dialect.past_call_style.message("", shown)
             _, name, arguments = shown[0]
-            may_respell = dialect.format.has_channels and arguments is not _NOT_JSON
+            may_respell = dialect.format.is_harmony and arguments is not _NOT_JSON
             if may_respell and (written := as_written(client_id(calls[0].id), calls[0].arguments, dialect.format)):
                 form, text = written
                 message[AS_WRITTEN] = form.head(name) + shield(text)

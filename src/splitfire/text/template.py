@@ -19,6 +19,7 @@ from jinja2.utils import Namespace
 from splitfire.checkpoint.files import read_json, read_text
 from splitfire.errors import RequestError, SplitfireError, first_line
 from splitfire.fair_pool import stop_if_cancelled
+from splitfire.text.built_in import built_in_template
 from splitfire.text.conversation import to_json
 from splitfire.text.tokenizer import Tokenizer
 
@@ -98,7 +99,10 @@ class _Environment(ImmutableSandboxedEnvironment):
 
 
 def _find_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
-    """Return each template's source by name: from its file, or else from the tokenizer's or the template's JSON."""
+    """Return each template's source by name: from its file, or else from the tokenizer's or the template's JSON.
+
+    A model that is published without a template may have one that is built in.
+    """
     paths = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
     named: Plain = {name: _read_template(folder / path) for name, path in paths.items() if (folder / path).exists()}
     if "default" not in named:
@@ -106,7 +110,10 @@ def _find_sources(folder: Path, tokenizer: Tokenizer) -> dict[str, str]:
         source = source or read_json(folder / "chat_template.json", optional=True).get("chat_template")
         entries = source if isinstance(source, list) else [{"name": "default", "template": source}]
         named |= {str(entry.get("name")): entry.get("template") for entry in entries if isinstance(entry, dict)}
-    return {name: named[name] for name in paths if named.get(name) and isinstance(named[name], str)}
+    sources = {name: named[name] for name in paths if named.get(name) and isinstance(named[name], str)}
+    if not sources and (source := built_in_template(folder)):
+        return {"default": source}
+    return sources
 
 
 def _read_template(path: Path) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import Any
 
@@ -11,6 +11,7 @@ from splitfire.text.calls.formats import JSON, PYTHON_CONSTANTS, Syntax
 from splitfire.text.calls.freeform import input_value, raw_value
 from splitfire.text.calls.relax import relaxations
 from splitfire.text.calls.spellings import gapped, separator
+from splitfire.text.calls.tags import between_tags, tagged
 from splitfire.text.conversation import InputGrammar, Tool
 from splitfire.text.grammar_sandbox import GrammarSandbox
 from splitfire.text.grammars.json_values import (
@@ -130,7 +131,6 @@ class Arguments:
     def _object(self, shape: Schema) -> str | None:
         """Return an expression for arguments of this shape in any order, or None if there can be none."""
         syntax = self._syntax
-        after_key = separator(syntax, syntax.after_key)
         required = set(shape.get("required", []))
         self.unenforced |= shape.keys() & _BEYOND_FIELDS
         keys = named_keys(shape)
@@ -138,31 +138,61 @@ class Arguments:
         for key in keys:
             if value := self._value(field_of(shape, key)):
                 self.keys[key] = None
-                declared.append((f"{gapped(syntax.before_key + key + after_key)} {value}", key in required))
+                declared.append((f"{self._declared_key(key)} {value}", key in required))
             elif key in required:
                 return None
 
         others = []
         if value := self._value(shape.get("additionalProperties", True)):
-            not_declared = "".join(f" & ~{literal(key)}" for key in keys if key)
-            other_key = f"{literal(syntax.before_key)} ({_UNDECLARED_KEY}{not_declared}) {gapped(after_key)}"
-            others.append(f"{self.rules.terminal(other_key)} {value}")
+            others.append(f"{self._undeclared_key(keys)} {value}")
         between = gapped(separator(syntax, syntax.between))
-        return self.rules.any_order(fields_of(shape, declared, others), between, '""', '""')
+        if_empty = self.rules.rule(f"{literal(syntax.if_empty)}?") if syntax.if_empty else '""'
+        return self.rules.any_order(fields_of(shape, declared, others), between, if_empty, '""')
+
+    def _declared_key(self, key: str) -> str:
+        """Return an expression for the key and the text around it."""
+        syntax = self._syntax
+        if syntax.has_tokens:
+            return between_tags(syntax.before_key, literal(syntax.spell_key(key)), syntax.after_key, self.rules)
+        return gapped(syntax.before_key + key + separator(syntax, syntax.after_key))
+
+    def _undeclared_key(self, declared: Iterable[str]) -> str:
+        """Return an expression for any other key than these, and the text around it."""
+        syntax = self._syntax
+        names = _UNDECLARED_KEY + "".join(f" & ~{literal(key)}" for key in declared if key)
+        if syntax.has_tokens:
+            return between_tags(syntax.before_key, names, syntax.after_key, self.rules)
+        after_key = gapped(separator(syntax, syntax.after_key))
+        return self.rules.terminal(f"{literal(syntax.before_key)} ({names}) {after_key}")
 
     def _value(self, field: Any) -> str | None:
-        """Return an expression for a field's value and the text after it, or None if no value fits."""
+        """Return an expression for a field's label, its value and the text after it, or None if no value fits."""
         syntax = self._syntax
         if self._input_grammar and field:
-            return input_value(self._input_grammar, syntax, self.rules)
-        after = literal(syntax.after_value)
+            label = tagged(syntax.label("string"), self.rules)
+            return f"{label} {input_value(self._input_grammar, syntax, self.rules)}"
+        if not syntax.labels:
+            return self._bare_value(field)
+        by_label: dict[str, list[Schema]] = {}
+        for shape in self._shapes.of(field):
+            by_label.setdefault(syntax.label(shape["type"]), []).append(shape)
+        options = []
+        for label, shapes in by_label.items():
+            if value := self._bare_value({"anyOf": shapes} if len(by_label) > 1 else field):
+                options.append(f"{tagged(label, self.rules)} {value}")
+        return f"({' | '.join(options)})" if options else None
+
+    def _bare_value(self, field: Any) -> str | None:
+        """Like `_value`, without the label."""
+        syntax = self._syntax
+        after = tagged(syntax.after_value, self.rules) if syntax.has_tokens else literal(syntax.after_value)
         shapes = self._shapes.of(field)
         strings = [shape for shape in shapes if syntax.raw_strings and shape["type"] == "string"]
         others = [shape for shape in shapes if not syntax.raw_strings or shape["type"] != "string"]
         options = []
         if others and (value := self._values.value({"anyOf": others} if strings else field)):
             options.append(f"{value} {after}")
-        for spelling, constant in PYTHON_CONSTANTS.items():
+        for spelling, constant in () if syntax.labels else PYTHON_CONSTANTS.items():
             meaning = json.loads(constant)
             kind = "null" if meaning is None else "boolean"
             if any(shape["type"] == kind and meaning in shape.get("enum", [meaning]) for shape in others):

@@ -1,4 +1,4 @@
-"""Reads an answer in Harmony, the format of gpt-oss, and writes a past call as the model wrote it."""
+"""Reads an answer that has channels, in Harmony or XTML, and writes a past Harmony call as the model wrote it."""
 
 import json
 import re
@@ -6,9 +6,10 @@ from collections.abc import Collection
 from functools import partial
 
 from splitfire.text.calls.call_ids import note_of
-from splitfire.text.calls.formats import ASSISTANT, CHANNEL, END_MESSAGE, MESSAGE, Form, Format
-from splitfire.text.calls.parser import AnswerParser, Reading
+from splitfire.text.calls.formats import ASSISTANT, CHANNEL, CLOSE, END_MESSAGE, END_TAG, MESSAGE, OPEN, Form, Format
+from splitfire.text.calls.parser import AnswerParser
 from splitfire.text.calls.plan import AnswerPlan
+from splitfire.text.calls.reader import Reading, Trimmed
 from splitfire.text.calls.spellings import GAP
 from splitfire.text.conversation import ToolCall, to_json
 
@@ -19,10 +20,39 @@ _NOTE = re.compile(r"h(\d)(c?)")  # the number of the call's form, and whether i
 
 def answer_parser(plan: AnswerPlan, streamed_tools: Collection[str] = ()) -> AnswerParser:
     """Return a parser for the planned answer, in the model's format."""
-    return (ChannelParser if plan.dialect.format.has_channels else AnswerParser)(plan, streamed_tools)
+    parsers = {"harmony": HarmonyParser, "xtml": XtmlParser, None: AnswerParser}
+    return parsers[plan.dialect.format.channels](plan, streamed_tools)
 
 
-class ChannelParser(AnswerParser):
+class XtmlParser(AnswerParser):
+    """The element `think` is reasoning, `tools` has the calls, and any other text is content.
+
+    An answer without tools or a format has no grammar, so this also takes tags that are missing or out of order.
+    """
+
+    def _answer(self) -> Reading[None]:
+        dialect = self._plan.dialect
+        mark = dialect.markers.mark
+        self._text = Trimmed(0, None)
+        has_content = False
+        while True:
+            self._blank = True
+            yield from self._text_until([mark(OPEN), mark(CLOSE)], [])
+            has_content = has_content or not (self.in_reasoning or self._blank)
+            self._is_in_header = True
+            if (yield from self._peek_any([form.open for form in self._plan.forms])):
+                self.in_reasoning = False
+                yield from self._calls()
+                yield from self._ignore_the_rest()
+            tag = yield from self._until(mark(END_TAG))
+            opens_reasoning = tag + mark(END_TAG) == mark(dialect.tags.opening)
+            if opens_reasoning and has_content:  # The APIs have no place for reasoning that follows text.
+                yield from self._until(mark(END_TAG))
+            self.in_reasoning = opens_reasoning and not has_content
+            self._is_in_header = False
+
+
+class HarmonyParser(AnswerParser):
     """The channel `analysis` is reasoning, a message with a recipient is a call, and any other message is content.
 
     An answer without tools or a format has no grammar, so this also takes messages in any order, and bare text.

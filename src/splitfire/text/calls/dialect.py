@@ -92,14 +92,15 @@ class Dialect:
     @property
     def can_forbid_calls(self) -> bool:
         """Whether every call opens with a token. An opener that is text has too many near spellings to be forbidden."""
-        return self.format.has_channels or all(self.markers.opener(form) in self.markers.id_of for form in self.forms)
+        return self.format.is_harmony or all(self.markers.opener(form) in self.markers.id_of for form in self.forms)
 
     @cached_property
     def misplaces_text(self) -> bool:
         """Whether the template fails to write an answer's text just before the answer's calls, where it was."""
-        return self.format.is_strict and not re.search(
-            rf"CONTENT\s*{re.escape(self.format.forms[0].lead[:4])}", self._render(self._one_call("CONTENT"))
-        )
+        if not self.format.is_strict or self.format.is_xtml:
+            return False
+        before_calls = rf"CONTENT\s*{re.escape(self.format.forms[0].lead[:4])}"
+        return not re.search(before_calls, self._render(self._one_call("CONTENT")))
 
     @cached_property
     def drops_reasoning(self) -> bool:
@@ -117,8 +118,10 @@ class Dialect:
         return self.reasons and self.tags is THINK_TAGS and text.startswith(self.tags.start)
 
     def with_effort(self, options: Plain) -> Plain:
-        """Return the template's options, with the nearest `reasoning_effort` that the template knows."""
+        """Return the template's options, with the nearest level of effort that the template knows."""
         thinks = options.get("enable_thinking", options.get("thinking"))
+        if thinks is not None and self.format.is_xtml:  # Its template knows the switch by only one name.
+            options = {"thinking": thinks} | options
         wanted = options.get("reasoning_effort")
         has_switch = "none" in self.efforts  # the effort is then the template's only way to switch reasoning
         if thinks is False and (has_switch or wanted is None):
@@ -129,7 +132,8 @@ class Dialect:
             return options
         known = [effort for effort in self.efforts if effort != "none" or wanted == "none"] or self.efforts
         nearest = min(reversed(known), key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)))
-        return options | {"reasoning_effort": nearest}
+        # A client that sets the template's own variable, under a name other than the API's, gets what it set.
+        return {self.format.effort_variable: nearest} | options | {"reasoning_effort": nearest}
 
     @cached_property
     def padding(self) -> Padding:
@@ -149,12 +153,15 @@ class Dialect:
     def _render_reasoning(self) -> str:
         """Render a tool loop whose one answer has reasoning, and also text if the template puts that in its place."""
         question, answer, result = self._one_call("" if self.misplaces_text else "CONTENT")
-        return self._render([question, answer | dict.fromkeys(self.tags.keys, "THOUGHT"), result])
+        messages = [question, answer | dict.fromkeys(self.tags.keys, "THOUGHT"), result]
+        text = self._render(messages)
+        # A template whose reasoning is off by default may show past reasoning only if it is switched on.
+        return text if "THOUGHT" in text else self._render(messages, thinking=True, enable_thinking=True)
 
     def _find_efforts(self) -> tuple[str, ...]:
         """Return the values of `reasoning_effort` that the template names and accepts, from least to most."""
         source = self._template.source
-        if "reasoning_effort" not in source:
+        if self.format.effort_variable not in source:
             return ()
         named = [effort for effort in EFFORTS if re.search(f"['\"]{effort}['\"]", source)]
         return self.format.efforts or tuple(one for one in named if self._render([_QUESTION], reasoning_effort=one))
@@ -196,7 +203,7 @@ class Dialect:
         """Return a question, an answer that makes one call, and the call's result."""
         return _history(self.format, self.past_call_style, content, calls=1)[:3]
 
-    def _render(self, messages: list[Plain], **options: str) -> str:
+    def _render(self, messages: list[Plain], **options: object) -> str:
         """Render the messages with the sample tools, or return an empty string if the template refuses them."""
         try:
             return self._template.render(messages, _TOOLS, options)
@@ -230,6 +237,8 @@ def _has_calls(text: str, form: Form, count: int) -> bool:
     """Whether the text has the first `count` sample calls, written in this form."""
 
     def bare(text: str) -> str:  # templates differ in their spacing, and some count calls their own way
+        if form.syntax.has_tokens:  # Some of these formats differ only in their blanks.
+            return re.sub(r'(?<=index=")\d+', "", text)
         return re.sub(r"\s|(?<=:)\d+", "", text)
 
     def has_call(number: int) -> bool:

@@ -6,11 +6,13 @@ The grammar, the parser and the calls that are written into a prompt's history a
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from splitfire.text.conversation import to_json
 
-MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")  # a marker is a single token in the models that were trained on it
+DSML = "\uff5cDSML\uff5c"  # stands inside each of DeepSeek's tags, whose other characters are ordinary text
+# A marker is a single token in the models that were trained on it.
+MARKER = re.compile(rf"(<(?!/?{DSML})[^<>\s]+>|\[/?[A-Z_]+\]|{DSML})")
 BARE_LEADS = ("\n", ". ", ": ", "! ")  # a call without a marker opens the answer, or follows one of these
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 # Harmony's answer is a run of messages. Each has a header that names its channel, then MESSAGE, and then its text.
@@ -22,6 +24,12 @@ PREAMBLE = f"{CHANNEL}commentary{MESSAGE}"  # the header of text that comes befo
 FINAL = f"{CHANNEL}final{MESSAGE}"
 CONTENT_TYPES = (" <|constrain|>json", " json", "<|constrain|>json", "")  # how a header may end
 END_CALL = "<|call|>"
+# In Kimi's XTML, a tag is OPEN or CLOSE, then its name and attributes as ordinary text, and then END_TAG.
+OPEN = "<|open|>"
+CLOSE = "<|close|>"
+END_TAG = "<|sep|>"
+OPEN_RESPONSE = f"{OPEN}response{END_TAG}"
+_KINDS = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
 @dataclass(frozen=True)
@@ -54,17 +62,30 @@ class Syntax:
     close: str
     raw_strings: bool = False  # a string is its own text, without quotes or escapes
     quote: str = ""  # a marker that stands around every string at any depth, in place of JSON's quotes and escapes
+    has_tokens: bool = False  # the markers in these texts are tokens, so a raw string may contain any text
+    # A syntax may label each value with its type. The label follows `after_key`, and `after_label` follows the label.
+    labels: Literal["", "is_string", "type"] = ""
+    after_label: str = ""
+    escapes_keys: bool = False  # a key is escaped as an XML attribute is
+    if_empty: str = ""  # stands in place of no arguments, though a model may leave it out
 
-    def key(self, key: str) -> str:
-        """Return the text that comes before the key's value."""
-        spelling = to_json(key)[1:-1] if self is JSON else key  # escaped, without its quotes
-        return self.before_key + spelling + self.after_key
+    def spell_key(self, key: str) -> str:
+        if self is JSON:
+            return to_json(key)[1:-1]  # escaped, without its quotes
+        return key.replace("&", "&amp;").replace('"', "&quot;") if self.escapes_keys else key
+
+    def label(self, kind: str) -> str:
+        """Return the text between `after_key` and a value of this JSON Schema type."""
+        if self.labels == "is_string":
+            return to_json(kind == "string") + self.after_label
+        return kind.replace("integer", "number") + self.after_label if self.labels else ""
 
     def write(self, arguments: dict[str, Any]) -> str:
         fields = []
         for key, value in arguments.items():
-            fields.append(self.key(key) + self._write_value(value) + self.after_value)
-        return self.open + self.between.join(fields) + self.close
+            head = self.before_key + self.spell_key(key) + self.after_key + self.label(_KINDS.get(type(value), "null"))
+            fields.append(head + self._write_value(value) + self.after_value)
+        return self.open + (self.between.join(fields) or self.if_empty) + self.close
 
     def _write_value(self, value: Any) -> str:
         if isinstance(value, str) and (self.raw_strings or self.quote):
@@ -89,6 +110,11 @@ XML = Syntax(
     raw_strings=True,
 )
 GEMMA = Syntax("gemma", open="{", before_key="", after_key=":", after_value="", between=",", close="}", quote='<|"|>')
+
+
+def _tagged(name: str, before_key: str, after_key: str, after_value: str, **more: Any) -> Syntax:
+    """Return a syntax that has each argument between tags, which are tokens or contain tokens."""
+    return Syntax(name, "", before_key, after_key, after_value, "", "", raw_strings=True, has_tokens=True, **more)
 
 
 @dataclass(frozen=True)
@@ -170,7 +196,11 @@ class Format:
     reasoning: ReasoningTags = THINK_TAGS
     efforts: tuple[str, ...] = ()  # the values of `reasoning_effort` that the models know, if the template takes any
     end_tokens: tuple[str, ...] = ()  # these end an answer, beside the token that ends a turn
-    has_channels: bool = False  # an answer is Harmony's run of messages
+    effort_variable: str = "reasoning_effort"  # the template's name for the level of effort
+    # How an answer is divided: into Harmony's run of messages, into XTML's elements, or only by its markers.
+    channels: Literal["harmony", "xtml"] | None = None
+    answer_opening: str = ""  # every answer begins with this, and the template leaves it to the model
+    before_calls: str = ""  # blanks that come before the calls even if no text does
     # The template refuses or garbles a call without a result, and a result without a call. It may also drop or move
     # the text before a call, which the prompter then writes itself.
     is_strict: bool = False
@@ -178,14 +208,30 @@ class Format:
     @property
     def markers(self) -> set[str]:
         texts = [form.open + form.call + form.close + form.id_after_name + form.syntax.quote for form in self.forms]
-        if self.has_channels:
+        syntax = self.forms[0].syntax
+        if syntax.has_tokens:
+            texts += syntax.before_key, syntax.after_key, syntax.after_value
+        if self.is_harmony:
             texts.append(ASSISTANT)
         return set(MARKER.findall("".join(texts)))
 
     @property
+    def has_channels(self) -> bool:
+        """Whether even an answer of plain text is wrapped in markers, and so needs a parser."""
+        return self.channels is not None
+
+    @property
+    def is_harmony(self) -> bool:
+        return self.channels == "harmony"
+
+    @property
+    def is_xtml(self) -> bool:
+        return self.channels == "xtml"
+
+    @property
     def needs_tokens(self) -> bool:
         """Whether an answer can be read only if every marker is a token."""
-        return self.has_channels or bool(self.forms[0].syntax.quote)
+        return self.has_channels or self.forms[0].syntax.has_tokens or bool(self.forms[0].syntax.quote)
 
     @property
     def has_short_ids(self) -> bool:
@@ -217,6 +263,45 @@ def _deepseek(call: str, between: str) -> tuple[Form, ...]:
     return (Form(call, open=marker("tool calls begin"), between=between, close=marker("tool calls end")),)
 
 
+def _glm(name: str, gap: str) -> Format:
+    """Return GLM's format. `gap` begins an answer and ends each part of a call."""
+    syntax = _tagged("glm", "<arg_key>", f"</arg_key>{gap}<arg_value>", f"</arg_value>{gap}")
+    form = Form(f"<tool_call>NAME{gap}ARGUMENTS</tool_call>", between=gap, syntax=syntax)
+    return Format(name, ("<arg_key>",), (form,), end_tokens=("<|observation|>",), answer_opening=gap)
+
+
+def _dsml(name: str, block: str, gap: str = "") -> Format:
+    """Return a format in DeepSeek's DSML. `block` names the tag around the calls, and `gap` precedes a tag's name."""
+    start = f"<{DSML}{gap}"
+    end = f"</{DSML}{gap}"
+    syntax = _tagged(
+        "dsml",
+        before_key=f'{start}parameter name="',
+        after_key='" string="',
+        after_value=f"{end}parameter>\n",
+        labels="is_string",
+        after_label='">',
+        if_empty="\n",
+    )
+    call = f'{start}invoke name="NAME">\nARGUMENTS{end}invoke>'
+    form = Form(call, open=f"{start}{block}>\n", between="\n", close=f"\n{end}{block}>", syntax=syntax)
+    return Format(name, (DSML, f"{gap}{block}>"), (form,), before_calls="\n\n")
+
+
+_XTML = Form(
+    f'{OPEN}call tool="NAME" index="INDEX"{END_TAG}ARGUMENTS{CLOSE}call{END_TAG}',
+    open=f"{OPEN}tools{END_TAG}",
+    close=f"{CLOSE}tools{END_TAG}",
+    syntax=_tagged(
+        "xtml",
+        before_key=f'{OPEN}argument key="',
+        after_key='" type="',
+        after_value=f"{CLOSE}argument{END_TAG}",
+        labels="type",
+        after_label=f'"{END_TAG}',
+        escapes_keys=True,
+    ),
+)
 HERMES = Format("hermes", ("<tool_call>",), (Form(f"<tool_call>\n{_NAMED}\n</tool_call>", between="\n"),))
 # A template gets the first of these formats that fits it.
 FORMATS = (
@@ -233,6 +318,22 @@ FORMATS = (
         call_id="functions.{name}:{index}",
         typescript=True,
     ),
+    Format(
+        "kimi-k3",
+        (OPEN, CLOSE, END_TAG),
+        (_XTML,),
+        reasoning=ReasoningTags(OPEN, CLOSE, label=f"think{END_TAG}"),
+        efforts=("low", "high", "max"),
+        effort_variable="thinking_effort",
+        end_tokens=("<|end_of_msg|>",),
+        channels="xtml",
+        is_strict=True,
+    ),
+    _glm("glm-4.5", gap="\n"),
+    _glm("glm-4.7", gap=""),
+    _dsml("deepseek-v3.2", "function_calls"),
+    _dsml("deepseek-v4", "tool_calls"),
+    _dsml("deepseek-v4.1", "calls", gap=" "),
     Format("deepseek-v3", ("tool\u2581sep", "```json"), _deepseek("functionSEPNAME\n```json\nARGUMENTS\n```", "\n")),
     Format("deepseek-v3.1", ("tool\u2581sep",), _deepseek("NAMESEPARGUMENTS", ""), markdown=True),
     Format(
@@ -280,7 +381,7 @@ FORMATS = (
         reasoning=ReasoningTags(CHANNEL, END_MESSAGE, label=f"analysis{MESSAGE}", keys=("thinking",)),
         efforts=("low", "medium", "high"),
         end_tokens=(END_CALL, "<|return|>"),
-        has_channels=True,
+        channels="harmony",
         is_strict=True,
     ),
     Format(

@@ -5,7 +5,8 @@ of the `\\n` that follows it, and then be stuck. So a grammar without recursion 
 seams. In any other grammar, a terminal that could go on with an escape is cut before that escape.
 """
 
-from splitfire.text.calls.formats import Syntax
+from splitfire.text.calls.formats import MARKER, Syntax
+from splitfire.text.calls.tags import between_tags, tagged
 from splitfire.text.conversation import InputGrammar
 from splitfire.text.grammars.lark_source import LarkGrammar, read_lark
 from splitfire.text.grammars.regexes import (
@@ -46,10 +47,13 @@ def input_value(grammar: InputGrammar, syntax: Syntax, rules: Rules) -> str:
 
 
 def raw_value(texts: str, syntax: Syntax, rules: Rules, *, needs_walk: bool) -> str:
-    """Return a terminal for a string without quotes, and its ending.
+    """Return an expression for a string without quotes, and its ending.
 
-    They are one terminal, and the string cannot contain the ending, so that the lexer knows where the string stops.
+    If the ending has no token, they are one terminal, and the string cannot contain the ending, so that the lexer
+    knows where the string stops.
     """
+    if syntax.has_tokens:
+        return between_tags("", texts, syntax.after_value, rules, needs_walk=needs_walk)
     without_ending = _no_line_starts(syntax.after_value.strip())
     return rules.terminal(f"(({texts}) & {without_ending}) {literal(syntax.after_value)}", needs_walk=needs_walk)
 
@@ -118,7 +122,8 @@ class _RecursiveRules:
         self._terminals: dict[str, str] = {}
         # A terminal must not run on into these: the first character of a raw string's ending, or what may be escaped.
         self._in_json = not syntax.raw_strings and not syntax.quote
-        self._seams = MAY_ESCAPE if self._in_json else ranges_of(syntax.after_value[:1])
+        self._ending_start = MARKER.split(syntax.after_value)[0][:1] if syntax.has_tokens else syntax.after_value[:1]
+        self._seams = MAY_ESCAPE if self._in_json else ranges_of(self._ending_start)
         self._ignored = ""
         if self._trees.skips:
             self._ignored = rules.rule(f"({' | '.join(map(self._cut, self._trees.skips))})*")
@@ -131,8 +136,9 @@ class _RecursiveRules:
             return self._rules.rule(f"{QUOTE} {text} {QUOTE}")
         if self._in_json:
             return self._rules.rule(rf'"\"" {text} "\""')
-        ending = self._syntax.after_value
-        return self._rules.rule(f"{text} {literal(ending[0])} {literal(ending[1:])}")
+        rest = self._syntax.after_value.removeprefix(self._ending_start)
+        ending = tagged(rest, self._rules) if self._syntax.has_tokens else literal(rest)
+        return self._rules.rule(f"{text} {literal(self._ending_start)} {ending}")
 
     def _expression(self, node: Node) -> str:
         if isinstance(node, Symbol):
@@ -204,6 +210,6 @@ class _RecursiveRules:
         body = terminal(node, in_json=self._in_json)
         if body == '""':
             return body
-        if self._syntax.raw_strings:
+        if self._syntax.raw_strings and not self._syntax.has_tokens:
             body += f" & {without(self._syntax.after_value.strip())}"
         return self._rules.terminal(body)

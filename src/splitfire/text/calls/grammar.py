@@ -9,10 +9,14 @@ from splitfire.text.calls.call_ids import SHORT_ID
 from splitfire.text.calls.formats import (
     ASSISTANT,
     BARE_LEADS,
+    CLOSE,
     CONTENT_TYPES,
     END_MESSAGE,
+    END_TAG,
     FINAL,
     MESSAGE,
+    OPEN,
+    OPEN_RESPONSE,
     PREAMBLE,
     Form,
 )
@@ -49,8 +53,15 @@ class _Writer:
                 self._bare.append((n, form))
 
     def grammar(self) -> str:
-        if self._plan.dialect.format.has_channels:
+        markers: dict[str, str] = {}
+        for arguments in self._plan.arguments.values():
+            markers |= arguments.rules.markers
+        for name, spelling in markers.items():
+            self._add(name, [self._spell_markers(spelling)])
+        if self._plan.dialect.format.is_harmony:
             self._add_messages()
+        elif self._plan.dialect.format.is_xtml:
+            self._add_elements()
         else:
             self._add_parts()
         return "\n".join(self._rules)
@@ -104,6 +115,31 @@ class _Writer:
             self._add("start", ["TEXT"])
         else:
             self._add("start", [f"{spell('' if plan.is_opened else ASSISTANT)} {thought} answer"])
+
+    def _add_elements(self) -> None:
+        """Add `start`, for XTML: the elements `think`, `response` and `tools`, and then the end of the message."""
+        plan = self._plan
+        spell = self._spell_markers
+        self._rules.append(f"TEXT: {ANY}")
+        end_response = spell(f"{CLOSE}response{END_TAG}")
+        answers = []
+        if isinstance(plan.content, TextFormat):
+            self._add("content", [plan.content.rule])
+        if plan.content != "none":
+            answers.append(f"{'TEXT' if plan.content == 'prose' else 'content'} {end_response}")
+        for n, form in enumerate(plan.forms):
+            self._add_form(n, form)
+            text = "TEXT" if plan.content == "prose" else ""
+            answers.append(f"{text} {end_response} {self._spell(form.lead)} call{n} rest{n}")
+        self._add("answer", [f"({' | '.join(answers)}) {spell(f'{CLOSE}message{END_TAG}')}"])
+        thought = f"TEXT {spell(f'{CLOSE}think{END_TAG}')}"
+        if plan.is_opened:
+            start = f"{thought} {spell(OPEN_RESPONSE)}" if plan.reasoning == "open" else ""
+        else:
+            header = spell(f'{OPEN}message role="assistant"{END_TAG}')
+            optional = "" if plan.reasoning == "required" else "?"
+            start = f"{header} ({spell(plan.dialect.tags.opening)} {thought}){optional} {spell(OPEN_RESPONSE)}"
+        self._add("start", [f"{start} answer"])
 
     def _gap_after_reasoning(self) -> str:
         """Return an expression for the blanks between the reasoning and the answer. Prose has its own."""
@@ -173,7 +209,9 @@ class _Writer:
 
     def _without_prose(self) -> list[str]:
         """Return the alternatives for an answer that is either calls or content in a format."""
-        options = [f"{self._spell(form.lead)} call{n} rest{n}" for n, form, _ in self._marked]
+        options = []
+        for blanks in dict.fromkeys(["", self._plan.dialect.format.before_calls]):
+            options += [f"{self._spell(blanks + form.lead)} call{n} rest{n}" for n, form, _ in self._marked]
         for n, form in self._bare:
             for name in self._plan.names:
                 # Split the head into JSON's lexemes. The lexer takes the longest match, so a head that was a single
@@ -206,11 +244,12 @@ class _Writer:
         openers = {
             opener for opener in map(self._markers.opener, forms) if opener and opener not in self._markers.id_of
         }
-        starts = [f"{ANY} {literal(opener)}" for opener in sorted(openers)]  # how the text may not begin
+        spelt = sorted(opener for opener in openers if opener[-1] not in self._markers.id_of)
+        starts = [f"{ANY} {literal(opener)}" for opener in spelt]  # how the text may not begin
         if names := " | ".join(map(literal, self._plan.forbidden_names)):
             starts += [rf"/\s*/ {literal(opener[0])}" for opener in sorted(openers)]
             for form in forms:
-                if (opener := self._markers.opener(form) or "") not in self._markers.id_of:
+                if (opener := self._markers.opener(form) or "")[-1:] not in self._markers.id_of:
                     lead = literal(form.lead.removeprefix(opener).lstrip())
                     starts.append(f"{ANY} {lead} ({names}) {literal(form.after_name[0])}")
         # Each tail is any bytes, written as "not nothing". With ANY there, llguidance runs out of fuel at a match.
@@ -220,6 +259,10 @@ class _Writer:
         """Return an expression for the terminal `text`, up to and including the first `end`."""
         if end in self._markers.id_of:
             return f"{text} {self._spell(end)}"
+        if end[-1] in self._markers.id_of:  # The text would swallow what precedes the token, so they are one terminal.
+            name = f"UNTIL{len(self._rules)}"
+            self._rules.append(f"{name}: {text} {literal(end[:-1])}")
+            return f"{name} {self._spell(end[-1])}"
         name = f"until{len(self._rules)}"
         self._rules.append(f"{name}[lazy]: {text} {gapped(end)}")
         return name

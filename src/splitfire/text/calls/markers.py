@@ -30,5 +30,7 @@ class Markers:
         """
         if form.lead[0] in self.id_of:
             return form.lead[0]
+        if form.lead[0] == "<" and form.lead[1] in self.id_of:  # DSML's token follows the bracket of its tag.
+            return form.lead[:2]
         found = MARKER.match(form.lead)
         return found[0] if found else None

@@ -2,20 +2,19 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal
 
-from splitfire.text.calls.formats import BARE_LEADS, JSON, PYTHON_CONSTANTS, Form
+from splitfire.text.calls.formats import BARE_LEADS, JSON, PYTHON_CONSTANTS, Form, Syntax
 from splitfire.text.calls.plan import AnswerPlan
 from splitfire.text.calls.quoted import QuotedReader
-from splitfire.text.calls.spellings import GAP, length_at_start, separator
+from splitfire.text.calls.reader import Reader, Reading, Trimmed
+from splitfire.text.calls.spellings import GAP, separator
 from splitfire.text.calls.stream import CallStream
 from splitfire.text.conversation import CallPiece, ToolCall
 from splitfire.text.text_format import TextFormat
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]  # a part of the parser, which yields whenever it needs more text
 Part = Literal["reasoning", "content", "arguments"]
 
 _MARKED = re.compile("[\ud800-\udfff]")  # the characters that `Markers` gives to marker tokens
@@ -33,46 +32,7 @@ class Parsed:
     call_pieces: list[CallPiece] = field(default_factory=list)
 
 
-class _Trimmed:
-    """Strips from a stream of text the blanks that a template puts around it.
-
-    Blanks at the end are held back until it is known what follows them.
-    """
-
-    def __init__(self, leading: int, trailing: int | None) -> None:
-        self._leading = leading  # how many blanks may still be removed from the start
-        self._trailing = trailing  # how many to remove from the end; None if no other part can follow the text
-        self._held = ""
-        self._begun = False
-
-    def push(self, text: str) -> str:
-        if self._leading:
-            cut = min(self._leading, len(text) - len(text.lstrip()))
-            text = text[cut:]
-            self._leading = 0 if text else self._leading - cut
-        if self._trailing is None:
-            return text
-        stripped = text.rstrip()
-        if not stripped:
-            self._held += text
-            return ""
-        ready = self._held + stripped
-        self._held = text.removeprefix(stripped)
-        self._begun = True
-        return ready
-
-    def close(self, *, followed: bool) -> str:
-        """Return the held blanks. If another part of the answer follows, leave out the template's padding."""
-        held = self._held
-        self._held = ""
-        if not followed:
-            return held
-        if not self._begun:  # the text is only blanks
-            return ""
-        return held[: max(0, len(held) - (self._trailing or 0))]
-
-
-class AnswerParser:
+class AnswerParser(Reader):
     """Parses one answer, from text that arrives in pieces.
 
     A call to one of `streamed_tools` is given out in pieces as it is written, and any other call as one piece once it
@@ -81,6 +41,7 @@ class AnswerParser:
     """
 
     def __init__(self, plan: AnswerPlan, streamed_tools: Collection[str] = ()) -> None:
+        super().__init__()
         markers = plan.dialect.markers
         self._plan = plan
         self._streamed_tools = streamed_tools
@@ -104,7 +65,6 @@ class AnswerParser:
         bare = [form for form in plan.forms if not markers.opener(form)]
         self._bare = [form.head(name, whole=plan.content != "prose") for form in bare for name in plan.names]
 
-        self._unread = ""
         self._has_called = False
         self._is_in_header = False  # whether the unread text is the start of a channel's name, and so is not text
         self._blank = True  # whether the content so far is only blanks
@@ -113,7 +73,7 @@ class AnswerParser:
         self._possible_start: re.Pattern[str] | None = None  # in prose, finds a character that may begin its end
         self._value_parts: list[str] | None = None  # in a string that is being streamed, the JSON value so far
         self._parsed = Parsed()
-        self._text = _Trimmed(0, 0 if plan.forms else None)
+        self._text = Trimmed(0, 0 if plan.forms else None)
         self._reading = self._answer()
 
     def push(self, text: str) -> Parsed:
@@ -174,13 +134,13 @@ class AnswerParser:
                 self._is_in_header = True
                 yield from self._accept(plan.dialect.tags.label)
                 self._is_in_header = False
-            self._text = _Trimmed(0 if plan.is_prefilled else padding.before_reasoning, padding.after_reasoning)
+            self._text = Trimmed(0 if plan.is_prefilled else padding.before_reasoning, padding.after_reasoning)
             ending = yield from self._text_until([self._end_think, *self._marked], [])
             self._write(self._text.close(followed=True))
             self.in_reasoning = False
             self._blank = True
             leading = 0 if isinstance(plan.content, TextFormat) else padding.before_content
-        self._text = _Trimmed(leading, padding.before_calls if plan.forms else None)
+        self._text = Trimmed(leading, padding.before_calls if plan.forms else None)
         if ending not in self._marked:
             self._take(len(ending or ""))
             if plan.content == "prose":
@@ -203,7 +163,10 @@ class AnswerParser:
         while len(self._unread) < padding:
             yield
         self._take(padding)
-        if not (yield from self._peek_any(self._marked)):
+        blanks = self._plan.dialect.format.before_calls
+        if (yield from self._peek_any([blanks + opener for opener in self._marked])):
+            self._take(len(blanks))
+        elif not (yield from self._peek_any(self._marked)):
             yield from self._text_until([], [])
 
     def _opens_with_call(self) -> Reading[bool]:
@@ -274,7 +237,8 @@ class AnswerParser:
         """Read one call, starting at its name. Return None if the call is not valid."""
         before_index, indexed, after_name = form.after_name.rpartition("INDEX")
         name_end = after_name.partition(GAP)[0]
-        name = yield from self._until(name_end or form.syntax.open)
+        ending = name_end or form.syntax.open
+        name = yield from (self._until(ending) if ending else self._before_marker())
         if indexed:
             name = name.rpartition(before_index)[0]
         given_id = ""
@@ -283,6 +247,12 @@ class AnswerParser:
         if name not in self._plan.names or not (yield from self._accept(after_name.removeprefix(name_end))):
             return None
         return (yield from self._arguments(form, name, lambda _: given_id))
+
+    def _before_marker(self) -> Reading[str]:
+        """Consume and return the text up to the next marker token."""
+        while not (found := _MARKED.search(self._unread)):
+            yield
+        return self._take(found.start())
 
     def _arguments(self, form: Form, name: str, note: Callable[[str], str]) -> Reading[ToolCall | None]:
         """Read the rest of a call, starting at its arguments. `note` gives the note for the call's id."""
@@ -328,24 +298,28 @@ class AnswerParser:
         arguments = self._plan.arguments[name, syntax]
         fields: list[str] = []  # each key with its value, as JSON
         untyped: dict[str, str] = {}  # raw values whose types depend on the call's other values
+        after_value = self._marked_tags(syntax, syntax.after_value)
+        yield from self._accept(syntax.if_empty)
         while not (yield from self._accept(form.after_arguments)):
             yield from self._accept(separator(syntax, syntax.between))
-            after_key = separator(syntax, syntax.after_key)
-            for key in arguments.keys:
-                if (yield from self._accept(syntax.before_key + key + after_key)):
-                    break
-            else:
-                key = (yield from self._until(syntax.after_key)).removeprefix(syntax.before_key).rstrip()
-                yield from self._accept(separator(syntax, ""))
+            key = yield from self._key(syntax, arguments.keys)
             head = (", " if fields else "{") + json.dumps(key, ensure_ascii=False) + ": "
             value: str | None
-            if syntax.raw_strings and arguments.is_always_string(key):
+            if syntax.labels:
+                label = yield from self._until(self._marked_tags(syntax, syntax.after_label))
+                is_string = label + syntax.after_label == syntax.label("string")
+            else:
+                is_string = syntax.raw_strings and arguments.is_always_string(key)
+            if is_string:
                 self._stream_arguments(head + '"')
-                text = yield from self._until(syntax.after_value, self._stream_raw_string)
+                text = yield from self._until(after_value, self._stream_raw_string)
                 self._stream_arguments('"')
                 value = json.dumps(text, ensure_ascii=False)
+            elif syntax.labels:
+                self._stream_arguments(head)
+                value = yield from self._until(after_value, self._stream_arguments)
             elif syntax.raw_strings:
-                text = yield from self._until(syntax.after_value)
+                text = yield from self._until(after_value)
                 value = arguments.read_one(key, text)
                 if value is None:
                     untyped[key] = text
@@ -363,6 +337,21 @@ class AnswerParser:
             typed = arguments.read(untyped).items()
             return "{" + ", ".join(f"{json.dumps(key, ensure_ascii=False)}: {value}" for key, value in typed) + "}"
         return "".join(fields) + "}" if fields else "{}"
+
+    def _key(self, syntax: Syntax, declared: Iterable[str]) -> Reading[str]:
+        """Consume an argument's key and the text around it, and return the key."""
+        before = self._marked_tags(syntax, syntax.before_key)
+        after = self._marked_tags(syntax, syntax.after_key)
+        for key in declared:
+            if (yield from self._accept(before + syntax.spell_key(key) + separator(syntax, after))):
+                return key
+        key = (yield from self._until(after)).removeprefix(before).rstrip()
+        yield from self._accept(separator(syntax, ""))
+        return key
+
+    def _marked_tags(self, syntax: Syntax, text: str) -> str:
+        """Return one of the syntax's texts as it arrives, with a character for each token."""
+        return self._plan.dialect.markers.mark(text) if syntax.has_tokens else text
 
     def _quoted(self, quote: str) -> Reading[str]:
         """Read arguments in Gemma's syntax, from just after their opening brace, and return them as JSON."""
@@ -417,43 +406,6 @@ class AnswerParser:
                 self._value_parts = parts
             yield
             self._value_parts = None
-
-    def _until(self, ending: str, on_text: Callable[[str], None] = lambda text: None) -> Reading[str]:
-        """Consume text up to and including `ending`. Return the text before it, whose parts also go to `on_text`."""
-        parts = []
-        while (place := self._unread.find(ending)) < 0:
-            parts.append(self._take(max(0, len(self._unread) - len(ending))))
-            on_text(parts[-1])
-            yield
-        parts.append(self._take(place + len(ending))[:place])
-        on_text(parts[-1])
-        return "".join(parts)
-
-    def _length(self, text: str) -> Reading[int]:
-        """Return the length with which `text`, which may have gaps, comes next, or -1. Wait until that is certain."""
-        while (length := length_at_start(text, self._unread)) is None:
-            yield
-        return length
-
-    def _peek(self, text: str) -> Reading[bool]:
-        return (yield from self._length(text)) >= 0
-
-    def _peek_any(self, texts: list[str]) -> Reading[bool]:
-        for text in texts:
-            if (yield from self._peek(text)):
-                return True
-        return False
-
-    def _accept(self, text: str) -> Reading[bool]:
-        """Consume `text` if it comes next, and return whether it did."""
-        length = yield from self._length(text)
-        self._take(max(length, 0))
-        return length >= 0
-
-    def _take(self, count: int) -> str:
-        taken = self._unread[:count]
-        self._unread = self._unread[count:]
-        return taken
 
     def _emit(self, text: str) -> None:
         """Give out text as reasoning or content, without marker characters and without the template's padding."""

@@ -6,7 +6,7 @@ from typing import Literal
 from splitfire.text.build_cache import digest
 from splitfire.text.calls.arguments import Arguments, constrain
 from splitfire.text.calls.dialect import Dialect
-from splitfire.text.calls.formats import ASSISTANT, Form, Syntax
+from splitfire.text.calls.formats import ASSISTANT, OPEN_RESPONSE, Form, Syntax
 from splitfire.text.calls.spellings import widen
 from splitfire.text.conversation import Conversation, Tool
 from splitfire.text.grammar_sandbox import GrammarSandbox
@@ -31,7 +31,7 @@ class AnswerPlan:
     arguments: dict[tuple[str, Syntax], Arguments]  # by a tool's name and a syntax
     parallel: bool
     is_prefilled: bool  # the answer carries on from text that the client gave
-    is_opened: bool  # the prompt has opened the assistant's turn, which matters only in Harmony
+    is_opened: bool  # the prompt has opened the assistant's turn, which matters only in a format with channels
     forbids_calls: bool  # the model has been shown tools or calls, but may not make a call now
     forbidden_names: list[str]  # the declared tools, if none of them may be called
     key: bytes  # the same for two plans only if they have the same cache salt and the same grammar
@@ -72,7 +72,7 @@ def plan_answer(
     forbidden_names = [] if tools else [tool.name for tool in conversation.tools]
     parallel = conversation.choice.parallel
     is_prefilled = bool(conversation.prefill)
-    is_opened = not has_channels or is_prefilled or prompt.endswith(ASSISTANT)
+    is_opened = not has_channels or is_prefilled or prompt.endswith((ASSISTANT, dialect.tags.opening, OPEN_RESPONSE))
     switches = reasoning, parallel, forbids_calls, is_opened
     return AnswerPlan(
         dialect=dialect,
@@ -95,8 +95,10 @@ def _reasoning(prefill: str, prompt: str, dialect: Dialect, has_budget: bool) ->
     tags = dialect.tags
     if prefill:
         return "open" if dialect.begins_with_reasoning(prefill) and tags.end not in prefill else "off"
+    if dialect.format.is_xtml and prompt.endswith((tags.opening, OPEN_RESPONSE)):
+        return "open" if prompt.endswith(tags.opening) else "off"
     if dialect.format.has_channels:
-        # No one token tells Harmony's reasoning from its other messages, so a budget needs it to come first and once.
+        # No one token tells the reasoning's channel from the others, so a budget needs it to come first and once.
         return "required" if has_budget else "possible"
     ending = prompt[-_ENDING_CHARACTERS:].rstrip()
     if not dialect.reasons or ending.endswith(tags.end):

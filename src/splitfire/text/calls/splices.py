@@ -19,7 +19,7 @@ def splice(rendered: str, messages: list[Plain], call_format: Format) -> str:
     if not any(message.get(TEXT_BEFORE) or AS_WRITTEN in message for message in messages):
         return rendered
     form = call_format.forms[0]
-    opener = ASSISTANT + form.lead if call_format.has_channels else MARKER.findall(form.lead)[0]
+    opener = ASSISTANT + form.lead if call_format.is_harmony else MARKER.findall(form.lead)[0]
     owners: list[Plain] = []  # for each opener, the message if the opener is its first
     for message in messages:
         if calls := message.get("tool_calls"):
@@ -30,7 +30,7 @@ def splice(rendered: str, messages: list[Plain], call_format: Format) -> str:
     parts = [start]
     for owner, rest in zip(owners, rests, strict=True):
         text = owner.get(TEXT_BEFORE, "")
-        parts.append(ASSISTANT + PREAMBLE + text + END_MESSAGE if text and call_format.has_channels else text)
+        parts.append(ASSISTANT + PREAMBLE + text + END_MESSAGE if text and call_format.is_harmony else text)
         if AS_WRITTEN in owner:
             parts += ASSISTANT, owner[AS_WRITTEN], END_CALL, rest.partition(END_CALL)[2]
         else:

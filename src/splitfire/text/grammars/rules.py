@@ -18,7 +18,6 @@ _MOST_COUNTED = (1 << (_PARAMETER_BITS - _KEY_BITS)) - 1
 _ALWAYS = f" %if ge({_NUMBER}, 0)"
 # The rule for the token around Gemma's strings. Only an answer's whole grammar knows which token that is.
 QUOTE = "quote"
-_ANY_QUOTE = f"{QUOTE}: <[0]>"
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class Rules:
         self.lines: dict[str, None] = {}  # an ordered set
         # The grammars that have to be tried with a vocabulary, because a client wrote their regular expressions.
         self.to_walk: dict[str, None] = {}
+        self.markers: dict[str, str] = {}  # the spelling of the token that each of these rules stands for
         self._prefix = prefix
         self._names = 0
         self._characters_left = most_characters
@@ -62,6 +62,12 @@ class Rules:
         digest = hashlib.sha256(body.encode(errors="replace")).hexdigest()
         return self.define(f"T{digest[:16].upper()}", body)
 
+    def marker(self, spelling: str) -> str:
+        """Return the name of a rule for a marker token. Only an answer's whole grammar knows the token's id."""
+        name = f"marker_{spelling.encode().hex()}"
+        self.markers[name] = spelling
+        return name
+
     def spend(self, characters: int) -> None:
         stop_if_cancelled()
         self._characters_left -= characters
@@ -70,7 +76,7 @@ class Rules:
 
     def grammar(self, start: str) -> str:
         """Return this part as a grammar of its own, which is good for checks with any vocabulary."""
-        return "\n".join([f"start: {start}", _ANY_QUOTE, *self.lines])
+        return "\n".join([f"start: {start}", *(f"{name}: <[0]>" for name in (QUOTE, *self.markers)), *self.lines])
 
     def any_order(self, fields: Fields, between: str, if_empty: str, otherwise: str) -> str | None:
         """Return an expression for the fields, each at most once, and then an ending. None means that none can fit.
