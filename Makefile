@@ -87,7 +87,7 @@ INSTALLED_FROM := pyproject.toml setup.py src/splitfire/version.py $(wildcard sr
 .venv/.dev: $(INSTALLED_FROM) | $(BIN)/python
 	$(INSTALL)
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) 'triton==3.6.0; sys_platform == "linux"'
-	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]' 'humming-kernels>=0.1.21,<0.2; sys_platform == "linux"'
 	$(INSTALLER) --no-deps trl==1.20.0
 	touch $@ .venv/.serve
 
