@@ -72,9 +72,9 @@ def test_every_kernel_compiles_and_fits(dry_run):
     latent = {"_join_parts", "_attend_shared_latents", "_join_shared", "_gather_latents", "_attend_expanded"}
     names |= {"_plan_shared", *(latent if dry_run["latent"] else ["_attend_shared"])}
     compressed = {"_lossless_vector", "_lossless_linear", "_add_splits", "_decompress"}
-    names |= compressed if dry_run["lossless"] else {"_routed_linear", "_add_splits"} if dry_run["experts"] else set()
+    names |= compressed if dry_run["lossless"] else {"_routed_linear"} if dry_run["experts"] else set()
     names |= {"_choose_experts", "_group_choices", "_combine"} if dry_run["experts"] else set()
-    assert {k["name"] for k in kernels} - {"_round_to_fp8"} == names  # only FP8 weights need that one
+    assert names <= {k["name"] for k in kernels} <= names | {"_round_to_fp8", "_add_splits"}  # for some matrices only
     assert all(k["cubin_bytes"] and k["shared_bytes"] <= SHARED_MEMORY[dry_run["architecture"]] for k in kernels)
     if not dry_run["half"]:
         return
