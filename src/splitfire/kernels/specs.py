@@ -116,6 +116,18 @@ class DeltaSpec:
     key_size: int
     value_size: int
     conv_width: int
+    # Kimi delta attention sets the next two, and has one value head for each key head.
+    channel_decays: bool = False  # whether each of a key's channels has its own decay
+    sigmoid_gate: bool = False  # whether the output is multiplied by its gate's sigmoid, and not by its SiLU
+    decay_bound: float = 0.0  # if negative, a decay is this times a sigmoid, in place of a softplus without a bound
+
+    def __post_init__(self) -> None:
+        assert self.group == 1 or not self.channel_decays
+
+    @property
+    def decay_size(self) -> int:
+        """The number of a token's decays for each value head."""
+        return self.key_size if self.channel_decays else 1
 
     @property
     def group(self) -> int:
@@ -138,7 +150,7 @@ class DeltaSpec:
             inputs=Plane(self.key_heads, page_size, self.channels, precision.activation),
             keys=Plane(self.key_heads, page_size, self.key_size, precision.activation),
             updates=Plane(self.value_heads, page_size, self.value_size, precision.activation),
-            decays=Plane(self.value_heads, page_size, 1, precision.exact),
+            decays=Plane(self.value_heads, page_size, self.decay_size, precision.exact),
         )
 
 

@@ -93,12 +93,16 @@ class DeltaWorkspace(DeltaRule):
         return sum(size * dtype.itemsize for size, dtype in self.scratch_sizes(spec, shape))
 
     def scratch_sizes(self, spec: DeltaSpec, shape: BatchShape) -> list[tuple[int, torch.dtype]]:
-        """Return the size and dtype of the convolution's results, the solvers and scores, and the decays' sums."""
+        """Return the size and dtype of the convolution's results, the solvers and scores, and the decays' sums.
+
+        With a decay for each channel, a token's solver and scores are followed by what is left of its key.
+        """
         chunk_tokens = DECODE_WIDTH if shape.max_width <= DECODE_WIDTH else GpuShapes.page_size
+        mixer_size = 2 * chunk_tokens + (spec.key_size if spec.channel_decays else 0)
         return [
             (shape.tokens * spec.key_heads * spec.channels, self.precision.activation),
-            (shape.tokens * spec.value_heads * 2 * chunk_tokens, self.precision.activation),
-            (shape.tokens * spec.value_heads, torch.float32),
+            (shape.tokens * spec.value_heads * mixer_size, self.precision.activation),
+            (shape.tokens * spec.value_heads * spec.decay_size, torch.float32),
         ]
 
 
