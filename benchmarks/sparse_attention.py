@@ -14,10 +14,10 @@ from splitfire.check.models import LLAMA_8B
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.choose import choose_device, choose_kernels
 from splitfire.kernels.probe_inputs import ProbeInputs, Workload
-from splitfire.kernels.specs import MlaSpec, SparseMlaSpec
+from splitfire.kernels.specs import IndexerSpec, MlaSpec, SparseMlaSpec
 
 DENSE = MlaSpec(64, 512, 64, 192, 256)
-SPARSE = SparseMlaSpec(64, 512, 64, 192, 256, top_k=2048, index_heads=32, index_size=128, adjacent_pairs=True)
+SPARSE = SparseMlaSpec(64, 512, 64, 192, 256, indexer=IndexerSpec(2048, 32, 128, 64))
 CONTEXTS = (16_384, 163_840)
 REPEATS = 9
 
@@ -36,7 +36,7 @@ def best_ms(work: Callable[[], object], device: torch.device) -> float:
 def measure(kernels: Kernels, context: int) -> dict[str, float]:
     inputs = ProbeInputs(kernels, Workload(((context - 1, 1),)), kernels.device, timed=True)
     batch, pages = inputs.batch()
-    cache = inputs.empty_cache(pages, 1, 576, 512, SPARSE.index_size)
+    cache = inputs.empty_cache(pages, 1, 576, 512, SPARSE.indexer.size)
     inputs.fill(cache, batch)
     index_keys = cache.index_keys
     index_keys.copy_(inputs.normal(*index_keys.shape))

@@ -25,11 +25,15 @@ from support.binding import (
     ranks_for,
     workload,
 )
+from support.deepseek_v4 import write_deepseek_v4
 from support.engines import make_kernels
 from support.large import write_deepseek_with_mtp
 from support.ranks import LAYOUTS
 
-MODELS = {"glm-5.2": lambda folder: write_deepseek_with_mtp(folder, "glm-5.2-fp8", like_layer=2)[0]}
+MODELS = {
+    "glm-5.2": lambda folder: write_deepseek_with_mtp(folder, "glm-5.2-fp8", like_layer=2)[0],
+    "deepseek-v4": lambda folder: write_deepseek_v4(folder, mtp=True)[0],
+}
 ALL_LAYOUTS = {"one rank": None, **LAYOUTS, "dp2": replicas.LAYOUTS["dp2"]}
 DEFAULT_LAYOUTS = ["one rank", "pp2", "one rank", "one rank", "tp2"]  # for the first groups; the rest have one rank
 

@@ -8,14 +8,14 @@ import torch
 
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.probe_inputs import ProbeInputs, Workload
-from splitfire.kernels.reference.sparse import _best_positions
-from splitfire.kernels.specs import SparseMlaSpec
+from splitfire.kernels.reference.indexer import best_positions
+from splitfire.kernels.specs import IndexerSpec, SparseMlaSpec
 from splitfire.kernels.verify import DisagreementError, compare
 
 from support.engines import CPU, TRITON_DEVICE, TRITON_HALF, make_kernels
 from support.spread import exhaustive_only
 
-SPEC = SparseMlaSpec(3, 24, 8, 16, 16, top_k=40, index_heads=5, index_size=24, adjacent_pairs=True)
+SPEC = SparseMlaSpec(3, 24, 8, 16, 16, indexer=IndexerSpec(40, 5, 24, 8))
 DECODING = Workload(((700, 1), (39, 1), (40, 1)), padding=1)
 MIXED = Workload(((170, 3), (0, 2), (36, 7)))
 
@@ -39,7 +39,7 @@ def by_sorting(scores, count):
 @pytest.mark.parametrize("count", [1, 40, 150, 299])
 def test_the_reference_keeps_the_highest_scores_and_the_earliest_of_equal_ones(count):
     scores = tied_scores(3, 300)
-    assert torch.equal(_best_positions(scores, count), by_sorting(scores, count))
+    assert torch.equal(best_positions(scores, count), by_sorting(scores, count))
 
 
 @pytest.mark.parametrize("max_parts", [1, 16])
@@ -53,7 +53,7 @@ def test_triton_keeps_the_same_positions_however_a_row_is_divided(max_parts, mon
     batch, _ = inputs.batch()
     scores = tied_scores(5, 1024)
     places = torch.zeros((5, 100), dtype=torch.int32, device=kernels.device)
-    top_k.list_best_places(scores.to(kernels.device), range(5), max_parts, batch, 64, places)
+    top_k.list_best_places(scores.to(kernels.device), range(5), max_parts, batch, 1, 64, places)
     for row, length in enumerate([*lengths, 0]):
         positions = by_sorting(scores[row, :length], 100)
         expected = batch.page_table.cpu()[row, positions // 64] * 64 + positions % 64
@@ -73,7 +73,7 @@ def test_triton_matches_the_reference(workload, dtype, fp8_kv, adjacent_pairs):
     kernels = triton_kernels(dtype, fp8_kv)
     kernels.card.processors = 16
     kernels.sparse_mla.score_bytes = 5 * 4 * 192  # so that the tokens are scored a few at a time
-    compare(replace(SPEC, adjacent_pairs=adjacent_pairs), kernels, workload)
+    compare(replace(SPEC, indexer=replace(SPEC.indexer, adjacent_pairs=adjacent_pairs)), kernels, workload)
 
 
 def test_a_single_wrong_choice_fails_the_comparison(monkeypatch):
@@ -99,7 +99,7 @@ def test_a_prompt_at_a_million_tokens_stays_within_the_workspace(monkeypatch):
         monkeypatch.setattr(
             f"splitfire.kernels.gpu.{module}.launch", lambda *grid: lambda *_, **__: launches.append(grid)
         )
-    spec = SparseMlaSpec(8, 512, 64, 192, 256, top_k=2048, index_heads=32, index_size=128, adjacent_pairs=True)
+    spec = SparseMlaSpec(8, 512, 64, 192, 256, indexer=IndexerSpec(2048, 32, 128, 64))
     inputs = ProbeInputs(kernels, Workload((((1 << 20) - 8192, 8192),)), CPU, True)
     batch, pages = inputs.batch()
     batch = replace(batch, plans={spec: kernels.sparse_mla.prepare(spec, batch)})

@@ -12,15 +12,26 @@ from splitfire.kernels.batch import Activation, Routing
 from splitfire.kernels.gpu.kernels import GpuKernels
 from splitfire.kernels.probe_inputs import Workload
 from splitfire.kernels.probes import make_probe
-from splitfire.kernels.specs import ActivationSpec, AttentionSpec, MlaSpec, RopeSpec, RoutingSpec, SparseMlaSpec
+from splitfire.kernels.specs import (
+    ActivationSpec,
+    AttentionSpec,
+    CompressedSpec,
+    HyperSpec,
+    IndexerSpec,
+    MlaSpec,
+    RopeSpec,
+    RoutingSpec,
+    SparseMlaSpec,
+)
 
 from support import dry_run
 
 DECODE = Workload(((100, 1),))
 EVERY_TILE = [DECODE, Workload(((100, 5), (100, 5), (0, 100)), shared_pages=1)]
 EVERY_MLA_TILE = [*EVERY_TILE, Workload(((0, 1000),))]
-GLM_INDEXER = {"top_k": 2048, "index_heads": 32, "index_size": 128, "adjacent_pairs": True}
-DEEPSEEK_INDEXER = GLM_INDEXER | {"index_heads": 64, "adjacent_pairs": False}
+GLM_INDEXER = IndexerSpec(2048, 32, 128, 64)
+DEEPSEEK_INDEXER = IndexerSpec(2048, 64, 128, 64, adjacent_pairs=False)
+V4_INDEXER = IndexerSpec(512, 64, 128, 64, rope_start=64, ratio=4)
 PROBES = {
     # One kernel with every option shows that they all compile, in a fraction of the time that the real shapes take.
     "every option": (AttentionSpec(16, 2, 512, window=1024, sinks=True, cap=50.0), [DECODE]),
@@ -36,10 +47,14 @@ PROBES = {
     "Qwen3.5's rope": (RopeSpec(16, 2, 256, normed=True, pairs=32), [DECODE]),
     "Kimi on eight ranks": (MlaSpec(8, 512, 64, 128, 128), EVERY_MLA_TILE),
     "DeepSeek on one rank": (MlaSpec(128, 512, 64, 128, 128), EVERY_MLA_TILE),
-    "GLM-5 on one rank": (SparseMlaSpec(64, 512, 64, 192, 256, **GLM_INDEXER), EVERY_TILE),
-    "GLM-5 on eight ranks, FP8 KV": (SparseMlaSpec(8, 512, 64, 192, 256, **GLM_INDEXER), EVERY_TILE),
-    "DeepSeek-V3.2, FP8 KV": (SparseMlaSpec(128, 512, 64, 128, 128, **DEEPSEEK_INDEXER), EVERY_TILE),
-    "sparse decoding": (SparseMlaSpec(8, 512, 64, 192, 256, **GLM_INDEXER), [DECODE]),
+    "GLM-5 on one rank": (SparseMlaSpec(64, 512, 64, 192, 256, indexer=GLM_INDEXER), EVERY_TILE),
+    "GLM-5 on eight ranks, FP8 KV": (SparseMlaSpec(8, 512, 64, 192, 256, indexer=GLM_INDEXER), EVERY_TILE),
+    "DeepSeek-V3.2, FP8 KV": (SparseMlaSpec(128, 512, 64, 128, 128, indexer=DEEPSEEK_INDEXER), EVERY_TILE),
+    "DeepSeek V4's indexed layers": (CompressedSpec(64, 512, 64, 128, 4, True, V4_INDEXER), EVERY_TILE),
+    "DeepSeek V4's indexed layers, FP8 KV": (CompressedSpec(8, 512, 64, 128, 4, True, V4_INDEXER), EVERY_TILE),
+    "DeepSeek V4's other layers, FP8 KV": (CompressedSpec(64, 512, 64, 128, 128), EVERY_TILE),
+    "hyper-connections": (HyperSpec(4, 4096, 1e-6, 1e-6, 20), [DECODE]),
+    "sparse decoding": (SparseMlaSpec(8, 512, 64, 192, 256, indexer=GLM_INDEXER), [DECODE]),
     "decoding, FP8 KV": (AttentionSpec(32, 8, 128), [DECODE]),
     "Llama, FP8 KV": (AttentionSpec(32, 8, 128), EVERY_TILE),
     "Qwen3.5 35B, FP8 KV": (AttentionSpec(16, 2, 256), EVERY_TILE),
@@ -63,13 +78,13 @@ def main(architecture, shared_bytes, *names):
         spec, workloads = PROBES[name]
         for workload in workloads:
             make_probe(
-                spec, kernels, workload, timed=not isinstance(spec, SparseMlaSpec)
+                spec, kernels, workload, timed=not isinstance(spec, SparseMlaSpec | CompressedSpec)
             )()  # which also writes its keys
     report = [
         {
             "name": kernel.name,
             "rows": dry_run.constant(kernel, "ROWS"),
-            "width": max(dry_run.constant(kernel, name) or 0 for name in ("WIDTH", "LATENT_UP", "VALUE_UP")),
+            "width": max(dry_run.constant(kernel, name) or 0 for name in ("WIDTH", "LATENT_UP", "SIZE_UP", "VALUE_UP")),
             "shared_bytes": kernel.metadata.shared,
             "spilled_bytes": dry_run.spilled_bytes(kernel),
             "instructions": [name for name in ("wgmma", "mma.sync", "cp.async") if name in kernel.asm["ptx"]],

@@ -99,7 +99,7 @@ def model_specs(subject: Subject) -> list[Spec]:
 
 
 def list_workloads(spec: Spec, sizes: Sizes, page_size: int) -> dict[str, Workload]:
-    if isinstance(spec, specs.AttentionSpec | specs.SparseMlaSpec):
+    if isinstance(spec, specs.AttentionSpec | specs.SparseMlaSpec | specs.CompressedSpec):
         return attention_workloads(sizes, page_size)
     if isinstance(spec, specs.MlaSpec):  # the further workload has its keys expanded in several blocks
         chunk = sizes.prompt // 4
@@ -150,6 +150,10 @@ def describe_spec(spec: Spec) -> str:
             parts += [name for name in ("normed", "nope_scaling", "chunk", "window") if getattr(spec, name, None)]
         case specs.MlaSpec():
             parts = [f"{spec.heads} heads of {spec.latent} + {spec.rope}"]
+        case specs.CompressedSpec():
+            parts = [f"{spec.heads} heads of {spec.size}", f"ratio {spec.ratio}"]
+        case specs.HyperSpec():
+            parts = [f"{spec.streams} streams of {spec.size}"]
         case specs.DeltaSpec():
             parts = [f"{spec.key_heads} key heads of {spec.key_size}", f"{spec.value_heads} of {spec.value_size}"]
         case specs.SampleSpec() | specs.MaskSpec():

@@ -35,7 +35,7 @@ class NumberedPages:
             torch.cuda.set_device(self._device)
         kernels = choose_kernels(self._device, torch.bfloat16, config, threads=1)
         # Without blocks, a page has no bytes that a copy of its KV would leave out.
-        spec = replace(build_model(Builder(kernels), config).kv_spec, window=None, state=None, released=None)
+        spec = replace(build_model(Builder(kernels), config).kv_spec, windows=(), state=None, released=None)
         self.count = max(4, size // spec.page_bytes)
         self.memory = PageMemory(spec, self.count, kernels)
         self._words = self.memory.pages.view(torch.int32)

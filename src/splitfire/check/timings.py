@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
+
 from splitfire.check.cases import Case, compile_first, list_cases
 from splitfire.check.child import Check, Findings
 from splitfire.check.matmul_cases import matmul_work
@@ -48,7 +50,9 @@ def least_work(spec: specs.Spec, workload: Workload, kernels: Kernels) -> tuple[
             moved = 2 * keys * spec.kv_heads * _head_bytes(kernels, spec.head_size)
             moved += 2 * tokens * spec.heads * spec.head_size * activation
             return moved, 4 * pairs * spec.heads * spec.head_size
-        case specs.SparseMlaSpec():
+        case specs.HyperSpec():  # three launches read the streams, and one of them writes the streams
+            return tokens * spec.size * (4 * spec.streams + 2) * activation, 0
+        case specs.SparseMlaSpec() | specs.CompressedSpec():
             return _sparse_work(spec, workload, kernels)
         case specs.MlaSpec():
             return _mla_work(spec, workload, kernels)
@@ -107,19 +111,31 @@ def _mla_work(spec: specs.MlaSpec, workload: Workload, kernels: Kernels) -> tupl
     return moved, 2 * spec.heads * min(absorbed, expanded)
 
 
-def _sparse_work(spec: specs.SparseMlaSpec, workload: Workload, kernels: Kernels) -> tuple[float, float]:
-    """The indexer reads every key of a row, and attention reads at least the latents that one token has chosen."""
-    key_bytes = token_bytes(head_planes(spec.index_size, 0, kernels.kv_dtype, kernels.fp8_kv))
-    latent_bytes = token_bytes(head_planes(spec.latent + spec.rope, spec.latent, kernels.kv_dtype, kernels.fp8_kv))
-    moved = 0
-    flops = 0
+def _sparse_work(
+    spec: specs.SparseMlaSpec | specs.CompressedSpec, workload: Workload, kernels: Kernels
+) -> tuple[float, float]:
+    """An indexer reads every key of a row, and attention reads at least the keys that one token sees."""
+    indexer = spec.indexer
+    if isinstance(spec, specs.CompressedSpec):
+        planes = head_planes(spec.size, 0, kernels.kv_dtype, kernels.fp8_kv)
+        window, ratio, products = spec.window, spec.ratio, 2 * spec.size
+    else:
+        planes = head_planes(spec.latent + spec.rope, spec.latent, kernels.kv_dtype, kernels.fp8_kv)
+        window, ratio, products = 0, 1, 2 * spec.latent + spec.rope
+    moved = 0.0
+    flops = 0.0
     for past, width in workload.rows:
-        scored = range(max(past, spec.top_k) + 1, past + width + 1)
-        attended = sum(min(length, spec.top_k) for length in range(past + 1, past + width + 1))
-        moved += max(scored, default=0) * key_bytes + min(past + width, spec.top_k) * latent_bytes
-        flops += 2 * sum(scored) * spec.index_heads * spec.index_size
-        flops += 2 * attended * spec.heads * (2 * spec.latent + spec.rope)
-    return moved, flops
+        lengths = np.arange(past + 1, past + width + 1)
+        entries = lengths // ratio if ratio else 0 * lengths
+        if indexer:
+            scored = np.where(entries > indexer.top_k, entries, 0)
+            moved += scored[-1] * token_bytes(head_planes(indexer.size, 0, kernels.kv_dtype, kernels.fp8_kv))
+            flops += 2 * scored.sum() * indexer.heads * indexer.size
+            entries = np.minimum(entries, indexer.top_k)
+        seen = entries + np.minimum(lengths, window)
+        moved += seen[-1] * token_bytes(planes)
+        flops += 2 * seen.sum() * spec.heads * products
+    return float(moved), float(flops)
 
 
 def _delta_work(spec: specs.DeltaSpec, workload: Workload, kernels: Kernels) -> tuple[float, float]:

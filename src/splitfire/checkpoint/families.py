@@ -39,6 +39,9 @@ class Family:
     problem: Callable[[Any, Values], str | None] = lambda config, values: None
     # Given the builder, the name of the list of blocks and the config, returns the checkpoint's MTP layer or None.
     mtp: Callable[[Any, str, Any], Any] = lambda build, layers, config: None
+    # Given the builder, the decoder's names, the config and whether the stage is the last, returns a `StreamKind`. With
+    # None, the blocks share one residual stream.
+    streams: Callable[[Any, Any, Any, bool], Any] | None = None
     # Whether release 0.1.0 ran the family, with every layer's KV in each page and no MTP layer. Its page keys stay.
     had_whole_pages: bool = False
 

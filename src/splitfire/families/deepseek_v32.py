@@ -29,14 +29,15 @@ class SparseConfig(ModelConfig, frozen=True):
 
 
 def block(build: layers.Builder, name: str, config: SparseConfig, index: int) -> layers.PreNormBlock:
-    indexing = layers.Indexing(
+    indexer = layers.IndexerSpec(
         top_k=config.index_topk,
-        index_heads=config.index_n_heads,
-        index_size=config.index_head_dim,
+        heads=config.index_n_heads,
+        size=config.index_head_dim,
+        rope=config.qk_rope_head_dim,
         adjacent_pairs=config.indexer_rope_interleave,
     )
     has_indexer = index == config.num_hidden_layers or config.indexer_types[index] == "full"  # an MTP layer has one
-    attention = layers.SparseMlaAttention(build, f"{name}.self_attn", config, indexing, has_indexer)
+    attention = layers.SparseMlaAttention(build, f"{name}.self_attn", config, indexer, has_indexer)
     return layers.PreNormBlock(build, name, config, attention, deepseek.mlp(build, f"{name}.mlp", config, index))
 
 

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from splitfire.kernels.backend import Backend, Precision
 from splitfire.kernels.batch import Batch, LayerCache
-from splitfire.kernels.kv_format import head_planes, view_planes
+from splitfire.kernels.kv_format import head_planes, plane_bytes, row_planes, view_planes
 from splitfire.kernels.memory import DeviceMemory
 from splitfire.kernels.reference.attention import Mla, PagedAttention
+from splitfire.kernels.reference.compressed import CompressedAttention
 from splitfire.kernels.reference.delta import DeltaRule
+from splitfire.kernels.reference.hyper import HyperConnections
 from splitfire.kernels.reference.matmul import DenseMatmul, ExpertMatmul, LosslessMatmul, QuantizedMatmul
 from splitfire.kernels.reference.routing import Router
 from splitfire.kernels.reference.rowwise import AddRmsNorm, RopeAndCache, SiluMul
@@ -65,6 +67,8 @@ class Kernels:
         self.attention = PagedAttention(precision)
         self.mla = Mla(precision)
         self.sparse_mla = SparseMla(precision)
+        self.compressed_attention = CompressedAttention(precision)
+        self.hyper = HyperConnections(precision)
         self.delta_rule = DeltaRule(precision)
         self.sample = Sample(precision)
         self.mask = Mask(precision)
@@ -113,6 +117,16 @@ class Kernels:
         codes, scales, rope_keys, *index_planes = planes
         cache = LayerCache(keys=rope_keys, values=codes, value_scales=scales)
         return replace(cache, index_keys=index_planes[0], index_scales=index_planes[1]) if index_size else cache
+
+    def row_cache(self, columns: Tensor, size: int, rows: int, fp8: bool, index_size: int = 0) -> LayerCache:
+        """View the columns of a cache that has only keys, of which a page has `rows`. They serve as the values too."""
+        planes = row_planes(size, self.kv_dtype, fp8, index_size)
+        views = []
+        for plane, part in zip(planes, columns.split([plane_bytes(plane, rows) for plane in planes], 1), strict=True):
+            views.append(part.view(plane.dtype)[:, : rows * plane.width].unflatten(1, (1, rows, plane.width)))
+        keys, *index_keys = views[:: 1 + fp8]
+        scales, *index_scales = views[1::2] if fp8 else [None]
+        return LayerCache(keys, keys, None, scales, scales, *index_keys, *index_scales)
 
     def add(self, x: Tensor, more: Tensor) -> Tensor:
         """Return the sum. `x` may be overwritten."""

@@ -76,6 +76,20 @@ class LayerCache:
 
 
 @dataclass(frozen=True, slots=True)
+class Compressor:
+    """Makes one entry from a run of tokens. Each channel is a mean of the tokens' values, weighted by a softmax.
+
+    Each token has cached inputs for it: values, and then as many gates. An entry that overlaps the one before has twice
+    its own size of each. It takes the first half from the earlier entry's tokens, and the second half from its own.
+    """
+
+    first_input: int  # where its inputs begin in a token's row, which may hold another compressor's too
+    bias: Tensor  # [ratio, values]: added to the gates, by a token's place in its entry
+    norm_weight: Tensor  # [entry size]
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
 class HeadNorm:
     """An RMS norm over each query head and each key head, applied before rope."""
 

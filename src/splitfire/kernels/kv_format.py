@@ -11,8 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from splitfire.sizes import cdiv
+
 FP8_MAX = 448.0
 FP8_MIN_SCALE = 2.0**-40  # the scale of a row of zeros, which must not be divided by zero
+_ALIGNMENT = 16
 FP8_CODES = torch.uint8  # kernels get codes as bytes, because Ampere has no FP8 type
 
 
@@ -34,6 +37,16 @@ def head_planes(head_size: int, latent: int, dtype: torch.dtype, fp8: bool, inde
     if latent:  # a rope key is not normalised as the latent is, and all heads would share its error
         planes.append(TokenPlane(head_size - latent, dtype))
     return planes
+
+
+def row_planes(size: int, dtype: torch.dtype, fp8: bool, index_size: int = 0) -> list[TokenPlane]:
+    """Return the planes of a cache that has only keys. They are followed by those of an indexer, if there is one."""
+    return head_planes(size, 0, dtype, fp8) + (head_planes(index_size, 0, dtype, fp8) if index_size else [])
+
+
+def plane_bytes(plane: TokenPlane, rows: int) -> int:
+    """Return the size of one of `row_planes` in a page. A plane may have very few rows, so its end is aligned."""
+    return cdiv(rows * token_bytes([plane]), _ALIGNMENT) * _ALIGNMENT
 
 
 def token_bytes(planes: Sequence[TokenPlane]) -> int:

@@ -15,7 +15,7 @@ from splitfire.kernels.batch import (
     LayerCache,
     ramps,
 )
-from splitfire.kernels.kv_format import head_planes, to_fp8, token_bytes
+from splitfire.kernels.kv_format import FP8_CODES, head_planes, to_fp8, token_bytes
 from splitfire.kernels.specs import AttentionSpec
 
 Probe = Callable[[], list[Tensor]]  # each call runs the operation once more; the first gives the results to compare
@@ -142,3 +142,10 @@ class ProbeInputs:
 
     def _first_page(self, spec: AttentionSpec | None, position: int) -> int:
         return spec.first_visible(position) // self._kernels.page_size if spec else 0
+
+
+def written_pages(cache: LayerCache, pages: int) -> list[Tensor]:
+    """Return the cache's planes. Padding tokens all write to one place, in any order, so their page is left out."""
+    planes = [cache.keys, cache.values, cache.key_scales, cache.value_scales]
+    present = [plane[: pages - 1] for plane in planes if plane is not None]
+    return [plane.view(torch.float8_e4m3fn) if plane.dtype == FP8_CODES else plane for plane in present]

@@ -9,12 +9,11 @@ from splitfire.kernels import specs
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import (
     HeadNorm,
-    LayerCache,
 )
-from splitfire.kernels.kv_format import FP8_CODES
 from splitfire.kernels.probe_delta import delta_probe
-from splitfire.kernels.probe_inputs import Probe, ProbeInputs, Workload
+from splitfire.kernels.probe_inputs import Probe, ProbeInputs, Workload, written_pages
 from splitfire.kernels.probe_matmuls import matmul_probe, routing_probe
+from splitfire.kernels.probe_sparse import compressed_probe, hyper_probe, sparse_mla_probe
 from splitfire.sizes import cdiv
 
 _EPS = 1e-5
@@ -43,7 +42,11 @@ def make_probe(
         case specs.AttentionSpec():
             return _attention(spec, kernels, inputs)
         case specs.SparseMlaSpec():
-            return _sparse_mla(spec, kernels, inputs)
+            return sparse_mla_probe(spec, kernels, inputs)
+        case specs.CompressedSpec():
+            return compressed_probe(spec, kernels, inputs)
+        case specs.HyperSpec():
+            return hyper_probe(spec, kernels, inputs)
         case specs.MlaSpec():
             return _mla(spec, kernels, inputs)
         case specs.DeltaSpec():
@@ -99,15 +102,8 @@ def _rope_call(
         query_weight = inputs.normal(spec.head_size, dtype=norm_dtype)
         key_weight = inputs.normal(spec.head_size, dtype=norm_dtype)
         norm = HeadNorm(query_weight, key_weight, _EPS, spec.norms_values)
-    written = _written(cache, pages)
+    written = written_pages(cache, pages)
     return lambda: [kernels.rope_and_cache(qkv, batch, cache, cos_sin, norm, pair_gap=spec.pair_gap), *written]
-
-
-def _written(cache: LayerCache, pages: int) -> list[Tensor]:
-    """Return the cache's planes. Padding tokens all write to one place, in any order, so their page is left out."""
-    planes = [cache.keys, cache.values, cache.key_scales, cache.value_scales]
-    present = [plane[: pages - 1] for plane in planes if plane is not None]
-    return [plane.view(torch.float8_e4m3fn) if plane.dtype == FP8_CODES else plane for plane in present]
 
 
 def _attention(spec: specs.AttentionSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
@@ -144,48 +140,7 @@ def _mla(spec: specs.MlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
         # Attention comes first, so that it reads the same KV whichever way a backend rounds what it writes.
         out = kernels.mla(spec, q, up, batch, cache, scale)
         kernels.mla.rope_and_cache(q[..., spec.nope :], latents, batch, cache, cos_sin, weight, _EPS)
-        return [out.flatten(1), q.flatten(1), *_written(cache, pages)]
-
-    return run
-
-
-def _sparse_mla(spec: specs.SparseMlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
-    """The indexer's inputs are whole numbers. Rounding then cannot change the choice, and many scores are equal."""
-    backend = kernels.sparse_mla
-    batch, pages = inputs.batch()
-    cache = inputs.empty_cache(pages, 1, spec.latent + spec.rope, spec.latent, spec.index_size)
-    inputs.fill(cache, batch)
-    assert cache.index_keys is not None
-    index_cache = LayerCache(cache.index_keys, cache.index_keys, None, cache.index_scales, cache.index_scales)
-    for slot, (past, width) in enumerate(inputs.workload.rows):
-        positions = torch.arange(past + width, device=kernels.device)
-        at = batch.page_table[slot, positions // kernels.page_size], 0, positions % kernels.page_size
-        keys = inputs.integers(len(positions), spec.index_size, dtype=kernels.kv_dtype)
-        if cache.index_scales is not None:
-            cache.index_scales[at] = inputs.integers(len(positions), 1, dtype=torch.float32).abs() + 1
-            keys = keys.to(torch.float8_e4m3fn).view(FP8_CODES)
-        cache.index_keys[at] = keys
-    tokens = inputs.workload.tokens
-    index_q = inputs.integers(tokens, spec.index_heads, spec.index_size)
-    head_weights = inputs.integers(tokens, spec.index_heads, dtype=kernels.exact_dtype)
-    cos_sin = inputs.cos_sin(spec.rope)
-    whole_cos_sin = inputs.integers(*cos_sin.shape, dtype=cos_sin.dtype).sign()
-    q = inputs.rows(spec.heads, spec.nope + spec.rope, scale=2)
-    up = inputs.normal(spec.heads, spec.nope + spec.value, spec.latent, scale=spec.latent**-0.5)
-    new_keys = inputs.rows(spec.index_size, scale=2) + 1
-    norm = inputs.normal(spec.index_size), inputs.normal(spec.index_size)
-    latents = inputs.rows(spec.latent + spec.rope)
-    weight = inputs.normal(spec.latent)
-    batch = replace(batch, plans={spec: backend.prepare(spec, batch)})
-
-    def run() -> list[Tensor]:
-        backend.select(spec, index_q, head_weights, batch, cache, whole_cos_sin)
-        out = backend(spec, q, up, batch, cache, (spec.nope + spec.rope) ** -0.5)
-        if inputs.timed:
-            return [out]
-        backend.cache_index_keys(spec, new_keys, batch, cache, cos_sin, *norm)
-        backend.rope_and_cache(q[..., spec.nope :], latents, batch, cache, cos_sin, weight, _EPS)
-        return [out.flatten(1), *_written(cache, pages), *_written(index_cache, pages)]
+        return [out.flatten(1), q.flatten(1), *written_pages(cache, pages)]
 
     return run
 

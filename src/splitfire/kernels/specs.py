@@ -97,15 +97,54 @@ class MlaSpec:
     expanded_pages: int = 0  # the most pages whose keys are expanded at one time
 
 
+@dataclass(frozen=True)
+class IndexerSpec:
+    """An indexer, which scores a layer's cached keys for each token, so that attention reads only the best ones."""
+
+    top_k: int
+    heads: int
+    size: int  # of each head's query, and of the one key
+    rope: int  # how many elements rope rotates
+    adjacent_pairs: bool = True  # whether it rotates adjacent elements together, and not two halves
+    rope_start: int = 0  # the first of those elements
+    ratio: int = 1  # the tokens for which there is one key
+
+
 @dataclass(frozen=True, kw_only=True)
 class SparseMlaSpec(MlaSpec):
-    """Latent attention in which a token sees only the `top_k` positions that an indexer scores highest."""
+    """Latent attention in which a token sees only the positions that an indexer has chosen."""
 
     operation: ClassVar[str] = "sparse_mla"
-    top_k: int
-    index_heads: int
-    index_size: int  # of each head's query, and of the one key; rope rotates the first `rope` elements
-    adjacent_pairs: bool  # whether the indexer's rope rotates adjacent elements together, and not two halves
+    indexer: IndexerSpec
+
+
+@dataclass(frozen=True)
+class CompressedSpec:
+    """Attention over a window of tokens and over entries that each stand for `ratio` tokens.
+
+    There is one KV head, and its keys are its values too. Rope rotates adjacent pairs at the end of a head.
+    """
+
+    operation: ClassVar[str] = "compressed_attention"
+    heads: int
+    size: int
+    rope: int
+    window: int
+    ratio: int = 0  # 0 for a layer that has only the window
+    overlaps: bool = False  # whether an entry is also made from the tokens of the entry before it
+    indexer: IndexerSpec | None = None  # without one, a token sees every entry whose tokens have all come
+
+
+@dataclass(frozen=True)
+class HyperSpec:
+    """Hyper-connections: several residual streams, which each sublayer reads and writes through learnt gates."""
+
+    operation: ClassVar[str] = "hyper"
+    streams: int
+    size: int
+    norm_eps: float
+    eps: float  # added to the gates, and to the sums that normalise the mixing matrix
+    iterations: int  # of that normalisation
 
 
 @dataclass(frozen=True)
@@ -166,5 +205,6 @@ class MaskSpec:
     vocab_size: int
 
 
-MixerSpec = AttentionSpec | MlaSpec | DeltaSpec  # the operations that mix tokens, and plan their work for each step
-Spec = MatmulSpec | RoutingSpec | NormSpec | ActivationSpec | RopeSpec | MixerSpec | SampleSpec | MaskSpec
+# The operations that mix tokens, and plan their work for each step.
+MixerSpec = AttentionSpec | MlaSpec | CompressedSpec | DeltaSpec
+Spec = MatmulSpec | RoutingSpec | NormSpec | ActivationSpec | RopeSpec | HyperSpec | MixerSpec | SampleSpec | MaskSpec

@@ -17,6 +17,7 @@ from splitfire.kernels.probe_delta import DeltaWorkload, Fold
 from splitfire.kernels.probe_inputs import Workload
 from splitfire.kernels.probes import make_probe
 from splitfire.kernels.specs import Spec
+from splitfire.sizes import cdiv
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,8 @@ def compare(spec: Spec, kernels: Kernels, workload: Workload, device: torch.devi
     actual = make_probe(spec, kernels, workload, device)()
     expected = make_probe(spec, reference, workload, device)()
     error = max(map(_relative_error, actual, expected))
-    dtype = kernels.kv_dtype if isinstance(spec, specs.RopeSpec | specs.MlaSpec) else kernels.activation_dtype
+    writes_kv = isinstance(spec, specs.RopeSpec | specs.MlaSpec | specs.CompressedSpec)
+    dtype = kernels.kv_dtype if writes_kv else kernels.activation_dtype
     roundings = 8 if isinstance(spec, specs.DeltaSpec) else 4  # the delta rule multiplies rounded products again
     allowed = max(1e-4, roundings * torch.finfo(dtype).eps) + kernels.backend(spec.operation).input_rounding(spec)
     if error > allowed:
@@ -90,7 +92,7 @@ def small_workloads(spec: Spec) -> tuple[Workload, ...]:
     if isinstance(spec, specs.AttentionSpec) and spec.chunk:
         # A chunk's size is compiled into the kernels, so it cannot shrink. One row is past its end, and one crosses it.
         return (*_ATTENTION_WORKLOADS, Workload(((spec.chunk + 70, 3), (spec.chunk - 1, 20))))
-    if isinstance(spec, specs.AttentionSpec | specs.MlaSpec):
+    if isinstance(spec, specs.AttentionSpec | specs.MlaSpec | specs.CompressedSpec):
         return _ATTENTION_WORKLOADS
     if isinstance(spec, specs.DeltaSpec):
         return _DELTA_WORKLOADS
@@ -133,8 +135,9 @@ def _shrink(spec: Spec) -> Spec:
         return replace(spec, key_heads=key_heads, value_heads=key_heads * spec.group)
     if isinstance(spec, specs.AttentionSpec):
         return replace(spec, window=min(spec.window, _SMALL_WINDOW))
-    if isinstance(spec, specs.SparseMlaSpec):
-        return replace(spec, top_k=min(spec.top_k, _SMALL_TOP_K))
+    if isinstance(spec, specs.SparseMlaSpec | specs.CompressedSpec) and spec.indexer:
+        top_k = min(spec.indexer.top_k, cdiv(_SMALL_TOP_K, spec.indexer.ratio))
+        return replace(spec, indexer=replace(spec.indexer, top_k=top_k))
     if isinstance(spec, specs.MlaSpec):
         return replace(spec, expanded_width=_SMALL_EXPANDED_WIDTH, expanded_pages=_SMALL_EXPANDED_PAGES)
     if not isinstance(spec, specs.MatmulSpec):

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from splitfire.kernels.base import Kernels
+from splitfire.kernels.batch import LayerCache
 from splitfire.kernels.cpu.memory import map_bytes
 from splitfire.kernels.streams import DeviceEvent
 from splitfire.kv.copies import copy_rows, gather_runs
 from splitfire.kv.placements import PageRun
 from splitfire.kv.spans import ByteRun
-from splitfire.kv.spec import KvSpec
+from splitfire.kv.spec import KvPart, KvSpec
+from splitfire.sizes import cdiv
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +39,7 @@ class PageMemory:
         layer_parts = [part for part in spec.parts for _ in part.local_layers]
         layer_columns = self.kv.split([spec.layer_bytes(part) for part in layer_parts], dim=1)
         self.layers = [
-            kernels.latent_cache(columns, part.head_size, part.latent, part.index_size)
-            if part.latent
-            else kernels.layer_cache(columns, part.head_size)
-            for columns, part in zip(layer_columns, layer_parts, strict=True)
+            view_cache(kernels, part, columns) for columns, part in zip(layer_columns, layer_parts, strict=True)
         ]
         self.page_bytes = spec.page_bytes
         self.spans = spec.spans
@@ -112,6 +111,16 @@ class HostPages:
                         self._pinning = False
             self._ready += len(slab)
         return self._ready
+
+
+def view_cache(kernels: Kernels, part: KvPart, columns: Tensor) -> LayerCache:
+    """View the bytes that one of the part's layers has in every page."""
+    if part.ratio:
+        rows = cdiv(kernels.page_size, part.ratio)
+        return kernels.row_cache(columns, part.head_size, rows, kernels.fp8_kv and not part.is_exact, part.index_size)
+    if part.latent:
+        return kernels.latent_cache(columns, part.head_size, part.latent, part.index_size)
+    return kernels.layer_cache(columns, part.head_size)
 
 
 def wait_for(fence: Fence) -> None:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Literal
 
 import torch
 
-from splitfire.kernels.kv_format import head_planes, token_bytes
+from splitfire.kernels.kv_format import head_planes, plane_bytes, row_planes, token_bytes
 from splitfire.kernels.states import Plane, RecentPlanes, StatePlanes
 from splitfire.kv.blocks import BlockLayout
 from splitfire.kv.spans import Spans
@@ -38,11 +39,21 @@ class KvPart:
     window: int = 0  # this field and the next are as in `CacheGroups`
     chunked: bool = False
     index_size: int = 0  # the width of an indexer's key, which follows each layer's latents in a page
+    # If this is set, the part has only keys, which serve as values too, and one of them for each `ratio` tokens. A key
+    # lies in the page of its last token.
+    ratio: int = 0
+    is_exact: bool = False  # whether the part stays out of FP8; only with a `ratio`
+
+    @property
+    def shape_text(self) -> str:
+        index = f"+{self.index_size}" if self.index_size else ""
+        ratio = f"/{self.ratio}" if self.ratio else ""
+        return f"{self.layers}x{self.heads}x{self.head_size}{index}{ratio}"
 
     @property
     def halves(self) -> int:
         """How many times a layer has each head: once for its keys, and once for any values."""
-        return 1 if self.latent else 2
+        return 1 if self.latent or self.ratio else 2
 
 
 @dataclass(frozen=True)
@@ -72,10 +83,10 @@ class KvSpec:
     page_size: int
     dtype: torch.dtype
     transposed_keys: bool
-    window: KvPart | None = None
+    windows: tuple[KvPart, ...] = ()  # they share their blocks, which are kept for the longest window
     state: StatePart | None = None
-    kinds: tuple[CacheKind, ...] = ()  # of each of the model's layers
-    layers: range = range(0)  # the model's layers that this rank holds
+    kinds: tuple[CacheKind, ...] = ()  # of each of the model's caches; most layers have one
+    layers: range = range(0)  # which of those caches this rank holds
     # The page of release 0.1.0, if that ran the model with another. It had every layer's KV, and no MTP layer's.
     released: "KvSpec | None" = None
     fp8: bool = False  # whether keys and values are FP8, as `kernels/kv_format.py` describes; states never are
@@ -87,10 +98,10 @@ class KvSpec:
     @cached_property
     def page_bytes(self) -> int:
         """The size of a page on this rank. It exceeds `kv_bytes` only if a unit of some block needs more room."""
-        if not self.window and not self.state:
+        if not self.windows and not self.state:
             return self.kv_bytes
         # A stage without a full layer still has room for one, so that its blocks do not take a great many pages.
-        units = [self.kv_bytes, *(self.layer_bytes(part) for part in [*self.parts, self.window] if part)]
+        units = [self.kv_bytes, *(self.layer_bytes(part) for part in self.parts + self.windows)]
         if self.state:
             units += [plane.unit_bytes for plane in (*self.state.state, *self.state.recent)]
         return cdiv(max(units), _PAGE_ALIGNMENT) * _PAGE_ALIGNMENT
@@ -152,12 +163,8 @@ class KvSpec:
     @property
     def byte_layout(self) -> str:
         """The shapes of a whole page and of whole blocks, as text. They do not depend on the sharding."""
-        parts = []
-        for part in self.parts:
-            index = f"+{part.index_size}" if part.index_size else ""
-            parts.append(f"{part.kind}:{part.layers}x{part.heads}x{part.head_size}{index}")
-        if window := self.window:
-            parts.append(f"window:{window.layers}x{window.heads}x{window.head_size}")
+        parts = [f"{part.kind}:{part.shape_text}" for part in self.parts]
+        parts += [f"window:{part.shape_text}" for part in self.windows]
         if state := self.state:
             planes = (f"{state.all_units(plane)}x{plane.rows}x{plane.width}x{plane.dtype}" for plane in state.state)
             parts.append(f"state:{state.layers}x({'+'.join(planes)})")
@@ -168,6 +175,9 @@ class KvSpec:
 
     def head_bytes(self, part: KvPart) -> int:
         """Return the size of one head's keys, or of its values, in a page. All of the head's planes are counted."""
+        if part.ratio:
+            planes = row_planes(part.head_size, self.dtype, self.fp8 and not part.is_exact, part.index_size)
+            return sum(plane_bytes(plane, cdiv(self.page_size, part.ratio)) for plane in planes)
         return self.page_size * token_bytes(
             head_planes(part.head_size, part.latent, self.dtype, self.fp8, part.index_size)
         )
@@ -179,15 +189,15 @@ class KvSpec:
     @cached_property
     def _window_packing(self) -> tuple[BlockLayout, UnitPlaces]:
         """A layer is one unit, because attention kernels find all of its heads from one page table."""
-        part = self.window
-        if not part:
-            return BlockLayout(self.page_bytes, 0), []
-        head_bytes = self.head_bytes(part)
-        layout = BlockLayout(self.page_bytes, part.layers * 2 * part.heads * head_bytes)
+        sizes = [part.layers * part.halves * part.heads * self.head_bytes(part) for part in self.windows]
+        layout = BlockLayout(self.page_bytes, sum(sizes))
         places = []
-        for layer in part.local_layers:
-            first_heads = [(2 * layer + half) * part.heads + part.local_heads.start for half in range(2)]
-            places.append(layout.add((head * head_bytes, len(part.local_heads) * head_bytes) for head in first_heads))
+        for part, part_start in zip(self.windows, accumulate(sizes, initial=0), strict=False):
+            head_bytes = self.head_bytes(part)
+            for layer in part.local_layers:
+                halves = range(part.halves * layer, part.halves * (layer + 1))
+                starts = [part_start + (half * part.heads + part.local_heads.start) * head_bytes for half in halves]
+                places.append(layout.add((start, len(part.local_heads) * head_bytes) for start in starts))
         return layout, places
 
     @cached_property
@@ -215,7 +225,7 @@ class KvSpec:
 def cache_groups(stages: Sequence[KvSpec]) -> CacheGroups | None:
     """Return the sizes of a worker's blocks. Each rank has its part in the same pages, so the fullest stage decides."""
     spec = stages[0]
-    if not spec.window and not spec.state:
+    if not spec.windows and not spec.state:
         return None
 
     def pages(kind: BlockKind) -> int:
@@ -223,8 +233,8 @@ def cache_groups(stages: Sequence[KvSpec]) -> CacheGroups | None:
 
     return CacheGroups(
         page_size=spec.page_size,
-        window=spec.window.window if spec.window else 0,
-        chunked=bool(spec.window and spec.window.chunked),
+        window=max((part.window for part in spec.windows), default=0),
+        chunked=any(part.chunked for part in spec.windows),
         window_pages=pages("window"),
         state_pages=pages("state"),
         recent_pages=pages("recent"),

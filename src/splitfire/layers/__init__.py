@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from splitfire.kernels.batch import Activation, Batch, NopeScaling, Routing
+    from splitfire.kernels.specs import CompressedSpec, HyperSpec, IndexerSpec
     from splitfire.layers.attention import Attention
     from splitfire.layers.block import Block, Cache, PreNormBlock, Residual
     from splitfire.layers.builder import Builder
+    from splitfire.layers.compressed import CompressedAttention
     from splitfire.layers.delta_net import DeltaNet
     from splitfire.layers.experts import ExpertNames, Experts
+    from splitfire.layers.hyper import HyperBlock, HyperConnection, HyperMtpLayer, HyperStreams
     from splitfire.layers.mla import MlaAttention
     from splitfire.layers.mlp import GatedMlp
     from splitfire.layers.mtp import MtpLayer
     from splitfire.layers.norm import RmsNorm
-    from splitfire.layers.sparse_mla import Indexing, SparseMlaAttention
+    from splitfire.layers.sparse_mla import SparseMlaAttention
     from splitfire.weights.pieces import Piece
 
 __all__ = [
@@ -28,11 +31,18 @@ __all__ = [
     "Block",
     "Builder",
     "Cache",
+    "CompressedAttention",
+    "CompressedSpec",
     "DeltaNet",
     "ExpertNames",
     "Experts",
     "GatedMlp",
-    "Indexing",
+    "HyperBlock",
+    "HyperConnection",
+    "HyperMtpLayer",
+    "HyperSpec",
+    "HyperStreams",
+    "IndexerSpec",
     "MlaAttention",
     "MtpLayer",
     "NopeScaling",
@@ -45,7 +55,15 @@ __all__ = [
 ]
 
 # Between them, these modules define or import every name.
-_MODULES = ("kernels.batch", "layers.block", "layers.experts", "layers.mtp", "layers.sparse_mla")
+_MODULES = (
+    "kernels.batch",
+    "kernels.specs",
+    "layers.block",
+    "layers.hyper",
+    "layers.experts",
+    "layers.mtp",
+    "layers.sparse_mla",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,25 +1,15 @@
 """Latent attention over only the positions that an indexer chooses, as in DeepSeek-V3.2 and GLM-5."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 
 from torch import Tensor
 
 from splitfire.checkpoint.config import ModelConfig
 from splitfire.kernels.batch import Batch, LayerCache
-from splitfire.kernels.specs import MlaSpec, SparseMlaSpec
+from splitfire.kernels.specs import IndexerSpec, MlaSpec, SparseMlaSpec
 from splitfire.layers.builder import Builder
 from splitfire.layers.mla import MlaAttention
 from splitfire.weights.pieces import Piece
-
-
-@dataclass(frozen=True)
-class Indexing:
-    """The fields are as in `SparseMlaSpec`."""
-
-    top_k: int
-    index_heads: int
-    index_size: int
-    adjacent_pairs: bool
 
 
 class SparseMlaAttention(MlaAttention):
@@ -28,14 +18,14 @@ class SparseMlaAttention(MlaAttention):
     Every rank runs the whole indexer, because each needs the choice.
     """
 
-    def __init__(self, build: Builder, name: str, config: ModelConfig, indexing: Indexing, has_indexer: bool) -> None:
-        self._indexing = indexing
+    def __init__(self, build: Builder, name: str, config: ModelConfig, indexer: IndexerSpec, has_indexer: bool) -> None:
+        self._indexer = indexer
         super().__init__(build, name, config)
         self.has_indexer = has_indexer
         if not has_indexer:
             return
-        heads = indexing.index_heads
-        size = indexing.index_size
+        heads = indexer.heads
+        size = indexer.size
         self._index_queries = build.matrix(Piece(f"{name}.indexer.wq_b.weight", (heads * size, config.q_lora_rank)))
         self._index_key = build.matrix(Piece(f"{name}.indexer.wk.weight", (size, config.hidden_size)))
         self._key_norm = [build.vector(Piece(f"{name}.indexer.k_norm.{part}", (size,))) for part in ("weight", "bias")]
@@ -53,7 +43,7 @@ class SparseMlaAttention(MlaAttention):
         return super().write_kv(x, batch, cache)
 
     def _spec_for(self, dense: MlaSpec) -> MlaSpec:
-        return SparseMlaSpec(**asdict(dense), **asdict(self._indexing))
+        return SparseMlaSpec(**asdict(dense), indexer=self._indexer)
 
     def _write_and_select(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         query_inputs, latents = self._project_down(x)
@@ -69,6 +59,6 @@ class SparseMlaAttention(MlaAttention):
         backend.cache_index_keys(self.spec, keys, batch, cache, self._rope.table, weight, bias)
 
     def _select(self, x: Tensor, query_inputs: Tensor, batch: Batch, cache: LayerCache) -> None:
-        q = self._index_queries.multiply(query_inputs).unflatten(1, (self._indexing.index_heads, -1))
+        q = self._index_queries.multiply(query_inputs).unflatten(1, (self._indexer.heads, -1))
         backend = self._kernels.backend(self.spec.operation)
         backend.select(self.spec, q, self._head_weights.multiply_exactly(x), batch, cache, self._rope.table)

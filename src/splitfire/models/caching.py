@@ -12,7 +12,7 @@ from splitfire.kv.spec import CacheKind, KvPart, KvSpec, StatePart
 
 
 def kv_spec_of(declared: Sequence[KvPart | StatePart], layers: range, kernels: Kernels) -> KvSpec:
-    """`declared` has a part for each of the model's layers, and `layers` are this stage's."""
+    """`declared` has a part for each of the model's caches, and `layers` says which of them are this stage's."""
     kinds = list(map(_kind, declared))
     if "full" not in kinds:  # a page of tokens would hold nothing, so there is no gain in freeing the windows' KV
         declared = whole_parts(declared)
@@ -20,15 +20,17 @@ def kv_spec_of(declared: Sequence[KvPart | StatePart], layers: range, kernels: K
     runs: dict[CacheKind, Any] = {}
     for kind in dict.fromkeys(kinds):
         runs[kind] = _runs({index: part for index, part in enumerate(declared) if kinds[index] == kind}, layers)
-        if kind != "full" and len(runs[kind]) > 1:
-            raise SplitfireError(f"the model's {kind} layers differ in their heads or windows, which is not supported")
+    windows = tuple(runs.get("window", ()))
+    states = runs.get("state", [None])
+    if len(states) > 1 or len({part.window if part.chunked else 0 for part in windows}) > 1:
+        raise SplitfireError("the model's layers differ in their states or their chunks, which is not supported")
     return KvSpec(
         parts=tuple(runs["full"]),
         page_size=kernels.page_size,
         dtype=kernels.kv_dtype,
         transposed_keys=kernels.transposes_keys,
-        window=runs["window"][0] if "window" in runs else None,
-        state=runs["state"][0] if "state" in runs else None,
+        windows=windows,
+        state=states[0],
         kinds=tuple(kinds),
         layers=layers,
         fp8=kernels.fp8_kv,
@@ -41,7 +43,7 @@ def whole_parts(declared: Sequence[KvPart | StatePart]) -> list[KvPart | StatePa
 
 
 def _runs(declared: dict[int, KvPart | StatePart], layers: range) -> list[KvPart | StatePart]:
-    """Join each run of layers that declare the same into one part. `declared` is keyed by the layers' indices."""
+    """Join each run of layers that declare the same into one part. `declared` is keyed by the caches' indices."""
     runs = []
     for part, run in groupby(declared, declared.__getitem__):
         indices = list(run)

@@ -14,6 +14,7 @@ This file owns the embedding, the final norm, the output head, and the split int
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -25,9 +26,10 @@ from splitfire.checkpoint.families import Family
 from splitfire.checkpoint.names import DecoderNames
 from splitfire.kernels.batch import Batch
 from splitfire.kernels.specs import AttentionSpec, MlaSpec
-from splitfire.kv.spec import StatePart
-from splitfire.layers.block import Block, Cache, Mixer, Residual
+from splitfire.kv.spec import KvPart, StatePart
+from splitfire.layers.block import Block, Cache, Mixer, OneStream, StreamKind
 from splitfire.layers.builder import Builder
+from splitfire.layers.compressed import CompressedAttention
 from splitfire.layers.embedding import VocabParallelEmbedding
 from splitfire.layers.experts import Experts
 from splitfire.layers.norm import RmsNorm
@@ -74,6 +76,7 @@ class Decoder:
         self.is_last = self.layers.stop == config.num_hidden_layers
         self.head: EagleHead | MtpHead | None = None
         self.head_has_experts = False
+        self._head_streams = 0  # how many of the final streams an MTP layer reads
         self.aux_layers: tuple[int, ...] = ()  # the layers whose inputs the draft head reads
         self._build = build
         self._names = names
@@ -82,6 +85,9 @@ class Decoder:
         self._embedding = self.embedding() if self.is_first else None
         self._block_bytes: dict[int, int] = {}  # of each block's weights on this rank
         self._blocks = {index: self._block(index) for index in self.layers}
+        self._streams: StreamKind = OneStream(self.kernels, config.embedding_multiplier)
+        if family.streams:
+            self._streams = family.streams(build, names, config, self.is_last)
         if self.is_last:
             self.norm = RmsNorm.of(build, names.norm, config)
             self.output = self._table(names.output)
@@ -91,15 +97,24 @@ class Decoder:
         widest_sublayer = max(part.peak_activations for block in blocks for part in [block.mixer, *block.mlps])
         # The activations that are alive at once, per token. A block with two MLPs keeps the results of both.
         self.peak_activations = 3 * config.hidden_size * max(len(block.mlps) for block in blocks) + widest_sublayer
+        streams = self._streams.count(self.layers.stop)
+        if streams > 1:  # a later stage has them twice, as they arrive and as it works on them
+            self.peak_activations += (streams + (0 if self.is_first else streams)) * config.hidden_size
 
         # Where a stage's bytes lie in a whole page depends on the other stages' layers too.
         self.mixers = mixers or [self._mixer(index) for index in range(config.num_hidden_layers)]
         can_share = any(type(mixer.spec) in (AttentionSpec, MlaSpec) for mixer in self.mixers)
         self.min_shared_pages = self.kernels.min_shared_pages if can_share else 0
-        declared = [mixer.kv_part for mixer in self.mixers]
-        self.kv_spec = kv_spec_of(declared, self.layers, self.kernels)
-        if family.had_whole_pages and self.kv_spec.window:
-            self.kv_spec = replace(self.kv_spec, released=kv_spec_of(whole_parts(declared), self.layers, self.kernels))
+        declared = [part for mixer in self.mixers for part in _kv_parts(mixer)]
+        firsts = list(accumulate((len(_kv_parts(mixer)) for mixer in self.mixers), initial=0))
+        caches = range(firsts[self.layers.start], firsts[self.layers.stop])
+        # Where each block's caches lie among the stage's.
+        self._cache_slices = [
+            slice(firsts[index] - caches.start, firsts[index + 1] - caches.start) for index in self.layers
+        ]
+        self.kv_spec = kv_spec_of(declared, caches, self.kernels)
+        if family.had_whole_pages and self.kv_spec.windows:
+            self.kv_spec = replace(self.kv_spec, released=kv_spec_of(whole_parts(declared), caches, self.kernels))
 
     def embedding(self) -> VocabParallelEmbedding:
         """Return the embedding. A later stage holds one only if this is called before the weights are loaded."""
@@ -123,6 +138,7 @@ class Decoder:
         if self.is_last and self._has_mtp_layer():
             layer = self._family.mtp(build, self._names.layers, self.config)
             self.head = MtpHead(build, layer, self.config.hidden_size, self.embedding(), self.output)
+            self._head_streams = self.head.stream_count
             self.head_has_experts = any(isinstance(mlp, Experts) for mlp in layer.block.mlps)
             if self._family.had_whole_pages:
                 self.kv_spec = replace(self.kv_spec, released=self.kv_spec.released or self.kv_spec)
@@ -145,38 +161,46 @@ class Decoder:
 
     def inputs(self, tokens: int) -> tuple[tuple[int, ...], torch.dtype]:
         """Return the shape and dtype of the tensor that the previous stage sends to this stage."""
-        count = 1 + sum(index < self.layers.start for index in set(self.aux_layers))
-        return (count, tokens, self.config.hidden_size), self.kernels.activation_dtype
+        return (self._passed_on(self.layers.start), tokens, self.config.hidden_size), self.kernels.activation_dtype
 
     def forward(self, batch: Batch, *inputs: Tensor, caches: Sequence[Cache]) -> list[Tensor]:
         """Run this stage's layers over the batch's tokens.
 
-        The last stage returns each token's final hidden state, and then the residual stream as it entered each of
-        `aux_layers`. An earlier stage returns the next stage's `inputs`: the stream, and those of the copies that have
-        been made so far. `inputs` are overwritten.
+        The last stage returns each token's final hidden state, and then what a draft head reads: the residual stream as
+        it entered each of `aux_layers`, or else the final streams. An earlier stage returns the next stage's `inputs`:
+        the stream, and those of the copies that have been made so far. `inputs` are overwritten.
         """
         batch = self.kernels.prepare(batch, self.attention_specs)
+        carried = self._streams.count(self.layers.start)
         if self._embedding:
-            stream = Residual(self.kernels, self._embedding.look_up(batch.ids))
-            stream.multiply(self.config.embedding_multiplier)
+            stream = self._streams.start(self._embedding.look_up(batch.ids))
         else:
-            stream = Residual(self.kernels, inputs[0])
-        for (index, block), cache in zip(self._blocks.items(), caches, strict=False):
+            stream = self._streams.resume(inputs[:carried])
+        for (index, block), cache_slice in zip(self._blocks.items(), self._cache_slices, strict=True):
             if index in self.aux_layers:
                 stream.keep_copy()
-            block(stream, batch, cache)
-        aux_states = dict(zip(sorted(set(self.aux_layers)), [*inputs[1:], *stream.copies], strict=False))
+            own_caches = caches[cache_slice]
+            block(stream, batch, own_caches if len(own_caches) > 1 else own_caches[0])
+        aux_states = dict(zip(sorted(set(self.aux_layers)), [*inputs[carried:], *stream.copies], strict=False))
         if not self.is_last:
-            return [stream.settled(), *aux_states.values()]
+            return [*stream.carried(), *aux_states.values()]
         hidden = stream.normed(self.norm)
-        return [hidden, *(aux_states.get(index, stream.settled()) for index in self.aux_layers)]
+        if self._head_streams:
+            return [hidden, *stream.carried()]
+        return [hidden, *(aux_states[index] if index in aux_states else stream.settled() for index in self.aux_layers)]
 
     @property
     def output_count(self) -> int:
         """The number of tensors that `forward` returns."""
         if self.is_last:
-            return 1 + len(self.aux_layers)
-        return 1 + sum(index < self.layers.stop for index in set(self.aux_layers))
+            return 1 + len(self.aux_layers) + self._head_streams
+        return self._passed_on(self.layers.stop)
+
+    @property
+    def head_hidden_size(self) -> int:
+        """The width of the draft head's own layers, which may be less than that of its states."""
+        assert self.head
+        return self.head.width // max(1, self._head_streams)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Write the logits of each final hidden state to `out`."""
@@ -188,12 +212,17 @@ class Decoder:
 
     @property
     def possible_stage_starts(self) -> list[int]:
-        """The layers that can begin a pipeline stage. A stage passes on the stream, but not an indexer's choice."""
-        return [
-            index
-            for index, mixer in enumerate(self.mixers)
-            if not isinstance(mixer, SparseMlaAttention) or mixer.has_indexer
-        ]
+        """The layers that can begin a pipeline stage. This needs a decoder that has all layers.
+
+        A stage passes on the stream, but neither an indexer's choice nor the tokens' ids.
+        """
+        starts = []
+        for index, block in self._blocks.items():
+            if any(isinstance(mlp, Experts) and mlp.reads_ids for mlp in block.mlps):
+                starts = [0]
+            elif not isinstance(block.mixer, SparseMlaAttention) or block.mixer.has_indexer:
+                starts.append(index)
+        return starts
 
     def layer_costs(self) -> list[float]:
         """Estimate a typical step's time in each layer, as the bytes that it reads there.
@@ -214,6 +243,10 @@ class Decoder:
             costs[-1] += output_passes * (self.output.matrix.nbytes + draft_bytes)
             costs[-1] += _LOGIT_READS * streams * self.config.vocab_size * self.kernels.exact_dtype.itemsize
         return costs
+
+    def _passed_on(self, layer: int) -> int:
+        """Return how many tensors a stage that begins at that layer receives."""
+        return self._streams.count(layer) + sum(index < layer for index in set(self.aux_layers))
 
     def _bytes_read(self, index: int, tokens: float) -> float:
         """Return the bytes of a block's weights that one pass reads. Experts that no token picks are not read."""
@@ -264,3 +297,8 @@ class Decoder:
             shape = self.config.vocab_size, self.config.hidden_size
             self._tables[name] = VocabParallelEmbedding(self._build, f"{name}.weight", *shape)
         return self._tables[name]
+
+
+def _kv_parts(mixer: Mixer) -> list[KvPart | StatePart]:
+    """Return what a layer caches, in the order in which it takes its caches."""
+    return [mixer.kv_part, *(mixer.more_kv_parts if isinstance(mixer, CompressedAttention) else ())]

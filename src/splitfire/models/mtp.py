@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from splitfire.checkpoint.files import weight_files
 from splitfire.kernels.batch import Batch, LayerCache
-from splitfire.layers.block import Residual
 from splitfire.layers.builder import Builder
 from splitfire.layers.delta_net import DeltaNet
 from splitfire.layers.embedding import VocabParallelEmbedding
 from splitfire.layers.experts import Experts
+from splitfire.layers.hyper import HyperMtpLayer
 from splitfire.layers.mtp import MtpLayer
 from splitfire.weights.loader import load_weights
 
@@ -28,8 +29,8 @@ class MtpHead:
     def __init__(
         self,
         build: Builder,
-        layer: MtpLayer,
-        width: int,
+        layer: MtpLayer | HyperMtpLayer,
+        hidden_size: int,
         embedding: VocabParallelEmbedding,
         output: VocabParallelEmbedding,
     ) -> None:
@@ -38,36 +39,36 @@ class MtpHead:
         assert not isinstance(attention, DeltaNet)
         (mlp,) = layer.block.mlps
         self._kernels = build.kernels
-        self._layer = layer
+        self._layer: Any = layer  # its block takes the stream that it makes
         self._attention = attention
         self._embedding = embedding
         self.output = output
-        self.width = width  # of its states
+        self.stream_count = layer.state_count
+        self.width = max(1, layer.state_count) * hidden_size  # of its states
         self.weights = build.weights
         unread = mlp.unread_bytes(1) if isinstance(mlp, Experts) else 0
         self.pass_bytes = int(sum(weight.nbytes for weight in [output.matrix, *build.weights]) - unread)
         self.mesh = build.mesh
         self.attention_spec = attention.spec
-        self.kv_part = replace(attention.kv_part, kind="draft")
-        self.peak_activations = 6 * width + attention.peak_activations  # alive at once in `extend_kv`, per token
+        self.kv_part = replace(attention.kv_part, kind="draft", window=0)
+        self.peak_activations = 6 * self.width + attention.peak_activations  # alive at once in `extend_kv`, per token
 
     def load(self, model_folder: Path, *, quiet: bool) -> None:
         load_weights(self.weights, weight_files(model_folder), self._kernels.streams, quiet=quiet)
 
-    def extend_kv(self, batch: Batch, hidden: Tensor, *, cache: LayerCache) -> list[Tensor]:
+    def extend_kv(self, batch: Batch, *model_states: Tensor, cache: LayerCache) -> list[Tensor]:
         """Write the KV of tokens that the target has seen, and return their states. `batch.ids` are the next tokens."""
-        self._attention.write_kv(self._layer.block.mixer_norm(self._inputs(batch, hidden)), batch, cache)
-        return [hidden]
+        states = self._kernels.join(model_states) if len(model_states) > 1 else model_states[0]
+        self._attention.write_kv(self._layer.block.mixer_inputs(self._start(batch, states)), batch, cache)
+        return [states]
 
     def forward(self, batch: Batch, states: Tensor, *, cache: LayerCache) -> list[Tensor]:
         """Run one draft step, and return the next states and this rank's logits."""
         batch = self._kernels.prepare(batch, [self.attention_spec])
-        stream = Residual(self._kernels, self._inputs(batch, states))
+        stream = self._start(batch, states)
         self._layer.block(stream, batch, cache)
-        out = stream.normed(self._layer.norm)
-        return [out, self.output.local_logits(out)]
+        next_states, hidden = self._layer.finish(stream)
+        return [next_states, self.output.local_logits(hidden)]
 
-    def _inputs(self, batch: Batch, states: Tensor) -> Tensor:
-        layer = self._layer
-        pair = [layer.token_norm(self._embedding.look_up(batch.ids)), layer.state_norm(states)]
-        return layer.projection.multiply(self._kernels.join(pair))
+    def _start(self, batch: Batch, states: Tensor) -> Any:
+        return self._layer.start(self._kernels, self._embedding.look_up(batch.ids), states)

@@ -10,7 +10,7 @@ from splitfire.engine.runner.host_copies import upload
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import LayerCache
 from splitfire.kernels.states import Plane, PlaneView, RecentPlanes, StateCache, StatePlanes
-from splitfire.kv.memory import PageMemory
+from splitfire.kv.memory import PageMemory, view_cache
 from splitfire.kv.spec import KvSpec, UnitPlaces
 from splitfire.protocol.groups import CacheGroups
 from splitfire.scheduler.capacity import Capacity
@@ -50,18 +50,19 @@ class BlockTables:
                     self._recent[rows[:, 0], rows[:, 1]] = rows[:, 2]
 
     def layer_caches(self, spec: KvSpec, memory: PageMemory) -> list[LayerCache | StateCache]:
-        """Return the cache of each of the rank's layers, in their order."""
+        """Return each of the rank's caches, in the order of their layers."""
         caches: dict[str, Iterator[LayerCache | StateCache]] = {
             "full": iter(memory.layers),
-            "window": (self._window_cache(spec, memory, *place) for place in spec.window_places),
+            "window": self._window_caches(spec, memory),
             "state": (self._state_cache(spec, memory, *places) for places in zip(*spec.state_places, strict=True)),
         }
         return [next(caches[kind]) for kind in spec.local_kinds]
 
-    def _window_cache(self, spec: KvSpec, memory: PageMemory, page: int, offset: int) -> LayerCache:
-        assert spec.window
-        columns = memory.pages.narrow(1, offset, spec.layer_bytes(spec.window))
-        return replace(self._kernels.layer_cache(columns, spec.window.head_size), page_table=self._window[page])
+    def _window_caches(self, spec: KvSpec, memory: PageMemory) -> Iterator[LayerCache]:
+        parts = [part for part in spec.windows for _ in part.local_layers]
+        for part, (page, offset) in zip(parts, spec.window_places, strict=True):
+            columns = memory.pages.narrow(1, offset, spec.layer_bytes(part))
+            yield replace(view_cache(self._kernels, part, columns), page_table=self._window[page])
 
     def _state_cache(
         self, spec: KvSpec, memory: PageMemory, state: list[UnitPlaces], recent: list[UnitPlaces]

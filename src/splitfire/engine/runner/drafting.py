@@ -55,7 +55,7 @@ class DraftRunner:
         self._aux_hidden_states = zeros((_input_count(model), slots.shapes.max_tokens, model.config.hidden_size))
         self._pending: list[Tensor] = []  # [aux layers, rows, hidden] for each step that the head's KV has yet to cover
         self._pending_slots: list[int] = []
-        self._guard = OomGuard(model, width)
+        self._guard = OomGuard(model, model.head_hidden_size)
         extend_shapes = list(dict.fromkeys(map(_without_attention, slots.shapes.batches)))
         draft_shapes = [shape for shape in slots.shapes.batches if shape.max_width == 1 and not shape.shared]
         self._extend_graphs = Graphs("the draft head's KV", model, extend_shapes, self._make_extend_program)
@@ -197,8 +197,8 @@ class DraftRunner:
 
 
 def _input_count(model: Decoder) -> int:
-    """Return how many of the model's states the head reads for each token. An MTP head reads only the final one."""
-    return max(1, len(model.aux_layers))
+    """Return how many of the model's states the head reads for each token. Most MTP heads read only the final one."""
+    return max(1, model.output_count - 1)
 
 
 def _without_attention(shape: BatchShape) -> BatchShape:

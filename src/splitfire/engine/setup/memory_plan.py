@@ -130,7 +130,7 @@ def step_bytes(model: Decoder, capacity: Capacity) -> int:
     sorts_rows = any(spec.experts and (not spec.coding or spec.coding.constant_along_inputs) for spec in model.matrices)
     scratch = kernels.scratch_bytes if model.lossless or sorts_rows else 0
     forward: int = tokens * model.peak_activations * activation_bytes + attention + scratch
-    states = (1 + len(model.aux_layers)) * tokens * config.hidden_size * activation_bytes
+    states = max(model.output_count, 1 + len(model.aux_layers)) * tokens * config.hidden_size * activation_bytes
     indices = 32 * tokens * capacity.stages
     if not model.is_last:
         return indices + max(forward, 3 * states)

@@ -69,3 +69,22 @@ def widen(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def scales_after(codes: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Return a pointer to the scales of a head's part of a page, which starts with COUNT codes."""
     return (codes + COUNT).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def row_scales(codes: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Like `scales_after`, for a plane whose end is aligned as `kv_format.plane_bytes` says."""
+    return scales_after(codes, (COUNT + 15) // 16 * 16)
+
+
+@triton.jit
+def store_row(
+    page: tl.tensor, row: tl.tensor, values: tl.tensor, ROWS: tl.constexpr, SIZE: tl.constexpr, SIZE_UP: tl.constexpr
+) -> None:
+    """Write float32 values to a plane of a page, in FP8 if the plane holds codes. Values from SIZE on must be zeros."""
+    dims = tl.arange(0, SIZE_UP)
+    if page.dtype.element_ty == tl.uint8:
+        scale = scale_for(tl.max(tl.abs(values), 0))
+        tl.store(row_scales(page, ROWS * SIZE) + row, scale)
+        values = encode(values / scale)
+    tl.store(page + row * SIZE + dims, values, dims < SIZE)

@@ -1,39 +1,44 @@
-"""The indexer of sparse attention in Triton: writing its keys, and scoring them for a run of tokens."""
+"""The indexer of sparse attention in Triton: writing its keys, scoring them, and choosing the best."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import Batch, LayerCache
-from splitfire.kernels.gpu.fp8_kv import encode, scale_for, scales_after, widen
+from splitfire.kernels.gpu.fp8_kv import row_scales, store_row, widen
 from splitfire.kernels.gpu.launch import launch
-from splitfire.kernels.gpu.tiles import Card, padded_width
-from splitfire.kernels.gpu.top_k import visible_lengths
+from splitfire.kernels.gpu.shapes import GpuShapes, SelectionWorkspace
+from splitfire.kernels.gpu.tiles import padded_width
+from splitfire.kernels.gpu.top_k import key_places, list_best_places, visible_lengths
+from splitfire.kernels.reference.indexer import Selection
 from splitfire.kernels.reference.sparse import INDEX_NORM_EPS
-from splitfire.kernels.specs import SparseMlaSpec
+from splitfire.kernels.specs import IndexerSpec, SparseMlaSpec
 from splitfire.sizes import cdiv
 
-_TILE_QUERIES = 128  # (token, head) pairs that are scored against a page together, where rows have several tokens
-_PROGRAM_PAGES = 64  # the most pages that one program scores, so that a long row among short ones is shared out
+_TILE_QUERIES = 128  # (token, head) pairs that are scored against a block together, where rows have several tokens
+_KEYS = 64  # in a block
+_PROGRAM_BLOCKS = 64  # the most blocks that one program scores, so that a long row among short ones is shared out
 _PROGRAMS_PER_PROCESSOR = 4
 
 
 @triton.jit
-def _rope_terms(
-    dims: tl.tensor, angles: tl.tensor, ROPE: tl.constexpr, ADJACENT: tl.constexpr
+def rope_terms(
+    dims: tl.tensor, angles: tl.tensor, START: tl.constexpr, ROPE: tl.constexpr, ADJACENT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return each element's partner, and the factors that rope gives the element and its partner."""
     HALF: tl.constexpr = ROPE // 2
+    is_rotated = (dims >= START) & (dims < START + ROPE)
     if ADJACENT:
-        pairs = dims // 2
-        is_first = dims % 2 == 0
-        partners = dims ^ 1
+        pairs = (dims - START) // 2
+        is_first = (dims - START) % 2 == 0
     else:
-        pairs = dims % HALF
-        is_first = dims < HALF
-        partners = tl.where(is_first, dims + HALF, dims - HALF)
-    cos = tl.load(angles + pairs, dims < ROPE, 1.0)
-    sin = tl.load(angles + HALF + pairs, dims < ROPE, 0.0)
+        pairs = (dims - START) % HALF
+        is_first = dims < START + HALF
+    GAP: tl.constexpr = 1 if ADJACENT else HALF
+    partners = tl.where(is_rotated, tl.where(is_first, dims + GAP, dims - GAP), dims)
+    cos = tl.load(angles + pairs, is_rotated, 1.0)
+    sin = tl.load(angles + HALF + pairs, is_rotated, 0.0)
     return partners, cos, tl.where(is_first, -sin, sin)
 
 
@@ -53,6 +58,7 @@ def _cache_index_keys(
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_UP: tl.constexpr,  # rounded up to a power of two
+    ROPE_START: tl.constexpr,
     ROPE: tl.constexpr,
     ADJACENT: tl.constexpr,
     PAGE: tl.constexpr,
@@ -65,15 +71,11 @@ def _cache_index_keys(
     centred = tl.where(present, key - tl.sum(key, 0) / SIZE, 0.0)
     key = centred * tl.rsqrt(tl.sum(centred * centred, 0) / SIZE + EPS)
     key = key * tl.load(weight + dims, present, 0.0) + tl.load(bias + dims, present, 0.0)
-    partners, cos, sin = _rope_terms(dims, cos_sin + position * ROPE, ROPE, ADJACENT)
+    partners, cos, sin = rope_terms(dims, cos_sin + position * ROPE, ROPE_START, ROPE, ADJACENT)
     key = key * cos + tl.gather(key, partners, 0) * sin
 
     pages += tl.load(page_table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64) * page_stride
-    if pages.dtype.element_ty == tl.uint8:
-        scale = scale_for(tl.max(tl.abs(key), 0))
-        tl.store(scales_after(pages, PAGE * SIZE) + position % PAGE, scale)
-        key = encode(key / scale)
-    tl.store(pages + position % PAGE * SIZE + dims, key, present)
+    store_row(pages, position % PAGE, key, PAGE, SIZE, SIZE_UP)
 
 
 @triton.jit(do_not_specialize=["first", "end", "rows", "top_k", "score_stride", "table_stride"])
@@ -101,16 +103,19 @@ def _score_keys(
     HEADS_UP: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_UP: tl.constexpr,
+    ROPE_START: tl.constexpr,
     ROPE: tl.constexpr,
     ADJACENT: tl.constexpr,
     PAGE: tl.constexpr,
+    RATIO: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:
-    """Each program scores every so many pages for a tile of tokens, which may belong to several rows."""
+    """Each program scores every so many blocks of keys for a tile of tokens, which may belong to several rows."""
     tile_start = first + tl.program_id(0) * TOKENS
     tokens = tile_start + tl.arange(0, TOKENS)
-    lengths = visible_lengths(tokens, end, positions, row_starts, rows)
+    lengths = visible_lengths(tokens, end, positions, row_starts, rows) // RATIO
     lengths = tl.where(lengths > top_k, lengths, 0)
-    if tl.max(lengths, 0) <= tl.program_id(1) * PAGE:
+    if tl.max(lengths, 0) <= tl.program_id(1) * KEYS:
         return
     token_slots = tl.load(slots + tokens, tokens < end, 0)
 
@@ -119,30 +124,32 @@ def _score_keys(
     is_real = (query_tokens < end) & (heads < HEADS)
     dims = tl.arange(0, SIZE_UP)[None, :]
     angles = cos_sin + tl.load(positions + query_tokens, is_real, 0)[:, None] * ROPE
-    partners, cos, sin = _rope_terms(dims, angles, ROPE, ADJACENT)
+    partners, cos, sin = rope_terms(dims, angles, ROPE_START, ROPE, ADJACENT)
     q += (query_tokens * query_stride + heads * SIZE)[:, None]
     queries = tl.load(q + dims, is_real[:, None] & (dims < SIZE), 0.0) * cos
-    queries += tl.load(q + partners, is_real[:, None] & (dims < ROPE), 0.0) * sin
+    queries += tl.load(q + partners, is_real[:, None] & (dims < SIZE), 0.0) * sin
     IS_FP8: tl.constexpr = pages.dtype.element_ty == tl.uint8
     queries = queries.to(tl.float16 if IS_FP8 and q.dtype.element_ty == tl.bfloat16 else q.dtype.element_ty)
     head_weights = tl.load(weights + query_tokens * weight_stride + heads, is_real, 0.0)
 
-    in_page = tl.arange(0, PAGE)
+    ROWS: tl.constexpr = (PAGE + RATIO - 1) // RATIO
     while tl.max(lengths, 0) > 0:  # once for each row that the tile has tokens of
         slot = tl.max(tl.where(lengths > 0, token_slots, -1), 0)
         own_lengths = tl.where(token_slots == slot, lengths, 0)
         lengths -= own_lengths
         length = tl.max(own_lengths, 0)
-        for block in range(tl.program_id(1), tl.cdiv(length, PAGE), tl.num_programs(1)):
-            page = pages + tl.load(page_table + slot * table_stride + block).to(tl.int64) * page_stride
-            at = block * PAGE + in_page
-            stored = tl.load(page + in_page[:, None] * SIZE + dims, (at < length)[:, None] & (dims < SIZE), 0.0)
+        for block in range(tl.program_id(1), tl.cdiv(length, KEYS), tl.num_programs(1)):
+            at = block * KEYS + tl.arange(0, KEYS)
+            places = key_places(page_table + slot * table_stride, at, at < length, RATIO, PAGE)
+            page = pages + (places // ROWS).to(tl.int64) * page_stride
+            in_page = at % ROWS
+            stored = tl.load((page + in_page * SIZE)[:, None] + dims, (at < length)[:, None] & (dims < SIZE), 0.0)
             # With the keys as rows, each thread sums most of a key's heads by itself.
             products = tl.dot(widen(stored, queries.dtype), tl.trans(queries), input_precision="ieee")
             weighted = tl.maximum(products, 0.0) * head_weights[None, :]
-            sums = tl.sum(tl.reshape(weighted, [PAGE, TOKENS, HEADS_UP]), 2)
+            sums = tl.sum(tl.reshape(weighted, [KEYS, TOKENS, HEADS_UP]), 2)
             if IS_FP8:
-                sums *= tl.load(scales_after(page, PAGE * SIZE) + in_page, at < length, 1.0)[:, None]
+                sums *= tl.load(row_scales(page, ROWS * SIZE) + in_page, at < length, 1.0)[:, None]
             targets = scores + (tokens - first)[None, :] * score_stride + at[:, None]
             tl.store(targets, sums, at[:, None] < own_lengths[None, :])
 
@@ -154,38 +161,48 @@ def cache_index_keys(
     assert pages is not None
     launch(_cache_index_keys, len(keys))(
         keys, pages, cos_sin, weight, bias, batch.slots, batch.positions, batch.page_table,
-        keys.stride(0), pages.stride(0), batch.page_table.stride(0), INDEX_NORM_EPS, *_key_sizes(spec, pages),
+        keys.stride(0), pages.stride(0), batch.page_table.stride(0), INDEX_NORM_EPS, *_key_sizes(spec.indexer),
         num_warps=1,
     )  # fmt: skip
 
 
-def score_keys(
-    card: Card,
-    spec: SparseMlaSpec,
+def select_keys(
+    workspace: SelectionWorkspace,
+    spec: IndexerSpec,
+    plan: Selection,
     q: Tensor,
     weights: Tensor,
     batch: Batch,
     cache: LayerCache,
     cos_sin: Tensor,
-    tokens: range,
-    scores: Tensor,
 ) -> None:
-    """Fill a row of `scores` for each of those tokens that sees more than `top_k` positions."""
+    """Score as many tokens at a time as the workspace has room for, at the longest context that they may have."""
     pages = cache.index_keys
     assert pages is not None
-    padded_heads = padded_width(spec.index_heads)
+    if plan.places is None:
+        plan.places = torch.empty((len(q), spec.top_k), dtype=torch.int32, device=q.device)
+    longest = batch.page_table.shape[1] * GpuShapes.page_size
+    if batch.widths is not None and batch.pasts is not None:
+        longest = int((batch.pasts + batch.widths).max())
+    blocks = cdiv(longest, spec.ratio * _KEYS)
+    run_tokens = min(len(q), max(1, workspace.score_bytes // (4 * blocks * _KEYS)))
+    scores = torch.empty((run_tokens, blocks * _KEYS), dtype=torch.float32, device=q.device)
+    padded_heads = padded_width(spec.heads)
     tile_tokens = 1 if batch.shape.max_width == 1 else max(1, _TILE_QUERIES // padded_heads)
-    tiles = cdiv(len(tokens), tile_tokens)
-    most_pages = cdiv(scores.shape[1], pages.shape[2])
-    splits = max(cdiv(most_pages, _PROGRAM_PAGES), cdiv(_PROGRAMS_PER_PROCESSOR * card.processors, tiles))
-    launch(_score_keys, tiles, min(splits, most_pages))(
-        q, weights, pages, cos_sin, batch.slots, batch.positions, batch.row_starts, batch.page_table, scores,
-        tokens.start, tokens.stop, batch.shape.rows, spec.top_k, scores.stride(0), batch.page_table.stride(0),
-        q.stride(0), weights.stride(0), pages.stride(0), tile_tokens, spec.index_heads, padded_heads,
-        *_key_sizes(spec, pages), num_stages=5,
-    )  # fmt: skip
+    for first in range(0, len(q), run_tokens):
+        tokens = range(first, min(first + run_tokens, len(q)))
+        tiles = cdiv(len(tokens), tile_tokens)
+        splits = max(cdiv(blocks, _PROGRAM_BLOCKS), cdiv(_PROGRAMS_PER_PROCESSOR * workspace.card.processors, tiles))
+        launch(_score_keys, tiles, min(splits, blocks))(
+            q, weights, pages, cos_sin, batch.slots, batch.positions, batch.row_starts, batch.page_table, scores,
+            tokens.start, tokens.stop, batch.shape.rows, spec.top_k, scores.stride(0), batch.page_table.stride(0),
+            q.stride(0), weights.stride(0), pages.stride(0), tile_tokens, spec.heads, padded_heads,
+            *_key_sizes(spec), spec.ratio, _KEYS, num_stages=5,
+        )  # fmt: skip
+        max_parts = workspace.splits(len(tokens))
+        list_best_places(scores, tokens, max_parts, batch, spec.ratio, GpuShapes.page_size, plan.places)
 
 
-def _key_sizes(spec: SparseMlaSpec, pages: Tensor) -> tuple[int, ...]:
-    """Return the kernels' arguments from SIZE on."""
-    return spec.index_size, padded_width(spec.index_size), spec.rope, spec.adjacent_pairs, pages.shape[2]
+def _key_sizes(spec: IndexerSpec) -> tuple[int, ...]:
+    """Return the kernels' arguments from SIZE to PAGE."""
+    return spec.size, padded_width(spec.size), spec.rope_start, spec.rope, spec.adjacent_pairs, GpuShapes.page_size

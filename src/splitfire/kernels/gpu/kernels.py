@@ -12,8 +12,10 @@ from splitfire.errors import first_line
 from splitfire.kernels.base import Program
 from splitfire.kernels.gpu import launch
 from splitfire.kernels.gpu.attention import TritonAttention
+from splitfire.kernels.gpu.compressed import TritonCompressedAttention
 from splitfire.kernels.gpu.delta import TritonDeltaRule
 from splitfire.kernels.gpu.graphs import GraphCapturer
+from splitfire.kernels.gpu.hyper import TritonHyperConnections
 from splitfire.kernels.gpu.lossless import TritonLossless
 from splitfire.kernels.gpu.matmuls import offer_matmuls
 from splitfire.kernels.gpu.mla import TritonMla
@@ -61,6 +63,8 @@ class GpuKernels(GpuShapes):
             attention=TritonAttention(precision, self.card),
             mla=TritonMla(precision, self.card, self.streams),
             sparse_mla=TritonSparseMla(precision, self.card),
+            compressed_attention=TritonCompressedAttention(precision, self.card),
+            hyper=TritonHyperConnections(precision, self.card),
             delta_rule=TritonDeltaRule(precision),
             sample=TritonSample(precision),
             mask=TritonMask(precision),

@@ -29,7 +29,7 @@ _PAGE = GpuShapes.page_size
 
 
 @triton.jit
-def _turn(at: tl.tensor, to: tl.tensor, present: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> None:
+def turn_pairs(at: tl.tensor, to: tl.tensor, present: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> None:
     """Rotate the adjacent pairs at `at` and store them at `to`. Both point to the first element of each pair."""
     first = tl.load(at, present, 0.0).to(tl.float32)
     second = tl.load(at + 1, present, 0.0).to(tl.float32)
@@ -74,7 +74,7 @@ def _rope_and_cache_latents(
     cos = tl.load(angles, pairs < HALF, 0.0)
     sin = tl.load(angles + HALF, pairs < HALF, 0.0)
     at = queries + token * token_stride + heads * head_stride + 2 * pairs
-    _turn(at, at, (heads < HEADS) & (pairs < HALF), cos, sin)
+    turn_pairs(at, at, (heads < HEADS) & (pairs < HALF), cos, sin)
 
     page = tl.load(page_table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64)
     source = latents + token * latent_stride
@@ -88,7 +88,7 @@ def _rope_and_cache_latents(
         latent = encode(latent / scale)
     tl.store(latent_pages + place * LATENT_STRIDE + dims, latent, dims < LATENT)
     rope_key = rope_pages + page * rope_page_stride + place * ROPE_STRIDE
-    _turn(source + LATENT + 2 * pairs, rope_key + 2 * pairs, pairs < HALF, cos, sin)
+    turn_pairs(source + LATENT + 2 * pairs, rope_key + 2 * pairs, pairs < HALF, cos, sin)
 
 
 def rope_and_cache_latents(

@@ -60,9 +60,9 @@ def shared_tile(card: Card, spec: MlaSpec, dtype: torch.dtype) -> tuple[int, int
     return tokens, programs * tile.rows
 
 
-def sparse_tile(card: Card, spec: MlaSpec, dtype: torch.dtype) -> Tile:
+def sparse_tile(card: Card, heads: int, dtype: torch.dtype) -> Tile:
     """Return the tile of sparse attention, whose rows are the heads of one token."""
-    return _narrow_tile(card, dtype) if spec.heads <= 32 else _wide_tile(card, dtype)
+    return _narrow_tile(card, dtype) if heads <= 32 else _wide_tile(card, dtype)
 
 
 def expanded_tile(card: Card, dtype: torch.dtype) -> Tile:

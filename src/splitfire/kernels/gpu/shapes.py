@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 import torch
 
-from splitfire.kernels.backend import Precision
+from splitfire.kernels.backend import Backend, Precision
 from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import DECODE_WIDTH, BatchShape, Ints
 from splitfire.kernels.gpu import mla_tiles, tiles
 from splitfire.kernels.gpu.tiles import Card
 from splitfire.kernels.reference.attention import Mla, PagedAttention
+from splitfire.kernels.reference.compressed import CompressedAttention
 from splitfire.kernels.reference.delta import DeltaRule
 from splitfire.kernels.reference.sparse import SparseMla
-from splitfire.kernels.specs import AttentionSpec, DeltaSpec, MlaSpec, SparseMlaSpec
+from splitfire.kernels.specs import AttentionSpec, CompressedSpec, DeltaSpec, IndexerSpec, MlaSpec, SparseMlaSpec
 
 # How much of a lossless matrix is decoded at a time: little enough to be still in the L2 cache when cuBLAS reads it.
 SCRATCH_BYTES = 32 << 20
@@ -56,8 +57,11 @@ class MlaWorkspace(Mla):
         return max(0, expanded - pairs * 2 * spec.latent * dtype.itemsize)
 
 
-class SparseMlaWorkspace(SparseMla):
-    """The workspace does not depend on the context, because fewer tokens are scored at a time when that is longer."""
+class SelectionWorkspace(Backend):
+    """The workspace of attention in which each token has its own keys.
+
+    It does not depend on the context, because an indexer scores fewer tokens at a time when that is longer.
+    """
 
     score_bytes = 128 << 20
     max_splits = 16
@@ -70,12 +74,24 @@ class SparseMlaWorkspace(SparseMla):
         """Return into how many parts each of that many programs is split, so that together they fill the GPU."""
         return max(1, min(self.max_splits, self.card.processors // programs))
 
+    def _bytes(self, indexer: IndexerSpec | None, heads: int, size: int, tokens: int) -> int:
+        tile = mla_tiles.sparse_tile(self.card, heads, self.precision.activation)
+        attending = _part_bytes(self.card.processors * tile.rows, size)
+        if not indexer:
+            return attending
+        selecting = self.score_bytes + 8 * self.card.processors * indexer.top_k
+        return 4 * tokens * indexer.top_k + max(selecting, attending)
+
+
+class SparseMlaWorkspace(SelectionWorkspace, SparseMla):
     def workspace_bytes(self, spec: MlaSpec, shape: BatchShape) -> int:
         assert isinstance(spec, SparseMlaSpec)
-        places = 4 * shape.tokens * spec.top_k
-        selecting = self.score_bytes + 8 * self.card.processors * spec.top_k
-        tile = mla_tiles.sparse_tile(self.card, spec, self.precision.activation)
-        return places + max(selecting, _part_bytes(self.card.processors * tile.rows, spec.latent))
+        return self._bytes(spec.indexer, spec.heads, spec.latent, shape.tokens)
+
+
+class CompressedWorkspace(SelectionWorkspace, CompressedAttention):
+    def workspace_bytes(self, spec: CompressedSpec, shape: BatchShape) -> int:
+        return self._bytes(spec.indexer, spec.heads, spec.size, shape.tokens)
 
 
 @dataclass(frozen=True)
@@ -122,6 +138,7 @@ class GpuShapes(Kernels):
         self.attention = AttentionWorkspace(self.precision, self.card)
         self.mla = MlaWorkspace(self.precision, self.card)
         self.sparse_mla = SparseMlaWorkspace(self.precision, self.card)
+        self.compressed_attention = CompressedWorkspace(self.precision, self.card)
         self.delta_rule = DeltaWorkspace(self.precision)
 
     def _working_dtypes(self) -> tuple[torch.dtype, torch.dtype]:

@@ -1,6 +1,5 @@
 """Sparse latent attention in Triton. Each token has its own positions, so a tile's rows are one token's heads."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,9 +12,10 @@ from splitfire.kernels.gpu.mla import rope_and_cache_latents
 from splitfire.kernels.gpu.shapes import GpuShapes, SparseMlaWorkspace
 from splitfire.kernels.gpu.softmax import LOG2_E, empty_softmax, fold_scores
 from splitfire.kernels.gpu.tiles import padded_width
-from splitfire.kernels.gpu.top_k import list_best_places, visible_lengths
+from splitfire.kernels.gpu.token_splits import join_splits, new_parts, store_result
+from splitfire.kernels.gpu.top_k import visible_lengths
 from splitfire.kernels.reference.attention import per_head
-from splitfire.kernels.reference.sparse import Selection
+from splitfire.kernels.reference.indexer import Selection
 from splitfire.kernels.specs import MlaSpec, SparseMlaSpec
 from splitfire.sizes import cdiv
 
@@ -32,7 +32,7 @@ def _attend_selected(
     positions: tl.tensor,
     row_starts: tl.tensor,
     out: tl.tensor,
-    parts: tl.tensor,  # [tokens, heads, splits, LATENT], used if there are several splits
+    parts: tl.tensor,
     part_logs: tl.tensor,
     rows: int,
     top_k: int,
@@ -89,35 +89,7 @@ def _attend_selected(
         if (block + 1) * KEYS > count:
             scores = tl.where(at[None, :] < count, scores, -float("inf"))
         top, total, mixed = fold_scores(scores, 1.0, latent, scales, top, total, mixed)
-    total = tl.maximum(total, 1e-30)
-    mixed = mixed / total[:, None]
-    if splits > 1:
-        tl.store(parts + (pairs * splits + split)[:, None] * LATENT + dims, mixed, real & (dims < LATENT))
-        tl.store(part_logs + pairs * splits + split, top + tl.log2(total), heads < HEADS)
-    else:
-        tl.store(out + pairs[:, None] * LATENT + dims, mixed.to(out.dtype.element_ty), real & (dims < LATENT))
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _join_splits(
-    parts: tl.tensor,
-    part_logs: tl.tensor,
-    out: tl.tensor,
-    splits: int,
-    MAX_SPLITS: tl.constexpr,
-    LATENT: tl.constexpr,
-    LATENT_UP: tl.constexpr,
-) -> None:
-    """Each program joins the parts of one head of one token."""
-    pair = tl.program_id(0)
-    own = tl.arange(0, MAX_SPLITS)
-    dims = tl.arange(0, LATENT_UP)
-    logs = tl.load(part_logs + pair * splits + own, own < splits, -float("inf"))
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    at = parts + (pair * splits + own)[:, None] * LATENT + dims[None, :]
-    values = tl.load(at, (own < splits)[:, None] & (dims < LATENT)[None, :], 0.0)
-    joined = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(out + pair * LATENT + dims, joined.to(out.dtype.element_ty), dims < LATENT)
+    store_result(out, parts, part_logs, pairs, heads < HEADS, top, total, mixed, LATENT, LATENT_UP)
 
 
 class TritonSparseMla(SparseMlaWorkspace):
@@ -132,31 +104,17 @@ class TritonSparseMla(SparseMlaWorkspace):
     def select(
         self, spec: SparseMlaSpec, q: Tensor, weights: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor
     ) -> None:
-        """Score as many tokens at a time as the workspace has room for, at the longest context that they may have."""
-        plan: Selection = batch.plans[spec]
-        if plan.places is None:
-            plan.places = torch.empty((len(q), spec.top_k), dtype=torch.int32, device=q.device)
-        longest = batch.page_table.shape[1] * _PAGE
-        if batch.widths is not None and batch.pasts is not None:
-            longest = cdiv(int((batch.pasts + batch.widths).max()), _PAGE) * _PAGE
-        run_tokens = min(len(q), max(1, self.score_bytes // (4 * longest)))
-        scores = torch.empty((run_tokens, longest), dtype=torch.float32, device=q.device)
-        for first in range(0, len(q), run_tokens):
-            tokens = range(first, min(first + run_tokens, len(q)))
-            indexer.score_keys(self.card, spec, q, weights, batch, cache, cos_sin, tokens, scores)
-            list_best_places(scores, tokens, self.splits(len(tokens)), batch, _PAGE, plan.places)
+        indexer.select_keys(self, spec.indexer, batch.plans[spec], q, weights, batch, cache, cos_sin)
 
     def __call__(self, spec: MlaSpec, q: Tensor, up: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
         places = batch.plans[spec].places
-        tile = mla_tiles.sparse_tile(self.card, spec, q.dtype)
+        tile = mla_tiles.sparse_tile(self.card, spec.heads, q.dtype)
         programs = len(q) * cdiv(spec.heads, tile.rows)
         splits = self.splits(programs)
         absorbed = per_head(q[..., : spec.nope], up[:, : spec.nope]).to(query_dtype(q, cache))
         rotated = q[..., spec.nope :]
         mixed = q.new_empty(absorbed.shape)
-        part_count = len(q) * spec.heads * splits if splits > 1 else 1
-        parts = q.new_empty((part_count, spec.latent), dtype=torch.float32)
-        part_logs = parts.new_empty(part_count)
+        parts, part_logs = new_parts(mixed, splits)
         padded = padded_width(spec.latent)
         launch(_attend_selected, programs, splits)(
             absorbed, rotated, cache.values, cache.keys, places, batch.positions, batch.row_starts, mixed, parts,
@@ -165,8 +123,5 @@ class TritonSparseMla(SparseMlaWorkspace):
             spec.heads, spec.latent, spec.rope, padded, padded_width(spec.rope), _PAGE, tile.keys, tile.rows,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        if splits > 1:
-            launch(_join_splits, len(q) * spec.heads)(
-                parts, part_logs, mixed, splits, self.max_splits, spec.latent, padded
-            )
+        join_splits(mixed, parts, part_logs, splits)
         return per_head(mixed, up[:, spec.nope :].mT)

@@ -1,4 +1,4 @@
-"""Finds the positions of each token's highest scores, without sorting.
+"""Finds the keys that have each token's highest scores, without sorting.
 
 Four passes over the scores find the lowest score that is kept, a byte at a time, and a fifth lists the positions. In a
 step of few tokens, several programs first reduce a part of a long row each, so that one row does not take long.
@@ -22,6 +22,15 @@ def visible_lengths(
 ) -> tl.tensor:
     """Return how many positions each token sees. That is 0 for padding, and for the tokens from `end` on."""
     return tl.load(positions + tokens, (tokens < end) & (tokens < tl.load(row_starts + rows)), -1) + 1
+
+
+@triton.jit
+def key_places(
+    table: tl.tensor, keys: tl.tensor, present: tl.tensor, RATIO: tl.constexpr, PAGE: tl.constexpr
+) -> tl.tensor:
+    """Return where keys lie, as the reference's `key_places` does."""
+    ROWS: tl.constexpr = (PAGE + RATIO - 1) // RATIO
+    return tl.load(table + ((keys + 1) * RATIO - 1) // PAGE, present, 0) * ROWS + keys % ROWS
 
 
 @triton.jit
@@ -87,11 +96,12 @@ def _reduce_parts(
     score_stride: int,
     top_k: int,
     max_parts: int,
+    RATIO: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0)
     part = tl.program_id(1)
-    length = visible_lengths(first + index, first + index + 1, positions, row_starts, rows)
+    length = visible_lengths(first + index, first + index + 1, positions, row_starts, rows) // RATIO
     parts = _count_parts(length, top_k, max_parts)
     if (parts == 1) | (part >= parts):
         return
@@ -119,6 +129,7 @@ def _list_places(
     score_stride: int,
     top_k: int,
     max_parts: int,
+    RATIO: tl.constexpr,
     slots: tl.tensor,
     page_table: tl.tensor,
     table_stride: int,
@@ -128,14 +139,15 @@ def _list_places(
 ) -> None:
     index = tl.program_id(0)
     token = first + index
-    length = visible_lengths(token, token + 1, positions, row_starts, rows)
+    length = visible_lengths(token, token + 1, positions, row_starts, rows) // RATIO
     table = page_table + tl.load(slots + token).to(tl.int64) * table_stride
     places += token.to(tl.int64) * top_k
     if length <= top_k:  # the token sees every position, and has no scores
         for start in range(0, top_k, BLOCK):
             at = start + tl.arange(0, BLOCK)
-            pages = tl.load(table + at // PAGE, at < length, 0)
-            tl.store(places + at, tl.where(at < length, pages * PAGE + at % PAGE, -1), at < top_k)
+            tl.store(
+                places + at, tl.where(at < length, key_places(table, at, at < length, RATIO, PAGE), -1), at < top_k
+            )
         return
     parts = _count_parts(length, top_k, max_parts)
     scores += index * score_stride
@@ -149,11 +161,11 @@ def _list_places(
         _, is_kept, targets, ties, kept = _keep_block(scores + at, at < length, cutoff, ties, kept)
         chosen = tl.load(best_positions + index * max_parts * top_k + at, is_kept & (parts > 1), 0)
         chosen = tl.where(parts > 1, chosen, at)
-        tl.store(places + targets, tl.load(table + chosen // PAGE, is_kept, 0) * PAGE + chosen % PAGE, is_kept)
+        tl.store(places + targets, key_places(table, chosen, is_kept, RATIO, PAGE), is_kept)
 
 
 def list_best_places(
-    scores: Tensor, tokens: range, max_parts: int, batch: Batch, page_size: int, places: Tensor
+    scores: Tensor, tokens: range, max_parts: int, batch: Batch, ratio: int, page_size: int, places: Tensor
 ) -> None:
     """Fill those tokens' rows of `places`, as `Selection` describes them. `scores` has a row for each of the tokens."""
     top_k = places.shape[1]
@@ -161,7 +173,7 @@ def list_best_places(
     best_positions = torch.empty_like(best_scores, dtype=torch.int32)
     common = (
         scores, best_scores, best_positions, batch.positions, batch.row_starts,
-        tokens.start, batch.shape.rows, scores.stride(0), top_k, max_parts,
+        tokens.start, batch.shape.rows, scores.stride(0), top_k, max_parts, ratio,
     )  # fmt: skip
     if max_parts > 1:
         launch(_reduce_parts, len(tokens), max_parts)(*common, _BLOCK, num_warps=_WARPS)

@@ -12,10 +12,10 @@ from torch.nn import functional
 from splitfire.kernels.backend import Backend
 from splitfire.kernels.batch import Batch, BatchShape, LayerCache
 from splitfire.kernels.reference.rowwise import normalise, read_pages, rotate_pairs, write_pages
-from splitfire.kernels.specs import AttentionSpec, MlaSpec
+from splitfire.kernels.specs import AttentionSpec, CompressedSpec, MlaSpec
 from splitfire.sizes import cdiv
 
-S = TypeVar("S", AttentionSpec, MlaSpec)
+S = TypeVar("S", AttentionSpec, MlaSpec, CompressedSpec)
 
 _TILE_TOKENS = 64  # the most tokens whose scores are held in memory at once
 
@@ -59,7 +59,7 @@ class PagedAttention(PagedBackend[AttentionSpec]):
         """
         exact = self.precision.exact
         out = q.new_zeros(q.shape)
-        for tokens, pages, visible in each_tile(batch, batch.plans[spec], cache, spec):
+        for tokens, pages, visible in _each_tile(batch, batch.plans[spec], cache, spec):
             length = visible.shape[1]
             k = read_pages(cache.keys, cache.key_scales, pages, length, exact)[None]
             v = read_pages(cache.values, cache.value_scales, pages, length, exact)[None]
@@ -101,7 +101,7 @@ class Mla(PagedBackend[MlaSpec]):
         absorbed = per_head(q[..., : spec.nope], up[:, : spec.nope])
         queries = torch.cat([absorbed, q[..., spec.nope :]], dim=2).to(exact) * scale
         mixed = absorbed.zero_()
-        for tokens, pages, visible in each_tile(batch, batch.plans[spec], cache):
+        for tokens, pages, visible in _each_tile(batch, batch.plans[spec], cache):
             latents = read_pages(cache.values, cache.value_scales, pages, visible.shape[1], exact)[0]
             rope_keys = read_pages(cache.keys, cache.key_scales, pages, visible.shape[1], exact)[0]
             scores = queries[tokens] @ torch.cat([latents, rope_keys], dim=1).T
@@ -128,7 +128,7 @@ def _weigh(spec: AttentionSpec, scores: Tensor, visible: Tensor, sinks: Tensor |
     return torch.cat([scores, sink_scores], dim=3).softmax(dim=3)[..., :-1]
 
 
-def each_tile(
+def _each_tile(
     batch: Batch, tiles: list[Tile], cache: LayerCache, spec: AttentionSpec | None = None
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield each tile's tokens, the pages that they see, and a mask of the positions there that each one sees."""

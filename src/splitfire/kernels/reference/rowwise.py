@@ -90,12 +90,15 @@ def write_pages(pages: Tensor, scales: Tensor | None, heads: Tensor, batch: Batc
     """Store each token's [kv_heads, size] values at its position, without rounding any to infinity."""
     page_size = pages.shape[2]
     token_pages = batch.page_table[batch.slots, batch.positions // page_size]
-    places = batch.positions % page_size
+    write_rows(pages, scales, heads, token_pages, batch.positions % page_size)
+
+
+def write_rows(pages: Tensor, scales: Tensor | None, heads: Tensor, page_numbers: Tensor, rows: Tensor) -> None:
     if scales is None:
         largest = torch.finfo(pages.dtype).max
-        pages[token_pages, :, places] = heads.clamp(-largest, largest).to(pages.dtype)
+        pages[page_numbers, :, rows] = heads.clamp(-largest, largest).to(pages.dtype)
     else:
-        pages[token_pages, :, places], scales[token_pages, :, places] = to_fp8(heads)
+        pages[page_numbers, :, rows], scales[page_numbers, :, rows] = to_fp8(heads)
 
 
 def read_pages(pages: Tensor, scales: Tensor | None, chosen: Tensor, length: int, dtype: torch.dtype) -> Tensor:
