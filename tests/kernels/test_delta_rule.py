@@ -3,10 +3,13 @@
 import random
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from transformers.models.glm5_next.configuration_glm5_next import Glm5NextTextConfig
+from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextLinearAttention, recurrent_kimi_delta_attention
 from transformers.models.qwen3_5.configuration_qwen3_5 import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
@@ -33,8 +36,42 @@ SPEC = DeltaSpec(key_heads=2, value_heads=6, key_size=16, value_size=24, conv_wi
 HIDDEN = 32
 
 
+def kimi_spec(heads, size, conv_width=4, bound=0.0):
+    return DeltaSpec(heads, heads, size, size, conv_width, channel_decays=True, sigmoid_gate=True, decay_bound=bound)
+
+
+KIMI = kimi_spec(2, 24)
+BOUNDED = kimi_spec(1, 12, conv_width=3, bound=-5.0)
+
+
+def make_kimi_net(spec):
+    """Return transformers' Kimi delta attention, with the attributes that `run_in_steps` reads from Qwen's layer."""
+    config = Glm5NextTextConfig(
+        hidden_size=HIDDEN,
+        linear_num_heads=spec.key_heads,
+        linear_head_dim=spec.key_size,
+        linear_conv_kernel_dim=spec.conv_width,
+    )
+    net = Glm5NextTextLinearAttention(config, 0).requires_grad_(False)
+    forget = net.forget_gate
+    forget.safe_gate_lower_bound = spec.decay_bound or None
+    net.A_log = forget.A_log.copy_(torch.linspace(0.5, -0.5, spec.key_heads))
+    # A head's channels go from a memory of several pages to decays whose inverse overflows within a page.
+    net.dt_bias = forget.dt_bias.copy_(torch.linspace(-9, 3, spec.key_size).repeat(spec.key_heads))
+    net.norm = net.o_norm
+    net.norm.weight.normal_()
+    net.in_proj_qkv = lambda x: torch.cat([net.q_proj(x), net.k_proj(x), net.v_proj(x)], dim=1)
+    net.in_proj_z = lambda x: net.g_b_proj(net.g_a_proj(x))
+    net.in_proj_a = lambda x: forget.f_b_proj(forget.f_a_proj(x))
+    net.in_proj_b = net.b_proj
+    net.o_proj = torch.nn.Identity()
+    return net
+
+
 def make_net(spec):
     torch.manual_seed(0)
+    if spec.channel_decays:
+        return make_kimi_net(spec)
     config = Qwen3_5TextConfig(
         hidden_size=HIDDEN,
         num_hidden_layers=4,
@@ -90,7 +127,7 @@ def run_in_steps(spec, kernels, net, hidden, rng, widths=(1, 1, 2, 3, 13, 17, 15
     return torch.cat(outputs)
 
 
-@pytest.mark.parametrize("spec", [SPEC, DeltaSpec(1, 1, 8, 8, conv_width=2)], ids=describe_spec)
+@pytest.mark.parametrize("spec", [SPEC, DeltaSpec(1, 1, 8, 8, conv_width=2), KIMI, BOUNDED], ids=describe_spec)
 @pytest.mark.parametrize("page_size", [4, 32])
 def test_any_split_into_steps_matches_transformers(spec, page_size):
     kernels = make_kernels("torch", torch.float32)
@@ -113,9 +150,34 @@ def test_the_fast_kernels_steps_match_transformers(seed, kernels):
     torch.testing.assert_close(actual, net(hidden[None])[0], atol=2e-4, rtol=2e-4)
 
 
-def test_a_repeated_token_stays_accurate_in_half_precision():
+@pytest.mark.parametrize("kernels", ["native", "triton"])
+@pytest.mark.parametrize("seed", [0, *map(exhaustive_only, range(1, 6))])
+def test_the_fast_kernels_steps_match_kimi_delta_attention(seed, kernels):
+    spec = KIMI if seed % 2 else BOUNDED
+    net = make_net(spec)
+    hidden = torch.randn(200, HIDDEN)
+    actual = run_in_steps(spec, make_kernels(kernels, torch.float32), net, hidden, random.Random(seed))
+    torch.testing.assert_close(actual, net(hidden[None])[0], atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("kernels", ["torch", "native", "triton"])
+def test_huge_decays_among_small_ones_lose_no_accuracy(kernels):
+    """One token in ten forgets everything. The oracle goes token by token, as transformers' chunks round too much."""
+    spec = kimi_spec(1, 16)
+    net = make_net(spec)
+    net.forget_gate.f_a_proj.weight[:, 0] = 1e5
+    net.forget_gate.f_b_proj.weight.abs_()
+    hidden = torch.randn(140, HIDDEN)
+    hidden[:, 0] = torch.rand(140) < 0.1
+    actual = run_in_steps(spec, make_kernels(kernels, torch.float32), net, hidden, random.Random(0), widths=[5, 70])
+    module = "transformers.models.glm5_next.modeling_glm5_next"
+    with mock.patch(f"{module}.chunk_kimi_delta_attention", recurrent_kimi_delta_attention):
+        torch.testing.assert_close(actual, net(hidden[None])[0], atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("spec", [DeltaSpec(1, 1, 16, 8, conv_width=4), kimi_spec(1, 16)], ids=describe_spec)
+def test_a_repeated_token_stays_accurate_in_half_precision(spec):
     """Equal keys with high rates and little decay make the hardest triangular system."""
-    spec = DeltaSpec(1, 1, 16, 8, conv_width=4)
     net = make_net(spec)
     token = torch.randn(1, HIDDEN)
     net.in_proj_b.weight.copy_(4 * token / token.square().sum())
@@ -146,9 +208,10 @@ def edge_workload(padding):
     ("spec", "dtype", "padding"),
     [
         pytest.param(DeltaSpec(2, 4, 16, 24, 4), torch.float32, 2),
+        pytest.param(kimi_spec(2, 12), torch.float32, 2),
         *(
             pytest.param(spec, dtype, padding, marks=pytest.mark.exhaustive)
-            for spec in (DeltaSpec(2, 6, 128, 128, 4), DeltaSpec(3, 3, 12, 20, 3))
+            for spec in (DeltaSpec(2, 6, 128, 128, 4), DeltaSpec(3, 3, 12, 20, 3), kimi_spec(2, 128), BOUNDED)
             for dtype, padding in ((torch.float32, 0), (TRITON_HALF, 3))
         ),
     ],
@@ -159,7 +222,7 @@ def test_triton_matches_the_reference_at_every_edge(spec, dtype, padding):
 
 @pytest.mark.parametrize("build", ["portable", "avx2", "avx512"])
 @pytest.mark.parametrize(
-    "spec", [SPEC, DeltaSpec(1, 1, 8, 5, conv_width=2), DeltaSpec(1, 3, 128, 128, 4)], ids=describe_spec
+    "spec", [SPEC, DeltaSpec(1, 1, 8, 5, conv_width=2), DeltaSpec(1, 3, 128, 128, 4), KIMI, BOUNDED], ids=describe_spec
 )
 def test_the_c_kernel_matches_the_reference_at_every_edge(spec, build):
     compare(spec, make_kernels(build, torch.bfloat16), edge_workload(2))
@@ -220,10 +283,11 @@ def test_a_wrong_write_shows_in_bf16s_tolerance(fault):
             compare(SPEC, kernels, workload)
 
 
-def test_the_reference_reads_and_writes_only_what_a_row_has():
+@pytest.mark.parametrize("spec", [SPEC, KIMI], ids=describe_spec)
+def test_the_reference_reads_and_writes_only_what_a_row_has(spec):
     kernels = make_kernels("torch", torch.float32)
-    for workload in (*small_workloads(SPEC), *list_workloads(SPEC, CPU_SIZES, kernels.page_size).values()):
-        out, *_, blank_elsewhere = make_probe(SPEC, kernels, workload)()
+    for workload in (*small_workloads(spec), *list_workloads(spec, CPU_SIZES, kernels.page_size).values()):
+        out, *_, blank_elsewhere = make_probe(spec, kernels, workload)()
         out = out[:, :-1]
         real = workload.tokens - workload.padding
         assert out.isfinite().all() and out[:real].any(dim=1).all() and not out[real:].any()

@@ -192,7 +192,8 @@ def _fill_recent(pool: StatePool, inputs: ProbeInputs, block: int, tokens: int) 
 def _projections(spec: DeltaSpec, inputs: ProbeInputs) -> DeltaInputs:
     """Return views of one matmul's result. Each starts at a multiple of 16 elements, as those of a real model do."""
     values = spec.group * spec.value_size
-    sizes = [spec.key_heads * size for size in (spec.key_size, spec.key_size, values, values, spec.group, spec.group)]
+    head_sizes = spec.key_size, spec.key_size, values, values, spec.group, spec.group * spec.decay_size
+    sizes = [spec.key_heads * size for size in head_sizes]
     padded = [cdiv(size, 16) * 16 for size in sizes]
     parts = zip(inputs.rows(sum(padded)).split(padded, dim=1), sizes, strict=True)
     return DeltaInputs(*(part[:, :size].unflatten(1, (spec.key_heads, -1)) for part, size in parts))
@@ -201,7 +202,11 @@ def _projections(spec: DeltaSpec, inputs: ProbeInputs) -> DeltaInputs:
 def _weights(spec: DeltaSpec, inputs: ProbeInputs, dtype: torch.dtype) -> DeltaWeights:
     # The first heads remember for several pages, so that an early token which is wrongly seen or missed shows.
     log_decays = torch.linspace(-6, -1, spec.value_heads).to(dtype)
-    biases = inputs.normal(spec.value_heads, scale=0.5, dtype=dtype)
+    biases = inputs.normal(spec.value_heads * spec.decay_size, scale=0.5, dtype=dtype)
+    if spec.channel_decays:
+        # So do each head's first channels. Its last ones forget so fast that undoing a page's decay would overflow.
+        log_decays = torch.linspace(-0.5, 0.5, spec.value_heads).to(dtype)
+        biases = biases + torch.linspace(-10, 4, spec.key_size).repeat(spec.value_heads).to(biases)
     return DeltaWeights(
         convolution=inputs.normal(spec.key_heads, spec.conv_width, spec.channels, scale=0.5, dtype=dtype),
         log_decays=log_decays.to(biases.device),

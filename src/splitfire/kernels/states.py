@@ -56,7 +56,7 @@ class RecentPlanes(NamedTuple, Generic[T]):
     inputs: T  # for each key head, [page_size, channels]: the convolution's inputs
     keys: T  # for each key head, [page_size, key_size]: the normalised keys `k`
     updates: T  # for each value head, [page_size, value_size]: the corrected values `u`
-    decays: T  # for each value head, [page_size, 1]
+    decays: T  # for each value head, [page_size, decay_size]: one for all of the state's rows, or one for each
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +81,7 @@ class DeltaInputs:
     values: Tensor
     gates: Tensor  # of the output, with the shape of `values`
     rates: Tensor  # one for each value head; its sigmoid is how far the state moves toward the value
-    steps: Tensor  # one for each value head; a larger one makes the state decay more
+    steps: Tensor  # `decay_size` for each value head; a larger one makes the state decay more
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +90,6 @@ class DeltaWeights:
 
     convolution: Tensor  # [key_heads, conv_width, channels]; the last row multiplies the token's own input
     log_decays: Tensor  # [value_heads]
-    step_biases: Tensor  # [value_heads]
+    step_biases: Tensor  # [value_heads * decay_size]
     norm: Tensor  # [value_size]
     eps: float

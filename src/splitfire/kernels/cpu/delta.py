@@ -6,7 +6,7 @@ from splitfire.kernels.backend import UnavailableError
 from splitfire.kernels.batch import Batch, BatchShape
 from splitfire.kernels.cpu.backends import Native
 from splitfire.kernels.cpu.library import Argument, Op
-from splitfire.kernels.reference.delta import DeltaRule
+from splitfire.kernels.reference.delta import STRONGEST_DECAY, DeltaRule
 from splitfire.kernels.specs import DeltaSpec
 from splitfire.kernels.states import DeltaInputs, DeltaWeights, StateCache
 
@@ -38,5 +38,6 @@ class NativeDeltaRule(Native, DeltaRule):
         fields += [weights.convolution, weights.log_decays, weights.step_biases, weights.norm]
         fields += [batch.positions, batch.row_starts, batch.row_slots, batch.folds, out]
         sizes = spec.key_heads, spec.group, spec.key_size, spec.value_size, spec.conv_width
-        self._emit(Op.DELTA, *fields, batch.shape.rows, len(out), *sizes, float(weights.eps))
+        variant = STRONGEST_DECAY, float(spec.decay_bound), int(spec.channel_decays), int(spec.sigmoid_gate)
+        self._emit(Op.DELTA, *fields, batch.shape.rows, len(out), *sizes, float(weights.eps), *variant)
         return out

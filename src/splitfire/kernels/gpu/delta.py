@@ -49,7 +49,7 @@ class TritonDeltaRule(DeltaWorkspace):
         )  # fmt: skip
         sizes = (
             spec.group, spec.key_size, spec.value_size, padded_width(spec.key_size), padded_width(spec.value_size),
-            spec.conv_width, GpuShapes.page_size,
+            spec.conv_width, GpuShapes.page_size, spec.channel_decays,
         )  # fmt: skip
         # Three TF32 products are nearly as exact as float32, and unlike it they run on tensor cores.
         precision = "tf32x3" if out.dtype == torch.float32 else "ieee"
@@ -59,11 +59,12 @@ class TritonDeltaRule(DeltaWorkspace):
             launch(solve_chunks, spec.value_heads, work.cut.max_chunks)(
                 work.chunks, scratch, (*projections, _strided(inputs.rates), _strided(inputs.steps)),
                 (weights.convolution, weights.log_decays, weights.step_biases),
-                (history, recent_inputs, recent_keys, recent_decays), *tables, *sizes, chunk, precision, **solving,
+                (history, recent_inputs, recent_keys, recent_decays), *tables, *sizes, chunk, precision,
+                spec.decay_bound, **solving,
             )  # fmt: skip
             launch(scan_states, spec.value_heads, work.cut.max_rows)(
                 work.rows, scratch, (*projections, _strided(inputs.gates)), out, weights.norm, weights.eps,
-                planes, *tables, *sizes, chunk, precision, **scanning,
+                planes, *tables, *sizes, chunk, precision, spec.sigmoid_gate, **scanning,
             )  # fmt: skip
         return out
 
@@ -73,10 +74,10 @@ def _options(spec: DeltaSpec, chunk_tokens: int, dtype: torch.dtype) -> tuple[di
     scan_warps = 8 if spec.value_size > 64 else 4  # four warps multiply 64 rows
     if chunk_tokens > DECODE_WIDTH:
         stages = 2 if dtype.itemsize == 2 else 1
-        return {"RUN": 8, "num_warps": 4}, {"num_warps": scan_warps, "num_stages": stages}
+        return {"RUN": 8, "PART": 32, "num_warps": 4}, {"num_warps": scan_warps, "num_stages": stages}
     # The limit on registers spills a few, but lets two programs share a processor, so one reads while the other works.
     registers = 128 if dtype.itemsize == 2 else 255
-    return {"RUN": 4, "num_warps": 2}, {"num_warps": scan_warps, "num_stages": 1, "maxnreg": registers}
+    return {"RUN": 4, "PART": 64, "num_warps": 2}, {"num_warps": scan_warps, "num_stages": 1, "maxnreg": registers}
 
 
 def _strided(view: Tensor) -> tuple[Tensor, int, int]:

@@ -6,11 +6,15 @@ With `S` the state before a chunk, and `g` the running sum of the chunk's decays
     outputs = exp(g) * (q @ S) + scores @ updates
 
 This file's kernel leaves `q`, `k`, `v`, `g`, `solver` and `scores` in scratch memory, for that of `delta_scan.py`.
+
+If each channel has its own decay, `exp(g)` cannot be taken out of the products. This kernel then leaves `q * exp(g)`
+and `k * exp(g)` in place of `q` and `k`, and also what is left of each key at the chunk's end.
 """
 
 import triton
 import triton.language as tl
 
+from splitfire.kernels.gpu.delta_decays import channel_decays, channel_products, decays_of, fade_in_place, head_products
 from splitfire.kernels.gpu.delta_work import find_unit, load_fields, load_rows, store_rows, token_rows
 from splitfire.kernels.reference.delta import L2_EPS
 
@@ -77,21 +81,10 @@ def _unit_length(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    small = tl.exp(-tl.abs(x))
-    # Adding 1 would round most of a small term away, so that takes the start of the logarithm's series.
-    return tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-
-
-@triton.jit
-def _rates_and_decays(
-    inputs: tl.tuple, weights: tl.tuple, tokens: tl.tensor, real: tl.tensor, GROUP: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _load_of_head(view: tl.tuple, tokens: tl.tensor, real: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """Return this value head's number for each token, in float32."""
     head = tl.program_id(0)
-    rates = tl.load(token_rows(inputs[3], tokens, head // GROUP) + head % GROUP, real, 0.0).to(tl.float32)
-    steps = tl.load(token_rows(inputs[4], tokens, head // GROUP) + head % GROUP, real, 0.0).to(tl.float32)
-    decays = -tl.exp(tl.load(weights[1] + head)) * _softplus(steps + tl.load(weights[2] + head))
-    return tl.sigmoid(rates), tl.where(real, decays, 0.0)
+    return tl.load(token_rows(view, tokens, head // GROUP) + head % GROUP, real, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -116,18 +109,14 @@ def _invert(lower: tl.tensor, count: tl.tensor, OPERAND: tl.constexpr, PRECISION
 
 
 @triton.jit
-def _solve(
-    q: tl.tensor, k: tl.tensor, rates: tl.tensor, totals: tl.tensor, count: tl.tensor, PRECISION: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the chunk's solver and scores."""
-    rows = tl.arange(0, q.shape[0])
-    between = tl.exp(tl.where(rows[:, None] >= rows[None, :], totals[:, None] - totals[None, :], -float("inf")))
-    overlaps = tl.dot(k, tl.trans(k), input_precision=PRECISION) * between * rates[:, None]
+def _solver(
+    overlaps: tl.tensor, rates: tl.tensor, count: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
+    rows = tl.arange(0, rates.shape[0])
+    lower = tl.where(rows[:, None] > rows[None, :], overlaps * rates[:, None], 0.0)
     # The inverse's entries are within 1, so float16 can hold them, and it rounds more finely than BF16.
-    OPERAND: tl.constexpr = tl.float32 if q.dtype == tl.float32 else tl.float16
-    inverse = _invert(tl.where(rows[:, None] > rows[None, :], overlaps, 0.0), count, OPERAND, PRECISION)
-    scores = tl.dot(q, tl.trans(k), input_precision=PRECISION) * between
-    return (inverse * rates[None, :]).to(q.dtype), scores.to(q.dtype)
+    OPERAND: tl.constexpr = tl.float32 if tl.float32 == DTYPE else tl.float16
+    return _invert(lower, count, OPERAND, PRECISION) * rates[None, :]
 
 
 @triton.jit(do_not_specialize=["directory_stride", "page_bytes", "table_stride"])
@@ -149,9 +138,12 @@ def solve_chunks(
     VALUE_WIDTH: tl.constexpr,
     TAPS: tl.constexpr,
     PAGE: tl.constexpr,
+    BY_CHANNEL: tl.constexpr,  # whether each of a key's channels has its own decay
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
+    BOUND: tl.constexpr,  # as `DeltaSpec.decay_bound`
     RUN: tl.constexpr,  # the tokens that are convolved at a time, so that a short chunk costs little
+    PART: tl.constexpr,  # the channels whose decays are applied at a time, if that divides KEY
 ) -> None:
     """Each program has one chunk and one value head. A group's programs all write the same queries and keys."""
     CHANNELS: tl.constexpr = 2 * KEY + GROUP * VALUE
@@ -166,7 +158,12 @@ def solve_chunks(
     count = tl.minimum(end, (page + 1) * PAGE) - first
     rows = tl.arange(0, CHUNK)
     tokens = first + shift + rows
-    rates, decays = _rates_and_decays(inputs, weights, tokens, rows < count, GROUP)
+    rates = tl.sigmoid(_load_of_head(inputs[3], tokens, rows < count, GROUP))
+    if BY_CHANNEL:
+        total = tl.zeros([KEY_WIDTH], tl.float32)
+    else:
+        steps = _load_of_head(inputs[4], tokens, rows < count, GROUP) + tl.load(weights[2] + head)
+        decays = tl.where(rows < count, decays_of(steps, weights[1], BOUND), 0.0)
 
     pool = (directory, directory_stride, page_bytes)
     table = recent_table + slot * table_stride
@@ -196,15 +193,31 @@ def solve_chunks(
         store_rows(copies + KEY, k_inputs, real & keeps, KEY)
         store_rows(copies + channel, v_inputs, real & keeps, VALUE)
         store_rows(kept_keys + positions % PAGE * KEY, k, real & keeps, KEY)
+        if BY_CHANNEL:
+            run_decays = channel_decays(inputs[4], weights, positions + shift, real, KEY, KEY_WIDTH, BOUND)
+            store_rows(kept_decays + positions % PAGE * KEY, run_decays, real & keeps, KEY)
+            run_sums = all_totals + ((positions + shift) * tl.num_programs(0) + head) * KEY
+            store_rows(run_sums, total[None, :] + tl.cumsum(run_decays, 0), real, KEY)
+            total += tl.sum(run_decays, 0)
     tl.debug_barrier()  # each thread now reads what others wrote
 
     real = rows < count
-    q = load_rows(convolved + tokens * token_stride, real, KEY, KEY_WIDTH)
-    k = load_rows(convolved + tokens * token_stride + KEY, real, KEY, KEY_WIDTH)
-    totals = tl.cumsum(decays, 0)
-    solver, scores = _solve(q, k, rates, totals, count, PRECISION)
+    own = convolved + tokens * token_stride
     places = tokens * tl.num_programs(0) + head
-    tl.store(kept_decays + first % PAGE + rows, decays, real & keeps)
-    tl.store(all_totals + places, totals, real)
-    store_rows(mixers + places * (2 * CHUNK), solver, real, CHUNK)
-    store_rows(mixers + places * (2 * CHUNK) + CHUNK, scores, real, CHUNK)
+    own_mixers = mixers + places * (2 * CHUNK + BY_CHANNEL * KEY)
+    if BY_CHANNEL:
+        sums = all_totals + ((first + shift) * tl.num_programs(0) + head) * KEY
+        PART_WIDTH: tl.constexpr = PART if KEY % PART == 0 else KEY_WIDTH
+        PART_SIZE: tl.constexpr = PART if KEY % PART == 0 else KEY
+        overlaps, scores = channel_products(own, sums, count, KEY, PART_SIZE, PART_WIDTH, PRECISION)
+        own_scores = fade_in_place(own, sums, count, own_mixers + 2 * CHUNK, KEY, PART_SIZE, PART_WIDTH)
+        scores = tl.where(rows[:, None] == rows[None, :], own_scores[:, None], scores)
+    else:
+        q = load_rows(own, real, KEY, KEY_WIDTH)
+        k = load_rows(own + KEY, real, KEY, KEY_WIDTH)
+        totals = tl.cumsum(decays, 0)
+        tl.store(kept_decays + first % PAGE + rows, decays, real & keeps)
+        tl.store(all_totals + places, totals, real)
+        overlaps, scores = head_products(q, k, totals, PRECISION)
+    store_rows(own_mixers + CHUNK, scores, real, CHUNK)
+    store_rows(own_mixers, _solver(overlaps, rates, count, own.dtype.element_ty, PRECISION), real, CHUNK)

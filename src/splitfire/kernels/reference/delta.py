@@ -1,4 +1,8 @@
-"""The gated delta rule, with the short convolution before it and the gated norm after it."""
+"""The gated delta rule, with the short convolution before it and the gated norm after it.
+
+A decay is the logarithm of the share of the state that a token keeps. Kimi delta attention has one for each of a key's
+channels, where the plain rule has one for a whole head.
+"""
 
 import itertools
 from typing import Any, NamedTuple
@@ -14,7 +18,11 @@ from splitfire.kernels.specs import DeltaSpec
 from splitfire.kernels.states import NO_STATE, DeltaInputs, DeltaWeights, PlaneView, RecentPlanes, StateCache
 
 _CHUNK_TOKENS = 64  # the tokens whose updates are solved for together
+_CHANNEL_CHUNK_TOKENS = 16  # the same with a decay for each channel, where each pair of tokens has a vector of decays
 L2_EPS = 1e-6
+# A channel's decay stops here. What it keeps of the state, two parts in a billion, is below float32's rounding already.
+# Without the limit, one huge decay in a running sum would round away the small ones after it.
+STRONGEST_DECAY = -20.0
 
 
 class _Row(NamedTuple):
@@ -38,7 +46,11 @@ class DeltaRule(Backend):
         """Return the most device memory that a call takes beyond its result, for a batch of that shape."""
         per_token = 4 * spec.key_heads * spec.channels + 4 * spec.value_heads * (spec.key_size + spec.value_size)
         states = 4 * spec.value_heads * spec.key_size * spec.value_size
-        return (shape.max_width * per_token + states) * self.precision.exact.itemsize
+        pairs = 0
+        if spec.channel_decays:
+            per_token += 4 * spec.value_heads * spec.key_size
+            pairs = 3 * spec.value_heads * _CHANNEL_CHUNK_TOKENS**2 * spec.key_size
+        return (shape.max_width * per_token + states + pairs) * self.precision.exact.itemsize
 
     def prepare(self, spec: DeltaSpec, batch: Batch) -> Any:
         """Return the plan, which the backend finds again in `batch.plans[spec]`."""
@@ -60,10 +72,11 @@ class DeltaRule(Backend):
         on to the recent blocks. No other recent block of the row need exist.
         """
         out = inputs.values.new_zeros((len(inputs.values), spec.value_heads, spec.value_size))
+        opening = torch.sigmoid if spec.sigmoid_gate else functional.silu
         for row in batch.plans[spec]:
             mixed = self._run_row(spec, row, inputs, weights, cache).transpose(0, 1)
             gates = inputs.gates[row.tokens].reshape(mixed.shape).to(mixed.dtype)
-            out[row.tokens] = normalise(mixed, weights.norm, weights.eps) * functional.silu(gates)
+            out[row.tokens] = normalise(mixed, weights.norm, weights.eps) * opening(gates)
         return out.flatten(1)
 
     def _run_row(
@@ -90,8 +103,7 @@ class DeltaRule(Backend):
         keys = _unit_length(keys)
         values = values.unflatten(2, (spec.group, -1)).transpose(1, 2).flatten(0, 1)
         rates = inputs.rates[row.tokens].flatten(1).to(exact).sigmoid().T[..., None]
-        steps = functional.softplus(inputs.steps[row.tokens].flatten(1).to(exact) + weights.step_biases)
-        decays = (-weights.log_decays.exp() * steps).T[..., None]
+        decays = _decays(spec, inputs.steps[row.tokens].flatten(1).to(exact), weights)
 
         state = _advance(base_state, by_value_head(past.keys), past.updates, past.decays)
         outputs, updates = _recur(state, by_value_head(queries), by_value_head(keys), values, rates, decays)
@@ -110,6 +122,16 @@ class DeltaRule(Backend):
         return outputs
 
 
+def _decays(spec: DeltaSpec, steps: Tensor, weights: DeltaWeights) -> Tensor:
+    """Turn [tokens, value_heads * decay_size] steps into [value_heads, tokens, decay_size] decays."""
+    steps = (steps + weights.step_biases).unflatten(1, (spec.value_heads, -1))
+    speeds = weights.log_decays.exp()[:, None]
+    decays = spec.decay_bound * (speeds * steps).sigmoid() if spec.decay_bound else -speeds * functional.softplus(steps)
+    if spec.channel_decays:
+        decays = decays.clamp(min=STRONGEST_DECAY)
+    return decays.transpose(0, 1)
+
+
 def _recur(
     state: Tensor, queries: Tensor, keys: Tensor, values: Tensor, rates: Tensor, decays: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -120,24 +142,38 @@ def _recur(
     """
     outputs = []
     updates = []
-    chunks = zip(*(x.split(_CHUNK_TOKENS, dim=1) for x in (queries, keys, values, rates, decays)), strict=True)
+    chunk_tokens = _CHUNK_TOKENS if decays.shape[2] == 1 else _CHANNEL_CHUNK_TOKENS
+    chunks = zip(*(x.split(chunk_tokens, dim=1) for x in (queries, keys, values, rates, decays)), strict=True)
     for q, k, v, rate, decay in chunks:
         total = decay.cumsum(dim=1)
-        between = (total - total.mT).tril().exp().tril()  # the decay from each token to each later one
+        overlaps, scores = _pair_products(q, k, rate, total)
         wanted = rate * (v - (k * total.exp()) @ state)
-        update = torch.linalg.solve_triangular(rate * between * (k @ k.mT), wanted, upper=False, unitriangular=True)
-        outputs.append((q * total.exp()) @ state + (between * (q @ k.mT)) @ update)
+        update = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)
+        outputs.append((q * total.exp()) @ state + scores @ update)
         updates.append(update)
-        if len(updates) * _CHUNK_TOKENS < queries.shape[1]:
+        if len(updates) * chunk_tokens < queries.shape[1]:
             state = _advance(state, k, update, decay)
     return torch.cat(outputs, dim=1), torch.cat(updates, dim=1)
+
+
+def _pair_products(q: Tensor, k: Tensor, rate: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    """Multiply each token's key (times its rate) and its query by what is left of every key up to its own.
+
+    `total` is the running sum of the decays. Only its differences are raised, since `exp(-total)` would overflow.
+    """
+    if total.shape[2] == 1:
+        between = (total - total.mT).tril().exp().tril()
+        return rate * between * (k @ k.mT), between * (q @ k.mT)
+    left = (total[:, :, None] - total[:, None]).clamp(max=0).exp() * k[:, None]  # [heads, later, earlier, channels]
+    overlaps, scores = (left @ torch.stack([rate * k, q], dim=3)).unbind(3)
+    return overlaps.tril(), scores.tril()
 
 
 def _advance(state: Tensor, keys: Tensor, updates: Tensor, decays: Tensor) -> Tensor:
     """Return the state after some tokens whose updates are known."""
     # Summing from the end keeps the small sums of the last tokens, which matter most, exact.
     from_each = functional.pad(decays, (0, 0, 0, 1)).flip(1).cumsum(dim=1).flip(1).exp()
-    return torch.baddbmm(state * from_each[:, :1], (keys * from_each[:, 1:]).mT, updates)
+    return torch.baddbmm(state * from_each[:, :1].mT, (keys * from_each[:, 1:]).mT, updates)
 
 
 def _unit_length(x: Tensor) -> Tensor:

@@ -28,7 +28,8 @@ typedef struct {
     const int32_t *positions, *row_starts, *row_slots, *folds;
     float *out;
     i64 rows, tokens, key_heads, group, key_size, value_size, conv_width;
-    double eps;
+    double eps, strongest_decay, decay_bound;
+    i64 channel_decays, sigmoid_gate;
 } Delta;
 
 /* One row of the batch and one key head, which make a task. */
@@ -69,26 +70,36 @@ static void read_input(const Delta *op, const DeltaTask *t, i64 position, float 
     }
 }
 
+/* Writes how much is left after `count` tokens: first of the state, and then of each token's update. The lanes are
+   the key's channels from `channel` on. */
+static void shares_left(const Delta *op, const float **decays, i64 count, i64 channel, Floats *kept) {
+    Floats total = {0};
+    kept[count] = splat(1);
+    for (i64 i = count; i--;) {
+        total += op->channel_decays ? load_some(decays[i] + channel, op->key_size - channel, 0) : splat(*decays[i]);
+        kept[i] = op->channel_decays ? exponential(total) : splat(expf(total[0]));
+    }
+}
+
 /* Moves one value head's state over the recent tokens from `first` to `end`, whose updates are known. */
 static void replay(const Delta *op, const DeltaTask *t, i64 value_head, float *state, i64 first, i64 end) {
     const i64 count = end - first;
     const i64 size = op->value_size;
     if (!count) return;
-    const float *keys[count], *updates[count];
-    float kept[count]; /* how much of each token's update is left at the end */
-    float decay = 0;
-    for (i64 i = count; i--;) {
+    const float *keys[count], *updates[count], *decays[count];
+    for (i64 i = 0; i < count; i++) {
         keys[i] = recent_of(op, t, op->keys, t->head, first + i);
         updates[i] = recent_of(op, t, op->updates, value_head, first + i);
-        kept[i] = expf(decay);
-        decay += *recent_of(op, t, op->decays, value_head, first + i);
+        decays[i] = recent_of(op, t, op->decays, value_head, first + i);
     }
-    const float state_kept = expf(decay);
+    Floats kept[count + 1];
     for (i64 k = 0; k < op->key_size; k++) {
+        if (!k || (op->channel_decays && k % LANES == 0)) shares_left(op, decays, count, k, kept);
+        const float state_kept = kept[0][k % LANES];
         float *restrict row = state + k * size;
         for (i64 v = 0; v < size; v++) row[v] *= state_kept;
         for (i64 i = 0; i < count; i++) {
-            const float weight = kept[i] * keys[i][k];
+            const float weight = kept[i + 1][k % LANES] * keys[i][k];
             for (i64 v = 0; v < size; v++) row[v] += weight * updates[i][v];
         }
     }
@@ -129,6 +140,21 @@ static void convolve(const Delta *op, const DeltaTask *t, i64 position, float *m
     scale_to_length(mixed + op->key_size, op->key_size, 1);
 }
 
+/* Writes a token's decays for one value head, and the share of the state that each of them keeps. */
+static void find_decays(const Delta *op, const DeltaTask *t, i64 g, i64 token, float *decays, float *kept) {
+    const i64 width = op->decays.width;
+    const i64 value_head = t->head * op->group + g;
+    const float *steps = projected(op->steps, token, t->head) + g * width;
+    const float speed = expf(op->log_decays[value_head]);
+    for (i64 k = 0; k < width; k++) {
+        const float step = steps[k] + op->step_biases[value_head * width + k];
+        if (op->decay_bound) decays[k] = (float)op->decay_bound / (1 + expf(-speed * step));
+        else decays[k] = -speed * (step > 20 ? step : log1pf(expf(step)));
+        if (op->channel_decays && decays[k] < op->strongest_decay) decays[k] = op->strongest_decay;
+        kept[k] = expf(decays[k]);
+    }
+}
+
 /* Takes one value head's state over one token, and writes the token's output. */
 static void recur(const Delta *op, const DeltaTask *t, i64 g, i64 position, const float *mixed, float *state) {
     const i64 size = op->value_size;
@@ -137,27 +163,30 @@ static void recur(const Delta *op, const DeltaTask *t, i64 g, i64 position, cons
     const float *query = mixed;
     const float *key = mixed + op->key_size;
     const float *value = mixed + 2 * op->key_size + g * size;
-    const float step = projected(op->steps, token, t->head)[g] + op->step_biases[value_head];
-    const float decay = -expf(op->log_decays[value_head]) * (step > 20 ? step : log1pf(expf(step)));
-    const float kept = expf(decay);
+    float decays[op->decays.width], kept[op->decays.width];
+    find_decays(op, t, g, token, decays, kept);
+    const float all_kept = op->channel_decays ? 1 : kept[0];
     const float rate = 1 / (1 + expf(-projected(op->rates, token, t->head)[g]));
 
     float update[size], result[size];
     memset(update, 0, size * 4);
     memset(result, 0, size * 4);
-    for (i64 k = 0; k < op->key_size; k++)
-        for (i64 v = 0; v < size; v++) update[v] += key[k] * state[k * size + v];
-    for (i64 v = 0; v < size; v++) update[v] = rate * (value[v] - kept * update[v]);
     for (i64 k = 0; k < op->key_size; k++) {
+        const float weight = op->channel_decays ? key[k] * kept[k] : key[k];
+        for (i64 v = 0; v < size; v++) update[v] += weight * state[k * size + v];
+    }
+    for (i64 v = 0; v < size; v++) update[v] = rate * (value[v] - all_kept * update[v]);
+    for (i64 k = 0; k < op->key_size; k++) {
+        const float row_kept = kept[op->channel_decays ? k : 0];
         float *restrict row = state + k * size;
         for (i64 v = 0; v < size; v++) {
-            row[v] = kept * row[v] + key[k] * update[v];
+            row[v] = row_kept * row[v] + key[k] * update[v];
             result[v] += query[k] * row[v];
         }
     }
     if (position >= t->target) {
         memcpy(recent_of(op, t, op->updates, value_head, position), update, size * 4);
-        *recent_of(op, t, op->decays, value_head, position) = decay;
+        memcpy(recent_of(op, t, op->decays, value_head, position), decays, sizeof decays);
     }
 
     const float *gates = projected(op->gates, token, t->head) + g * size;
@@ -165,7 +194,8 @@ static void recur(const Delta *op, const DeltaTask *t, i64 g, i64 position, cons
     normalise(result, op->norm, result, size, op->eps);
     for (i64 v = 0; v < size; v += LANES) {
         const Floats gate = load_some(gates + v, size - v, 0);
-        store_some(out + v, size - v, times_sigmoid(gate, gate) * load_some(result + v, size - v, 0));
+        const Floats opening = times_sigmoid(op->sigmoid_gate ? splat(1) : gate, gate);
+        store_some(out + v, size - v, opening * load_some(result + v, size - v, 0));
     }
 }
 
