@@ -47,18 +47,18 @@ def test_logits_match_transformers(hybrid, name, kernels):
 @pytest.mark.parametrize(("name", "layout"), spread(HYBRIDS, LAYOUTS))
 def test_logits_match_transformers_in_each_layout(hybrid, name, layout):
     folder, plain = hybrid(name)
-    has_experts = name.endswith(("moe", "next"))
+    has_experts = name.endswith(("moe", "next")) or name.startswith("kimi")
     layout = LAYOUTS["tp2" if layout == "ep2" and not has_experts else layout]
     assert_matches_transformers(plain, *on_ranks(folder, layout, count=8), 3e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-moe"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-moe", "kimi-linear"])
 def test_a_text_model_as_transformers_saves_it_loads_too(hybrid, name):
     _, plain = hybrid(name)
     assert_matches_transformers(plain, *every_logprob(make_engine(plain, make_kernels("torch", torch.float32))), 3e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-moe"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-moe", exhaustive_only("kimi-linear")])
 def test_bundles_and_the_loader_of_a_gpu_give_the_same_weights(tmp_path, monkeypatch, name):
     folder, _ = write_hybrid(tmp_path, name, dtype=torch.bfloat16)
     compress(folder, tmp_path / "bundle", quietly)
@@ -74,7 +74,7 @@ def test_a_wrapper_around_another_text_model_is_refused(tmp_path):
         read_model_config(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["qwen3-next", *map(exhaustive_only, ["qwen3.5", "gemma4-moe"])])
+@pytest.mark.parametrize("name", ["qwen3-next", *map(exhaustive_only, ["qwen3.5", "gemma4-moe", "kimi-linear"])])
 def test_logits_match_transformers_on_triton(hybrid, name):
     folder, plain = hybrid(name)
     engine = make_engine(folder, make_kernels("triton", torch.float32), step_tokens=40)

@@ -184,6 +184,33 @@ FULL_SIZE |= {
         },
     },
 }
+KIMI_LINEAR = {  # Kimi-Linear-48B-A3B-Instruct
+    "model_type": "kimi_linear",
+    **_shape(heads=32, kv_heads=32, layers=27, width=2304),
+    "head_dim": 72,
+    "linear_attn_config": {
+        "full_attn_layers": [4, 8, 12, 16, 20, 24, 27],
+        "kda_layers": [number for number in range(1, 27) if number % 4],
+        "head_dim": 128,
+        "num_heads": 32,
+        "short_conv_kernel_size": 4,
+    },
+    "mla_use_nope": True,
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "intermediate_size": 9216,
+    "moe_intermediate_size": 1024,
+    "first_k_dense_replace": 1,
+    "moe_renormalize": True,
+    "moe_router_activation_func": "sigmoid",
+    "num_experts": 256,
+    "num_experts_per_token": 8,
+    "num_shared_experts": 1,
+    "num_expert_group": 1,
+    "vocab_size": 163_840,
+    "model_max_length": 1_048_576,
+    "eos_token_id": 163_586,
+}
 
 
 def write_config(folder, name):

@@ -1,6 +1,7 @@
 """Tiny checkpoints of the families with window or recurrent layers, in the layouts that they are published in."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -47,6 +48,23 @@ GEMMA_EXPERTS = GEMMA | {
     "top_k_experts": 2,
     "moe_intermediate_size": 32,
 }
+KIMI = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 4,
+    "layer_types": [LINEAR, FULL, LINEAR, FULL],
+    "num_key_value_heads": 4,
+    "linear_head_dim": 16,
+    "linear_num_heads": 4,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "moe_intermediate_size": 32,
+    "num_local_experts": 6,
+    "num_experts_per_tok": 2,
+    "pad_token_id": None,
+}
 
 
 def qwen_fp8(tensors, stored):
@@ -70,6 +88,8 @@ HYBRIDS = {
         None,
         None,
     ),
+    "kimi-linear": ("kimi_linear", KIMI, None, None),
+    "kimi-linear-fp8": ("kimi_linear", KIMI | {"linear_head_dim": 32, "q_lora_rank": 32}, None, fp8),
     "gemma4": ("gemma4_text", GEMMA, "gemma4", None),
     "gemma4-int4": ("gemma4_text", GEMMA, "gemma4", int4(32, "", ["lm_head"])),
     "gemma4-moe": ("gemma4_text", GEMMA_EXPERTS, "gemma4", None),
@@ -91,7 +111,9 @@ def write_hybrid(folder, name, *, mtp=False, quantize=None, **more):
         if key.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
             tensors[key] = torch.rand_like(tensor) + 0.5
         elif key.endswith("A_log"):  # some heads remember for hundreds of tokens, so that a wrong state shows
-            tensors[key] = torch.linspace(-6, 0, len(tensor), dtype=tensor.dtype)
+            tensors[key] = torch.linspace(-6, 0, tensor.numel(), dtype=tensor.dtype).view_as(tensor)
+        elif key.endswith("correction_bias"):
+            tensors[key] = torch.randn_like(tensor) * 0.1
         elif family.startswith("qwen") and "norm" in key and "linear_attn" not in key:
             tensors[key] = tensor - 1
     stored = dict(tensors)
@@ -100,6 +122,9 @@ def write_hybrid(folder, name, *, mtp=False, quantize=None, **more):
     save_file(tensors, plain / "model.safetensors", {"format": "pt"})
     if mtp:
         stored |= qwen_mtp_tensors(tensors)
+    if family == "kimi_linear":
+        stored = {re.sub(r"(layers\.0)\.block_sparse_moe", r"\1.mlp", key): tensor for key, tensor in stored.items()}
+        config = as_moonshot_writes(config)
     if wrapper:
         stored = {nested(key, wrapper): tensor for key, tensor in stored.items()} | {"model.visual.x": torch.ones(1)}
         config = {"model_type": wrapper, "text_config": as_published(config)}
@@ -119,6 +144,20 @@ def as_published(config):
     """transformers saves the shapes of Gemma's full layers in another way than Google publishes them."""
     for shape in (config.pop("per_layer_config", None) or {}).values():
         config |= {"global_head_dim": shape["head_dim"], "num_global_key_value_heads": shape.get("num_key_value_heads")}
+    return config
+
+
+def as_moonshot_writes(config):
+    """Moonshot lists each kind of layer by number, and keeps the delta attention's settings in a section."""
+    numbered = list(enumerate(config.pop("layer_types"), 1))
+    config["first_k_dense_replace"] = config.pop("mlp_layer_types").count("dense")
+    config["linear_attn_config"] = {
+        "kda_layers": [number for number, kind in numbered if kind == LINEAR],
+        "full_attn_layers": [number for number, kind in numbered if kind == FULL],
+        "head_dim": config.pop("linear_head_dim"),
+        "num_heads": config.pop("linear_num_heads"),
+        "short_conv_kernel_size": config.pop("linear_conv_kernel_dim"),
+    }
     return config
 
 
