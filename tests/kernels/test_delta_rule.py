@@ -14,7 +14,7 @@ from transformers.models.qwen3_5.configuration_qwen3_5 import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
 from splitfire.check import backends, timings
-from splitfire.check.cases import describe_spec, list_workloads
+from splitfire.check.cases import describe_spec, list_workloads, model_specs
 from splitfire.check.child import Findings
 from splitfire.check.models import LLAMA_8B
 from splitfire.check.subject import CPU_SIZES, Subject
@@ -312,3 +312,11 @@ def test_check_compares_and_times_it(monkeypatch):
         check.run(findings)
     assert compared.figures["relative_error"] == 0
     assert len(timed.rows) == 6 and all(row["floor_s"] > 0 for row in timed.rows)
+
+
+def test_check_tries_both_kinds_of_decay_when_it_is_given_no_model():
+    subject = Subject.open("cpu", None)
+    subject.kernels = make_kernels("torch", torch.float32)
+    found = [spec for spec in model_specs(subject) if isinstance(spec, DeltaSpec)]
+    assert [spec.channel_decays for spec in found] == [False, True]
+    assert len(set(map(describe_spec, found))) == 2

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from splitfire.check.child import Check, CheckSkippedError, Findings
 from splitfire.check.matmul_cases import describe_matmul, limit_experts, other_formats
@@ -95,6 +95,8 @@ def model_specs(subject: Subject) -> list[Spec]:
         found += [spec for spec in build_model(Builder(kernels), config).specs if spec.operation not in covered]
         if config.num_local_experts > 1:
             found += other_formats(config, kernels)
+    if others:  # without a model of the user's, the delta rule is also checked as Kimi Linear uses it
+        found += [_as_kimi_has_it(spec) for spec in found if isinstance(spec, specs.DeltaSpec)]
     return list(dict.fromkeys(limit_experts(spec, kernels) for spec in found))
 
 
@@ -156,9 +158,14 @@ def describe_spec(spec: Spec) -> str:
             parts = [f"{spec.streams} streams of {spec.size}"]
         case specs.DeltaSpec():
             parts = [f"{spec.key_heads} key heads of {spec.key_size}", f"{spec.value_heads} of {spec.value_size}"]
+            parts += [name for name in ("channel_decays", "decay_bound") if getattr(spec, name)]
         case specs.SampleSpec() | specs.MaskSpec():
             parts = [str(spec.vocab_size)]
     return ", ".join(parts)
+
+
+def _as_kimi_has_it(spec: specs.DeltaSpec) -> specs.DeltaSpec:
+    return replace(spec, value_heads=spec.key_heads, channel_decays=True, sigmoid_gate=True)
 
 
 def _delta_workloads(sizes: Sizes, page_size: int) -> dict[str, Workload]:

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from splitfire.checkpoint.config import MixedConfig, ModelConfig, RopeConfig
+from splitfire.families.kimi_linear import KimiLinearConfig
 from splitfire.families.qwen3_5 import QwenHybridConfig
 from splitfire.models.decoder import Decoder
 from splitfire.weights.pieces import Piece
@@ -92,6 +93,8 @@ def narrowed(config: ModelConfig) -> ModelConfig:
     if isinstance(config, QwenHybridConfig):
         group = config.linear_num_value_heads // config.linear_num_key_heads
         config = replace(config, linear_num_key_heads=2, linear_num_value_heads=2 * group)
+    if isinstance(config, KimiLinearConfig):
+        config = replace(config, linear_num_heads=2)
     return replace(
         with_few_experts(with_layers(config, 2)),
         vocab_size=min(config.vocab_size, 2048),
