@@ -19,6 +19,7 @@ from splitfire.kernels.specs import (
     HyperSpec,
     IndexerSpec,
     MlaSpec,
+    NgramSpec,
     RopeSpec,
     RoutingSpec,
     SparseMlaSpec,
@@ -65,6 +66,7 @@ PROBES = {
     "limited": (ActivationSpec(2048, Activation("limited", 10.0)), [DECODE]),
     "V4's router": (RoutingSpec(Routing(6, sqrt_softplus=True), 384, 4096, biased=True), [DECODE]),
     "hash routing": (RoutingSpec(Routing(6, sqrt_softplus=True), 256, 4096, biased=False, hashed=True), [DECODE]),
+    "n-grams": (NgramSpec(4, 3, 256, 5120), [DECODE]),
     "gelu": (ActivationSpec(15360, Activation("gelu")), [DECODE]),
     "clamped": (ActivationSpec(2880, Activation("clamped", 7.0, 1.702)), [DECODE]),
 }

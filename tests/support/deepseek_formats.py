@@ -20,9 +20,14 @@ def published_section():
     }
 
 
+def uniform(*shape):
+    """Return values with a deviation of about 1. Unlike normal ones, a seed gives the same bits on every processor."""
+    return (torch.rand(shape) - 0.5) * 3.5
+
+
 def fp8_weight(stored, module, shape, block_outputs=BLOCK):
     """Add a module's codes and scales to `stored`, and return their values, which about preserve variance."""
-    codes = (torch.randn(*shape) * 16).to(torch.float8_e4m3fn)
+    codes = (uniform(*shape) * 16).to(torch.float8_e4m3fn)
     return _store(stored, module, codes, (cdiv(shape[0], block_outputs), cdiv(shape[1], BLOCK)), 16 * shape[1] ** 0.5)
 
 

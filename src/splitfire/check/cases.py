@@ -159,6 +159,8 @@ def describe_spec(spec: Spec) -> str:
         case specs.DeltaSpec():
             parts = [f"{spec.key_heads} key heads of {spec.key_size}", f"{spec.value_heads} of {spec.value_size}"]
             parts += [name for name in ("channel_decays", "decay_bound") if getattr(spec, name)]
+        case specs.NgramSpec():
+            parts = [f"{spec.heads} heads of {spec.head_size}"]
         case specs.SampleSpec() | specs.MaskSpec():
             parts = [str(spec.vocab_size)]
     return ", ".join(parts)

@@ -58,6 +58,8 @@ def least_work(spec: specs.Spec, workload: Workload, kernels: Kernels) -> tuple[
             return _mla_work(spec, workload, kernels)
         case specs.DeltaSpec():
             return _delta_work(spec, workload, kernels)
+        case specs.NgramSpec():  # it widens each head's row of bytes, and then adds to one stream
+            return tokens * (spec.heads * spec.head_size * (1 + activation) + 4 * spec.hidden_size * activation), 0
         case specs.SampleSpec():
             return tokens * spec.vocab_size * exact, 0
         case specs.MaskSpec():  # the probe forbids half of the tokens

@@ -127,6 +127,11 @@ class ModelConfig(Struct, frozen=True, omit_defaults=True):
         return self.qk_rope_head_dim if self.kv_lora_rank else self.rope.rotated(self.head_size)
 
     @property
+    def earlier_ids(self) -> int:
+        """How many of the ids before a token the model reads, as it does for n-gram memory."""
+        return 0
+
+    @property
     def max_context(self) -> int:
         """The most tokens that the model supports in a sequence."""
         if self.rope.rope_type != "yarn":

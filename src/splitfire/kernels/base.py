@@ -17,6 +17,7 @@ from splitfire.kernels.reference.compressed import CompressedAttention
 from splitfire.kernels.reference.delta import DeltaRule
 from splitfire.kernels.reference.hyper import HyperConnections
 from splitfire.kernels.reference.matmul import DenseMatmul, ExpertMatmul, LosslessMatmul, QuantizedMatmul
+from splitfire.kernels.reference.ngrams import Ngrams
 from splitfire.kernels.reference.routing import Router
 from splitfire.kernels.reference.rowwise import AddRmsNorm, RopeAndCache, SiluMul
 from splitfire.kernels.reference.sampling import Mask, Sample
@@ -70,6 +71,7 @@ class Kernels:
         self.compressed_attention = CompressedAttention(precision)
         self.hyper = HyperConnections(precision)
         self.delta_rule = DeltaRule(precision)
+        self.ngrams = Ngrams(precision)
         self.sample = Sample(precision)
         self.mask = Mask(precision)
         # For each operation, the backends to try in turn. The last is always the reference.

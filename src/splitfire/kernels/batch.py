@@ -53,6 +53,13 @@ class Batch:
     # Under data parallelism, either all replicas are padded to `shape` or each has its own number of tokens.
     replica_tokens: Tensor | None = None  # in the first case, [replicas]: each one's tokens that are not padding
     replica_sizes: tuple[int, ...] = ()  # in the second case, each replica's `shape.tokens`
+    # Only for a model with n-gram memory, [tokens, n]: the ids before each token, nearest first. Any id stands in for
+    # those before position 0.
+    earlier_ids: Tensor | None = None
+
+    @property
+    def all_ids(self) -> list[Tensor]:
+        return [self.ids] if self.earlier_ids is None else [self.ids, self.earlier_ids]
 
     @property
     def is_padded(self) -> bool:

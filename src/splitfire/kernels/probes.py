@@ -14,6 +14,7 @@ from splitfire.kernels.probe_delta import delta_probe
 from splitfire.kernels.probe_inputs import Probe, ProbeInputs, Workload, written_pages
 from splitfire.kernels.probe_matmuls import matmul_probe, routing_probe
 from splitfire.kernels.probe_sparse import compressed_probe, hyper_probe, sparse_mla_probe
+from splitfire.kernels.probe_ngrams import ngram_probe
 from splitfire.sizes import cdiv
 
 _EPS = 1e-5
@@ -51,6 +52,8 @@ def make_probe(
             return _mla(spec, kernels, inputs)
         case specs.DeltaSpec():
             return delta_probe(spec, kernels, inputs)
+        case specs.NgramSpec():
+            return ngram_probe(spec, kernels, inputs)
         case specs.SampleSpec():
             return _sample(spec, kernels, inputs)
         case specs.MaskSpec():

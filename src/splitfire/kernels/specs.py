@@ -194,6 +194,15 @@ class DeltaSpec:
 
 
 @dataclass(frozen=True)
+class NgramSpec:
+    operation: ClassVar[str] = "ngrams"
+    longest: int  # the tokens in the longest n-gram
+    heads: int
+    head_size: int
+    hidden_size: int
+
+
+@dataclass(frozen=True)
 class SampleSpec:
     operation: ClassVar[str] = "sample"
     vocab_size: int
@@ -207,4 +216,4 @@ class MaskSpec:
 
 # The operations that mix tokens, and plan their work for each step.
 MixerSpec = AttentionSpec | MlaSpec | CompressedSpec | DeltaSpec
-Spec = MatmulSpec | RoutingSpec | NormSpec | ActivationSpec | RopeSpec | HyperSpec | MixerSpec | SampleSpec | MaskSpec
+Spec = MatmulSpec | RoutingSpec | NormSpec | ActivationSpec | RopeSpec | HyperSpec | NgramSpec | MixerSpec | SampleSpec | MaskSpec

@@ -1,6 +1,8 @@
 """How the host hands work to a device and waits for it. Every event, stream and pinned buffer is made here."""
 
 import contextlib
+import math
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import cached_property
@@ -8,6 +10,10 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from splitfire.errors import SplitfireError
+from splitfire.kernels.cpu.memory import map_bytes
+from splitfire.sizes import format_size
 
 
 class DeviceEvent(Protocol):
@@ -24,6 +30,10 @@ class Streams:
     def host_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Return host memory that the device can copy to and from without the host waiting."""
         return torch.empty(shape, dtype=dtype)
+
+    def shared_bytes(self, shape: tuple[int, ...]) -> Tensor:
+        """Return host memory that the device's kernels can read in place. It has to outlive those kernels."""
+        return torch.empty(shape, dtype=torch.uint8, device=self.device)
 
     def upload(self, buffer: Tensor) -> Tensor:
         """Start to copy a host buffer to the device. The host must not write to the buffer again."""
@@ -63,6 +73,19 @@ class CudaStreams(Streams):
         with torch.cuda.device(self.device):
             return torch.empty(shape, dtype=dtype, pin_memory=True)
 
+    def shared_bytes(self, shape: tuple[int, ...]) -> Tensor:
+        """Pin pages of the system's own, because torch's pinned buffers round their size up to a power of two."""
+        pages = map_bytes(math.prod(shape))
+        tensor = pages.view(shape)
+        tensor.zero_()  # which takes the page faults outside the driver's lock
+        with torch.cuda.device(self.device):
+            if int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+                raise SplitfireError(
+                    f"the GPU's driver cannot pin {format_size(tensor.nbytes)} of host memory: make room"
+                )
+        weakref.finalize(tensor, self._unpin, tensor.data_ptr(), pages).atexit = False
+        return tensor
+
     def record_event(self, *, sleeps: bool = True) -> DeviceEvent:
         return _CudaEvent(self.device, sleeps)
 
@@ -77,6 +100,11 @@ class CudaStreams(Streams):
     def annotate(self, name: str) -> AbstractContextManager[object]:
         marked: AbstractContextManager[object] = torch.cuda.nvtx.range(name)
         return marked
+
+    def _unpin(self, address: int, pages: Tensor) -> None:
+        """`pages` is passed only so that it stays mapped until now."""
+        with torch.cuda.device(self.device):
+            torch.cuda.cudart().cudaHostUnregister(address)
 
     @cached_property
     def _copy_streams(self) -> list[torch.cuda.Stream]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -47,6 +48,7 @@ class Builder:
     quantization: Quantization | None = None
     lossless: bool = False  # whether matrices that are not quantized are held in the 12-bit code
     dtypes: TensorTypes | None = None  # each stored tensor's dtype and shape, unless there is only a config
+    folder: Path | None = None  # the checkpoint's, unless there is only a config
     weights: list[Weight] = field(default_factory=list)
     specs: list[Spec] = field(default_factory=list)  # every operation that the layers use, at each of its shapes
     matrices: dict[MatmulSpec, Matrix] = field(default_factory=dict)  # a layer's matrix for each distinct shape
@@ -111,19 +113,24 @@ class Builder:
 
     def plain(self, piece: Piece) -> DecodedMatrix:
         """Declare a matrix that the layer reads as an ordinary tensor, whatever its format in the checkpoint."""
-        return self._keep(DecodedMatrix(piece, self._format(piece), self.kernels))
+        return self.keep(DecodedMatrix(piece, self._format(piece), self.kernels))
 
     def vector(self, *pieces: Piece, exact: bool = False, convert: Convert | None = None) -> Vector:
-        return self._keep(Vector(list(pieces), self.kernels, exact, convert))
+        return self.keep(Vector(list(pieces), self.kernels, exact, convert))
 
     def expert_table(self, name: str, shape: tuple[int, int], experts: int) -> ExpertTable:
-        return self._keep(ExpertTable(name, shape, experts, self.kernels))
+        return self.keep(ExpertTable(name, shape, experts, self.kernels))
 
     def scalar(self, name: str) -> Scalar:
-        return self._keep(Scalar(name))
+        return self.keep(Scalar(name))
 
     def ones(self, size: int) -> Ones:
-        return self._keep(Ones(size, self.kernels))
+        return self.keep(Ones(size, self.kernels))
+
+    def keep(self, weight: W) -> W:
+        """Declare a weight of any kind."""
+        self.weights.append(weight)
+        return weight
 
     def all_reduce(self, partial_sum: Tensor) -> Tensor:
         """Add up the partial sums of all ranks and return the total. `partial_sum` may be overwritten."""
@@ -147,14 +154,10 @@ class Builder:
     def _is_stored_quantized(self, piece: Piece) -> bool:
         return self.dtypes is not None and self.is_quantized(piece)
 
-    def _keep(self, weight: W) -> W:
-        self.weights.append(weight)
-        return weight
-
     def _keep_matrix(self, matrix: M) -> M:
         for spec in matrix.specs:
             self.needs(spec)
-        return self._keep(matrix)
+        return self.keep(matrix)
 
     def _format(self, piece: Piece) -> WeightFormat:
         """Return the format in which the checkpoint stores the piece."""

@@ -19,7 +19,7 @@ def build_model(
     """
     inventory = source if isinstance(source, Inventory) else Inventory.of_config(source)
     config = inventory.config
-    build = replace(build, quantization=config.quantization, dtypes=inventory.dtypes)
+    build = replace(build, quantization=config.quantization, dtypes=inventory.dtypes, folder=inventory.folder)
     return Decoder(
         build, config, inventory.names, families()[config.model_type], layers, whole.mixers if whole else None
     )

@@ -58,6 +58,12 @@ class Mesh:
         first = count * self.rank // self.size
         return range(first, first + max(1, count // self.size))
 
+    def share_unevenly(self, count: int, what: str) -> range:
+        """Like `share`, but the first ranks may get one more item each."""
+        if count < self.size:
+            raise SplitfireError(f"the model's {count} {what} cannot be divided among {self.size} ranks")
+        return _uneven_share(count, self.rank, self.size)
+
     def share_experts(self, count: int, inner: int, granule: int = 1) -> tuple[range, range]:
         """Return this rank's part of `count` experts, and its part of each expert's `inner` units.
 

@@ -23,6 +23,7 @@ class Inventory:
     config: ModelConfig
     names: DecoderNames
     dtypes: TensorTypes | None  # each stored tensor's dtype and shape, or None if only the config is known
+    folder: Path | None = None
 
     @classmethod
     def of_config(cls, config: ModelConfig) -> Self:
@@ -41,7 +42,7 @@ class Inventory:
             # Many tied models store the table twice. Holding it once leaves more memory for KV.
             if tied and _are_copies(stored.get(f"{names.embedding}.weight"), stored.get(f"{names.output}.weight")):
                 names = replace(names, output=names.embedding)
-        return cls(config, names, dtypes)
+        return cls(config, names, dtypes, folder)
 
 
 def dtypes_of(stored: Mapping[str, Stored]) -> TensorTypes:

@@ -120,7 +120,7 @@ class Runner:
         self._pipeline = pipeline
         self.streams = model.kernels.streams
         self.is_alone = model.mesh.stage_ranks == 1 and pipeline is None  # whether it is its worker's only rank
-        self.slots = Slots(capacity, model.kernels)
+        self.slots = Slots(capacity, model.kernels, model.config.earlier_ids)
         self.forward_pass = ForwardPass(model, capacity, self.slots)
         self._states = StateBuffers(model, self.slots.shapes)
         self._sampler = Sampler(model.kernels, model.mesh, capacity.slots, self.slots.tokens)
@@ -146,7 +146,7 @@ class Runner:
             prepared = self._begin(step, eager)
             if self._pipeline:
                 batch = prepared.packed.unpack()
-                self._pipeline.send(batch.ids, batch.positions)
+                self._pipeline.send(*batch.all_ids, batch.positions)
             return prepared
 
     def forward(self, prepared: PreparedStep) -> ForwardedStep:

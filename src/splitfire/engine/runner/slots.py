@@ -17,7 +17,7 @@ from splitfire.scheduler.capacity import Capacity
 from splitfire.scheduler.step import DEVICE_DRAFT, Fold, PassSize, SharedPrefix, Step
 from splitfire.sizes import cdiv
 
-_BATCH_ARRAYS = 9
+_BATCH_ARRAYS = 10
 _NO_ROWS = np.zeros(0, np.int32)
 _LOOKAHEAD = 2  # a draft head writes this far past a token's position, and does so for padding too
 
@@ -39,7 +39,7 @@ class PackedBatch:
         return self.widths is None and not self.replica_sizes
 
     def unpack(self) -> Batch:
-        arrays = self.packet.tensors()[:_BATCH_ARRAYS]
+        *arrays, earlier_ids = self.packet.tensors()[:_BATCH_ARRAYS]
         ids, slots, positions, row_starts, row_slots, shared_groups, shared_pages, folds, replica_tokens = arrays
         return Batch(
             shape=self.shape,
@@ -56,6 +56,7 @@ class PackedBatch:
             folds=folds if folds.ndim == 2 else None,
             replica_tokens=replica_tokens if len(replica_tokens) and not self.replica_sizes else None,
             replica_sizes=self.replica_sizes,
+            earlier_ids=earlier_ids if earlier_ids.ndim == 2 else None,
         )
 
     def extras(self) -> list[Tensor]:
@@ -68,7 +69,9 @@ class SlotPages:
     There is one more slot than the scheduler knows of. It takes the padding of graphs, and has only the spare page.
     """
 
-    def __init__(self, capacity: Capacity, kernels: Kernels) -> None:
+    def __init__(self, capacity: Capacity, kernels: Kernels, earlier_ids: int = 0) -> None:
+        """`earlier_ids` is how many of the ids before each token the model reads."""
+        self._earlier_ids = earlier_ids
         self.spare = capacity.slots
         self.shapes = GraphShapes(kernels, capacity)
         self._streams = kernels.streams
@@ -166,6 +169,7 @@ class SlotPages:
             pages,
             _fold_array(folds, shape.rows) if self._has_states else _NO_ROWS,
             np.array(replica_tokens, np.int32) if self._replicas > 1 else _NO_ROWS,
+            np.zeros((shape.tokens, self._earlier_ids), np.int32) if self._earlier_ids else _NO_ROWS,
             *(pad(extra, shape.tokens) for extra in extras),
         ]
 
@@ -173,8 +177,8 @@ class SlotPages:
 class Slots(SlotPages):
     """The slots of the last pipeline stage, which also hold each request's tokens and its exact length."""
 
-    def __init__(self, capacity: Capacity, kernels: Kernels) -> None:
-        super().__init__(capacity, kernels)
+    def __init__(self, capacity: Capacity, kernels: Kernels, earlier_ids: int = 0) -> None:
+        super().__init__(capacity, kernels, earlier_ids)
         shape = capacity.slots + 1, capacity.context + _LOOKAHEAD
         self.tokens = torch.zeros(shape, dtype=torch.int32, device=kernels.device)
         # Each slot's KV length once the steps that have begun have run. Sampling subtracts rejected drafts.
@@ -202,6 +206,10 @@ class Slots(SlotPages):
             known = torch.where(batch.ids == DEVICE_DRAFT, known, batch.ids)
             self.tokens[batch.slots, batch.positions] = known
         batch.ids.copy_(known)
+        if batch.earlier_ids is not None:
+            distances = torch.arange(1, self._earlier_ids + 1, device=known.device)
+            positions = (batch.positions[:, None] - distances).clamp_(min=0)
+            batch.earlier_ids.copy_(self.tokens[batch.slots[:, None], positions])
 
     def fill_next_ids(self, batch: Batch) -> None:
         """Give each position the token after it, which is what a draft head pairs it with."""

@@ -22,7 +22,7 @@ class StageRunner:
     """The first stage receives its tokens and positions from the last stage's device, which alone has them in time."""
 
     def __init__(self, model: Decoder, capacity: Capacity, pipeline: PipelineLinks) -> None:
-        self._slots = SlotPages(capacity, model.kernels)
+        self._slots = SlotPages(capacity, model.kernels, model.config.earlier_ids)
         self.forward_pass = ForwardPass(model, capacity, self._slots)
         self.graphs: list[Graphs[Any]] = [self.forward_pass.graphs]
         self._states = StateBuffers(model, self._slots.shapes)
@@ -42,10 +42,11 @@ class StageRunner:
         batch = packed.unpack()
         inputs = None
         if self._model.is_first:
-            ints = (packed.shape.tokens,), torch.int32
-            ids, positions = self._pipeline.receive(ints, ints)
-            batch.ids.copy_(ids)
-            failures = torch.zeros(1, dtype=torch.float32, device=ids.device)
+            kinds = [(tuple(tensor.shape), torch.int32) for tensor in (*batch.all_ids, batch.positions)]
+            *received, positions = self._pipeline.receive(*kinds)
+            for ids, received_ids in zip(batch.all_ids, received, strict=True):
+                ids.copy_(received_ids)
+            failures = torch.zeros(1, dtype=torch.float32, device=positions.device)
         else:
             inputs, positions, failures = self._states.receive(self._pipeline, packed.shape.tokens)
         batch.positions.copy_(positions)

@@ -19,6 +19,7 @@ from splitfire.kernels.gpu.hyper import TritonHyperConnections
 from splitfire.kernels.gpu.lossless import TritonLossless
 from splitfire.kernels.gpu.matmuls import offer_matmuls
 from splitfire.kernels.gpu.mla import TritonMla
+from splitfire.kernels.gpu.ngrams import TritonNgrams
 from splitfire.kernels.gpu.rowwise import TritonRmsNorm, TritonRopeAndCache, TritonSiluMul
 from splitfire.kernels.gpu.sampling import TritonMask, TritonSample
 from splitfire.kernels.gpu.shapes import GpuShapes
@@ -66,6 +67,7 @@ class GpuKernels(GpuShapes):
             compressed_attention=TritonCompressedAttention(precision, self.card),
             hyper=TritonHyperConnections(precision, self.card),
             delta_rule=TritonDeltaRule(precision),
+            ngrams=TritonNgrams(precision),
             sample=TritonSample(precision),
             mask=TritonMask(precision),
         )

@@ -1,0 +1,79 @@
+"""Derives the constants of DeepSeek-V4.1's n-gram hash, which its checkpoint does not store.
+
+The model was trained with these exact values, down to the seed of the multipliers.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, normalizers
+
+from splitfire.checkpoint.vocabulary import tokenizer_file, tokenizer_source
+from splitfire.errors import SplitfireError, first_line
+
+_SEED_STEP = 10007  # a layer's seed is this times its index
+_SIMPLIFY = normalizers.Sequence(
+    [
+        normalizers.NFKC(),
+        normalizers.NFD(),
+        normalizers.StripAccents(),
+        normalizers.Lowercase(),
+        normalizers.Replace(Regex(r"[ \t\r\n]+"), " "),
+    ]
+)
+_STRIP = normalizers.Strip()
+
+
+@lru_cache(maxsize=8)
+def bucket_counts(least: int, layers: int, heads: int) -> list[list[int]]:
+    """Return the rows that each head has in each layer's table. They are the successive primes from `least` on."""
+    primes = _primes_from(least)
+    return [list(itertools.islice(primes, heads)) for _ in range(layers)]
+
+
+def multipliers(layer: int, longest: int, compressed_vocab_size: int) -> list[int]:
+    """Return an odd factor for each token of an n-gram, latest first. No product with an id overflows 63 bits."""
+    bound = max(1, (2**63 - 1) // compressed_vocab_size // 2)
+    halves = np.random.default_rng(_SEED_STEP * layer).integers(bound, size=longest, dtype=np.int64)
+    return [2 * half + 1 for half in halves.tolist()]
+
+
+def compressed_ids(folder: Path, vocab_size: int, compressed_vocab_size: int) -> list[int]:
+    """Return an id for each token, shared by the tokens that differ only in case, accents or spacing."""
+    try:
+        tokenizer = Tokenizer.from_str(tokenizer_source(folder))
+    except SplitfireError:
+        raise
+    except Exception as error:  # the library raises nothing more specific
+        raise SplitfireError(f"{tokenizer_file(folder)} is not a tokenizer: {first_line(error)}") from None
+    numbers: dict[str, int] = {}
+    ids = [
+        numbers.setdefault(_simple_form(tokenizer, token), len(numbers)) for token in range(tokenizer.get_vocab_size())
+    ]
+    if (len(ids), len(numbers)) != (vocab_size, compressed_vocab_size):
+        raise SplitfireError(
+            f"{tokenizer_file(folder)} has {len(ids):,} tokens in {len(numbers):,} simplified forms, but the n-gram "
+            f"tables were made for {vocab_size:,} in {compressed_vocab_size:,}: use the model's published tokenizer"
+        )
+    return ids
+
+
+def _simple_form(tokenizer: Tokenizer, token: int) -> str:
+    text: str = tokenizer.decode([token], skip_special_tokens=False)
+    if "\ufffd" in text:  # the token has only a part of some character
+        return str(tokenizer.id_to_token(token))
+    simple = _SIMPLIFY.normalize_str(text)
+    if simple == " ":
+        return " "
+    # The publisher's code uses this private character as a stand-in for a space, and so turns any real one into that.
+    return str(_STRIP.normalize_str(simple).replace("\ue000", " ") or text)
+
+
+def _primes_from(least: int) -> Iterator[int]:
+    for number in itertools.count(max(2, least)):
+        if all(number % divisor for divisor in range(2, math.isqrt(number) + 1)):
+            yield number
