@@ -1,5 +1,7 @@
 """Compressed attention and hyper-connections in Triton, against the reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -10,11 +12,15 @@ from splitfire.kernels.verify import compare
 from support.engines import TRITON_DEVICE, TRITON_HALF, make_kernels
 from support.spread import exhaustive_only
 
+TWO_LEVELS = IndexerSpec(9, 5, 16, 8, rope_start=8, candidate_blocks=4, block_size=4)
+SHARING = {"norms_queries": False, "shares_entries": True}
 SPECS = {
     "window": CompressedSpec(3, 24, 8, window=40),
     "indexed": CompressedSpec(
         3, 24, 8, 40, ratio=4, overlaps=True, indexer=IndexerSpec(9, 5, 16, 8, rope_start=8, ratio=4)
     ),
+    "shared": CompressedSpec(3, 24, 8, 40, 2, indexer=replace(TWO_LEVELS, ratio=2), **SHARING),
+    "shared, an entry for each token": CompressedSpec(3, 24, 8, 40, 1, indexer=TWO_LEVELS, **SHARING),
     "longer than a page": CompressedSpec(3, 24, 8, 40, ratio=128),
 }
 # Some rows end an entry, one of them the first entry, and some have fewer entries than the indexer chooses.
@@ -34,6 +40,10 @@ def triton_kernels(dtype, fp8_kv=False):
         ("longer than a page", "decoding", TRITON_HALF, True),
         exhaustive_only("indexed", "decoding", torch.float32, True),
         exhaustive_only("longer than a page", "mixed", torch.float32, False),
+        ("shared", "mixed", TRITON_HALF, False),
+        exhaustive_only("shared", "decoding", torch.float32, True),
+        exhaustive_only("shared, an entry for each token", "decoding", TRITON_HALF, False),
+        exhaustive_only("shared, an entry for each token", "mixed", torch.float32, True),
         exhaustive_only("window", "decoding", torch.float32, False),
     ],
 )

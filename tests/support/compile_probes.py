@@ -33,6 +33,8 @@ EVERY_MLA_TILE = [*EVERY_TILE, Workload(((0, 1000),))]
 GLM_INDEXER = IndexerSpec(2048, 32, 128, 64)
 DEEPSEEK_INDEXER = IndexerSpec(2048, 64, 128, 64, adjacent_pairs=False)
 V4_INDEXER = IndexerSpec(512, 64, 128, 64, rope_start=64, ratio=4)
+V41_PAIRS = IndexerSpec(512, 32, 128, 64, rope_start=64, ratio=2)
+V41_BLOCKS = IndexerSpec(512, 32, 128, 64, rope_start=64, candidate_blocks=2048, block_size=8)
 PROBES = {
     # One kernel with every option shows that they all compile, in a fraction of the time that the real shapes take.
     "every option": (AttentionSpec(16, 2, 512, window=1024, sinks=True, cap=50.0), [DECODE]),
@@ -54,6 +56,11 @@ PROBES = {
     "DeepSeek V4's indexed layers": (CompressedSpec(64, 512, 64, 128, 4, True, V4_INDEXER), EVERY_TILE),
     "DeepSeek V4's indexed layers, FP8 KV": (CompressedSpec(8, 512, 64, 128, 4, True, V4_INDEXER), EVERY_TILE),
     "DeepSeek V4's other layers, FP8 KV": (CompressedSpec(64, 512, 64, 128, 128), EVERY_TILE),
+    "DeepSeek-V4.1's first half": (CompressedSpec(16, 512, 64, 128, 2, False, V41_PAIRS, False, True), EVERY_TILE),
+    "DeepSeek-V4.1's second half, FP8 KV": (
+        CompressedSpec(8, 512, 64, 128, 1, False, V41_BLOCKS, False, True),
+        EVERY_TILE,
+    ),
     "hyper-connections": (HyperSpec(4, 4096, 1e-6, 1e-6, 20), [DECODE]),
     "sparse decoding": (SparseMlaSpec(8, 512, 64, 192, 256, indexer=GLM_INDEXER), [DECODE]),
     "decoding, FP8 KV": (AttentionSpec(32, 8, 128), [DECODE]),

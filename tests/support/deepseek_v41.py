@@ -73,6 +73,39 @@ TEXT_CONFIG = {
     "num_nextn_predict_layers": 0,
 }
 
+V41_FLASH = TEXT_CONFIG | {
+    "vocab_size": 129280,
+    "hidden_size": 5120,
+    "moe_intermediate_size": 2304,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 64,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1280,
+    "o_lora_rank": 1024,
+    "o_groups": 8,
+    "max_position_embeddings": 1 << 20,
+    "rope_scaling": TEXT_CONFIG["rope_scaling"] | {"original_max_position_embeddings": 65536},
+    "n_routed_experts": 384,
+    "num_experts_per_tok": 6,
+    "sliding_window": 128,
+    "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20 + [0] * 3,
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 512,
+    "candidate_source_layer_id": 20,
+    "candidate_topk_blocks": 2048,
+    "engram_layer_ids": [1, 14],
+    "engram_num_embeddings": [384006168, 384016682],
+    "engram_vocab_size": 16000000,
+    "engram_n_heads": 8,
+    "engram_head_dim": 256,
+    "engram_compressed_vocab_size": 99092,
+    "num_nextn_predict_layers": 3,
+}
+
 
 def llama_cpp_record():
     """Open what `tests/data/llama_cpp/make_deepseek_v41.py` has recorded for this checkpoint."""

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from splitfire.checkpoint.config import MixedConfig, ModelConfig, RopeConfig
+from splitfire.families.deepseek_v41 import V41Config
 from splitfire.families.kimi_linear import KimiLinearConfig
 from splitfire.families.qwen3_5 import QwenHybridConfig
 from splitfire.models.decoder import Decoder
@@ -61,12 +62,23 @@ SMALL_HYBRID = QwenHybridConfig(
 )
 
 FEW_EXPERTS = 16
+_NGRAM_ROWS = 10_000  # for each head; a published table would take 100 GB of made-up numbers
 
 
 def with_layers(config: ModelConfig, count: int) -> ModelConfig:
     """Return the config with at most `count` layers. The leading dense layers are cut to leave a layer with experts."""
+    if isinstance(config, V41Config):
+        config = replace(config, engram_vocab_size=min(config.engram_vocab_size, _NGRAM_ROWS))
     if count >= config.num_hidden_layers:
         return config
+    if isinstance(config, V41Config):  # its kinds of layers lie far apart, so the first few are made to have them all
+        config = replace(
+            config,
+            compress_ratios=(2, *[1] * count),
+            kv_source_layer_ids=(0, 1),
+            index_source_layer_ids=(0, 1, 2),
+            candidate_source_layer_id=min(config.candidate_source_layer_id, 1),
+        )
     if isinstance(config, QwenHybridConfig):
         config = replace(config, full_attention_interval=min(config.full_attention_interval, count))
     if isinstance(config, MixedConfig):  # the last layers have one with full attention

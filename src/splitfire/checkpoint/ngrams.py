@@ -1,6 +1,6 @@
-"""Derives the constants of DeepSeek-V4.1's n-gram hash, which its checkpoint does not store.
+"""Derives the tables' sizes and the simplified vocabulary of DeepSeek-V4.1's n-gram hash.
 
-The model was trained with these exact values, down to the seed of the multipliers.
+The checkpoint stores neither, and the model was trained with exactly these values.
 """
 
 import itertools
@@ -9,13 +9,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
 from tokenizers import Regex, Tokenizer, normalizers
 
 from splitfire.checkpoint.vocabulary import tokenizer_file, tokenizer_source
 from splitfire.errors import SplitfireError, first_line
 
-_SEED_STEP = 10007  # a layer's seed is this times its index
 _SIMPLIFY = normalizers.Sequence(
     [
         normalizers.NFKC(),
@@ -33,13 +31,6 @@ def bucket_counts(least: int, layers: int, heads: int) -> list[list[int]]:
     """Return the rows that each head has in each layer's table. They are the successive primes from `least` on."""
     primes = _primes_from(least)
     return [list(itertools.islice(primes, heads)) for _ in range(layers)]
-
-
-def multipliers(layer: int, longest: int, compressed_vocab_size: int) -> list[int]:
-    """Return an odd factor for each token of an n-gram, latest first. No product with an id overflows 63 bits."""
-    bound = max(1, (2**63 - 1) // compressed_vocab_size // 2)
-    halves = np.random.default_rng(_SEED_STEP * layer).integers(bound, size=longest, dtype=np.int64)
-    return [2 * half + 1 for half in halves.tolist()]
 
 
 def compressed_ids(folder: Path, vocab_size: int, compressed_vocab_size: int) -> list[int]:

@@ -101,6 +101,7 @@ def _describe(option: "LayoutOption") -> dict[str, Any]:
     return entry | {
         "weights": "lossless" if option.lossless else "dense",
         "weights_bytes": weights_bytes,
+        "host_bytes": option.host_bytes,
         "overhead_bytes": overhead_bytes,
         "context": option.plan.capacity.context,
         "stage_layers": option.layers,
@@ -118,6 +119,10 @@ def _print_report(compared: list["LayoutOption"], best: "LayoutOption | None", t
             print(f"   {option.layout}: {option.problem}")
     if best:
         print(f"\nRecommended: {best.flags}")
+    if best and best.host_bytes:
+        print(
+            f"Its n-gram tables also take {format_size(best.host_bytes)} of host memory, and each replica has its own."
+        )
 
 
 def _row(option: "LayoutOption", *, is_best: bool) -> list[str]:

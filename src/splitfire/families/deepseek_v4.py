@@ -39,6 +39,15 @@ class V4Config(ModelConfig, frozen=True):
 
 
 def block(build: layers.Builder, name: str, config: V4Config, index: int) -> layers.HyperBlock:
+    ratio = config.compress_ratios[index] if index < config.num_hidden_layers else 0
+    is_hashed = index < min(config.num_hash_layers, config.num_hidden_layers)
+    return around(build, name, config, _attention(build, f"{name}.attn", config, ratio), is_hashed=is_hashed)
+
+
+def around(
+    build: layers.Builder, name: str, config: V4Config, attention: layers.CompressedAttention, *, is_hashed: bool
+) -> layers.HyperBlock:
+    """Return the block that has this attention."""
     spec = hyper_spec(config)
     return layers.HyperBlock(
         (
@@ -46,10 +55,8 @@ def block(build: layers.Builder, name: str, config: V4Config, index: int) -> lay
             layers.HyperConnection(build, f"{name}.hc_ffn_", spec),
         ),
         (layers.RmsNorm.of(build, f"{name}.attn_norm", config), layers.RmsNorm.of(build, f"{name}.ffn_norm", config)),
-        _attention(
-            build, f"{name}.attn", config, config.compress_ratios[index] if index < config.num_hidden_layers else 0
-        ),
-        experts(build, f"{name}.ffn", config, is_hashed=index < min(config.num_hash_layers, config.num_hidden_layers)),
+        attention,
+        experts(build, f"{name}.ffn", config, is_hashed=is_hashed),
     )
 
 

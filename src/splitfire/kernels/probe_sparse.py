@@ -68,16 +68,20 @@ def compressed_probe(spec: CompressedSpec, kernels: Kernels, inputs: ProbeInputs
         )
         _fill(kernels, inputs, batch.page_table, entries, spec.ratio, scale=0.5)
     indexing = _indexer_inputs(spec.indexer, kernels, inputs, batch, entries) if spec.indexer and entries else None
-    compress = _compress_probe(spec, kernels, inputs, batch, window_table, entries) if entries else list
+    compress_probe = _sharing_probe if spec.shares_entries else _compress_probe
+    compress = compress_probe(spec, kernels, inputs, batch, window_table, entries) if entries else list
 
     def run() -> list[Tensor]:
         if indexing and entries:
             index_q, head_weights, whole_cos_sin = indexing
+            batch.plans[spec].candidates = None
             backend.select(spec, index_q, head_weights, batch, window, entries, whole_cos_sin)
+            if spec.indexer and spec.indexer.candidate_blocks:  # a second indexer prefers other keys
+                backend.select(spec, index_q, head_weights.roll(1, 1), batch, window, entries, whole_cos_sin)
         out = backend(spec, q, sinks, batch, window, entries, cos_sin)
         if inputs.timed:
             return [out]
-        backend.rope_and_cache(q, kv, batch, window, cos_sin, weight, _EPS)
+        backend.rope_and_cache(spec, q, kv, batch, window, cos_sin, weight, _EPS)
         return [out.flatten(1), q.flatten(1), *written_pages(window, pages), *compress()]
 
     return run
@@ -132,6 +136,30 @@ def _compress_probe(
                 spec, compressor, batch, cache, target.keys, target.key_scales, cos_sin
             )
         return [plane for target in targets for plane in written_pages(target, pages)]
+
+    return run
+
+
+def _sharing_probe(
+    spec: CompressedSpec, kernels: Kernels, inputs: ProbeInputs, batch: Batch, window_table: Tensor, entries: LayerCache
+) -> Probe:
+    backend = kernels.compressed_attention
+    pages = len(entries.keys)
+    targets = [entries, _index_cache(entries)]
+    rows = [inputs.rows(target.keys.shape[3]) for target in targets]
+    cache = replace(_row_cache(kernels, pages, 2 * spec.size, 1, fp8=False), page_table=window_table)
+    _fill(kernels, inputs, window_table, cache, ratio=1, scale=0.5)
+    values = inputs.rows(2 * spec.size, scale=2)
+    cos_sin = inputs.cos_sin(spec.rope)
+
+    def run() -> list[Tensor]:
+        for target, new_rows in zip(targets, rows, strict=True):
+            backend.cache_entries(spec, new_rows, batch, target.keys, target.key_scales, cos_sin)
+        written = [plane for target in targets for plane in written_pages(target, pages)]
+        if spec.ratio == 1:
+            return written
+        backend.cache_inputs(values, batch, cache)
+        return [*written, backend.pool(spec, batch, cache)]
 
     return run
 

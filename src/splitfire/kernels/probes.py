@@ -13,8 +13,8 @@ from splitfire.kernels.batch import (
 from splitfire.kernels.probe_delta import delta_probe
 from splitfire.kernels.probe_inputs import Probe, ProbeInputs, Workload, written_pages
 from splitfire.kernels.probe_matmuls import matmul_probe, routing_probe
-from splitfire.kernels.probe_sparse import compressed_probe, hyper_probe, sparse_mla_probe
 from splitfire.kernels.probe_ngrams import ngram_probe
+from splitfire.kernels.probe_sparse import compressed_probe, hyper_probe, sparse_mla_probe
 from splitfire.sizes import cdiv
 
 _EPS = 1e-5

@@ -108,6 +108,9 @@ class IndexerSpec:
     adjacent_pairs: bool = True  # whether it rotates adjacent elements together, and not two halves
     rope_start: int = 0  # the first of those elements
     ratio: int = 1  # the tokens for which there is one key
+    # With two levels, a pass's first indexer also chooses this many blocks of keys, and later ones score only those.
+    candidate_blocks: int = 0
+    block_size: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +136,8 @@ class CompressedSpec:
     ratio: int = 0  # 0 for a layer that has only the window
     overlaps: bool = False  # whether an entry is also made from the tokens of the entry before it
     indexer: IndexerSpec | None = None  # without one, a token sees every entry whose tokens have all come
+    norms_queries: bool = True  # whether each head's query gets an RMS norm without weights
+    shares_entries: bool = False  # whether `pool` and `cache_entries` make the entries, in only some of the layers
 
 
 @dataclass(frozen=True)
@@ -216,4 +221,15 @@ class MaskSpec:
 
 # The operations that mix tokens, and plan their work for each step.
 MixerSpec = AttentionSpec | MlaSpec | CompressedSpec | DeltaSpec
-Spec = MatmulSpec | RoutingSpec | NormSpec | ActivationSpec | RopeSpec | HyperSpec | NgramSpec | MixerSpec | SampleSpec | MaskSpec
+Spec = (
+    MatmulSpec
+    | RoutingSpec
+    | NormSpec
+    | ActivationSpec
+    | RopeSpec
+    | HyperSpec
+    | NgramSpec
+    | MixerSpec
+    | SampleSpec
+    | MaskSpec
+)

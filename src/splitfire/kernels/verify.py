@@ -137,7 +137,8 @@ def _shrink(spec: Spec) -> Spec:
         return replace(spec, window=min(spec.window, _SMALL_WINDOW))
     if isinstance(spec, specs.SparseMlaSpec | specs.CompressedSpec) and spec.indexer:
         top_k = min(spec.indexer.top_k, cdiv(_SMALL_TOP_K, spec.indexer.ratio))
-        return replace(spec, indexer=replace(spec.indexer, top_k=top_k))
+        blocks = min(spec.indexer.candidate_blocks, cdiv(3 * top_k, 2 * spec.indexer.block_size) + 1)
+        return replace(spec, indexer=replace(spec.indexer, top_k=top_k, candidate_blocks=blocks))
     if isinstance(spec, specs.MlaSpec):
         return replace(spec, expanded_width=_SMALL_EXPANDED_WIDTH, expanded_pages=_SMALL_EXPANDED_PAGES)
     if not isinstance(spec, specs.MatmulSpec):

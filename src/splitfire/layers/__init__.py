@@ -17,10 +17,13 @@ if TYPE_CHECKING:
     from splitfire.layers.delta_net import DeltaNet
     from splitfire.layers.experts import ExpertNames, Experts
     from splitfire.layers.hyper import HyperBlock, HyperConnection, HyperMtpLayer, HyperStreams
+    from splitfire.layers.lagged import LaggedStreams
     from splitfire.layers.mla import MlaAttention
     from splitfire.layers.mlp import GatedMlp
     from splitfire.layers.mtp import MtpLayer
+    from splitfire.layers.ngrams import NgramBlock, NgramMemory, NgramShape
     from splitfire.layers.norm import RmsNorm
+    from splitfire.layers.shared_attention import SharedAttention
     from splitfire.layers.sparse_mla import SparseMlaAttention
     from splitfire.weights.pieces import Piece
 
@@ -43,14 +46,19 @@ __all__ = [
     "HyperSpec",
     "HyperStreams",
     "IndexerSpec",
+    "LaggedStreams",
     "MlaAttention",
     "MtpLayer",
+    "NgramBlock",
+    "NgramMemory",
+    "NgramShape",
     "NopeScaling",
     "Piece",
     "PreNormBlock",
     "Residual",
     "RmsNorm",
     "Routing",
+    "SharedAttention",
     "SparseMlaAttention",
 ]
 
@@ -61,6 +69,9 @@ _MODULES = (
     "layers.block",
     "layers.hyper",
     "layers.experts",
+    "layers.lagged",
+    "layers.ngrams",
+    "layers.shared_attention",
     "layers.mtp",
     "layers.sparse_mla",
 )

@@ -22,6 +22,8 @@ class CompressedAttention:
     A layer that compresses has three caches: its window, its compressors' recent inputs, and their entries.
     """
 
+    can_begin_stage = True  # a layer cannot begin a pipeline stage if it needs what an earlier layer has made
+
     def __init__(
         self,
         build: Builder,
@@ -57,8 +59,10 @@ class CompressedAttention:
         self._groups = len(groups)
         self.spec = build.needs(replace(spec, heads=len(groups) * group_heads))
         self.kv_part = KvPart("mla", 1, 1, spec.size, range(1), window=spec.window, ratio=1)
-        self._compressors = _Compressors(build, name, config, self.spec) if spec.ratio else None
-        self.more_kv_parts = self._compressors.kv_parts if self._compressors else ()
+        self._compressors = (
+            _Compressors(build, name, config, self.spec) if spec.ratio and not spec.shares_entries else None
+        )
+        self.more_kv_parts: Sequence[KvPart] = self._compressors.kv_parts if self._compressors else ()
         # The queries and the results are alive at once, and with FP8 KV so is a copy of the queries.
         self.peak_activations = (2 + build.kernels.fp8_kv) * self.spec.heads * spec.size + 2 * rank + spec.size
         if self._compressors:
@@ -75,22 +79,18 @@ class CompressedAttention:
         query_inputs = self._query_norm(query_inputs)
         q = self._query_up(query_inputs).unflatten(1, (self.spec.heads, -1))
         backend = self._kernels.compressed_attention
-        backend.rope_and_cache(q, kv, batch, window, self._rope.table, self._key_norm.tensor, self._eps)
+        backend.rope_and_cache(self.spec, q, kv, batch, window, self._rope.table, self._key_norm.tensor, self._eps)
         return query_inputs, q
 
-    def _attend(
-        self,
-        x: Tensor,
-        batch: Batch,
-        window: LayerCache,
-        inputs: LayerCache | None = None,
-        entries: LayerCache | None = None,
-    ) -> Tensor:
+    def _attend(self, x: Tensor, batch: Batch, window: LayerCache, *others: LayerCache) -> Tensor:
         cos_sin = self._rope.table
         query_inputs, q = self.write_kv(x, batch, window)
-        if self._compressors and inputs and entries:
+        entries = None
+        if self._compressors:
+            inputs, entries = others
             self._compressors.write_entries(x, batch, inputs, entries, cos_sin)
-            self._compressors.select(x, query_inputs, batch, window, entries, cos_sin)
+            if self._compressors.indexer:
+                self._compressors.indexer.select(x, query_inputs, batch, window, entries, cos_sin)
         return self._kernels.compressed_attention(self.spec, q, self._sinks.tensor, batch, window, entries, cos_sin)
 
 
@@ -104,9 +104,7 @@ class _Compressors:
         sizes = {f"{name}.compressor": spec.size}
         if indexer:
             sizes[f"{name}.indexer.compressor"] = indexer.size
-            queries = Piece(f"{name}.indexer.wq_b.weight", (indexer.heads * indexer.size, config.q_lora_rank))
-            self._index_queries = build.matrix(queries)
-            self._head_weights = build.router(Piece(f"{name}.indexer.weights_proj.weight", (indexer.heads, hidden)))
+        self.indexer = IndexQueries(build, name, config, spec) if indexer else None
         pieces = []
         self._weights = []  # for each compressor: its first input, its bias and its norm's weights
         columns = 0
@@ -123,7 +121,7 @@ class _Compressors:
             KvPart("mla", 1, 1, columns, range(1), window=runs * spec.ratio, ratio=1, is_exact=True),
             KvPart("mla", 1, 1, spec.size, range(1), index_size=indexer.size if indexer else 0, ratio=spec.ratio),
         )
-        self.peak_activations = max(columns, indexer.heads * (indexer.size + 2) if indexer else 0)
+        self.peak_activations = max(columns, self.indexer.peak_activations if self.indexer else 0)
 
     def write_entries(self, x: Tensor, batch: Batch, inputs: LayerCache, entries: LayerCache, cos_sin: Tensor) -> None:
         backend = self._kernels.compressed_attention
@@ -134,10 +132,23 @@ class _Compressors:
             compressor = Compressor(first_input, bias.tensor, norm.tensor, self._eps)
             backend.compress(self._spec, compressor, batch, inputs, pages, scales, cos_sin)
 
+
+class IndexQueries:
+    """The part of an indexer that makes each token's queries, and chooses entries with them."""
+
+    def __init__(self, build: Builder, name: str, config: ModelConfig, spec: CompressedSpec) -> None:
+        assert spec.indexer
+        self._heads = spec.indexer.heads
+        width = self._heads * spec.indexer.size
+        self._queries = build.matrix(Piece(f"{name}.indexer.wq_b.weight", (width, config.q_lora_rank)))
+        self._weights = build.router(Piece(f"{name}.indexer.weights_proj.weight", (self._heads, config.hidden_size)))
+        self._kernels = build.kernels
+        self._spec = spec
+        self.peak_activations = width + 2 * self._heads
+
     def select(
         self, x: Tensor, query_inputs: Tensor, batch: Batch, window: LayerCache, entries: LayerCache, cos_sin: Tensor
     ) -> None:
-        if indexer := self._spec.indexer:
-            q = self._index_queries.multiply(query_inputs).unflatten(1, (indexer.heads, -1))
-            weights = self._head_weights.multiply_exactly(x)
-            self._kernels.compressed_attention.select(self._spec, q, weights, batch, window, entries, cos_sin)
+        q = self._queries.multiply(query_inputs).unflatten(1, (self._heads, -1))
+        weights = self._weights.multiply_exactly(x)
+        self._kernels.compressed_attention.select(self._spec, q, weights, batch, window, entries, cos_sin)

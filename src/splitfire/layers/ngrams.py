@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from splitfire.checkpoint.config import ModelConfig
-from splitfire.checkpoint.ngrams import multipliers
 from splitfire.kernels.batch import Batch
 from splitfire.kernels.specs import NgramSpec
+from splitfire.layers.block import Cache
 from splitfire.layers.builder import Builder
-from splitfire.weights.ngrams import CompressedIds, HashConstants, HostTable
+from splitfire.layers.hyper import HyperBlock, HyperResidual
+from splitfire.weights.ngrams import CompressedIds, HashConstants, HostTable, multipliers
 from splitfire.weights.pieces import Piece
 
 
@@ -74,3 +75,17 @@ def _with_product_first(halves: Tensor) -> Tensor:
     of_streams, of_keys = halves.chunk(2)
     of_streams.mul_(of_keys)
     return halves
+
+
+class NgramBlock:
+    """A block that n-gram memory precedes. It has to be in the first pipeline stage, which alone has the ids."""
+
+    def __init__(self, memory: NgramMemory, block: HyperBlock) -> None:
+        self.mixer = block.mixer
+        self.mlps = block.mlps
+        self.memory = memory
+        self._block = block
+
+    def __call__(self, stream: HyperResidual, batch: Batch, cache: Cache) -> None:
+        self.memory(stream.streams.unbind(1), batch)
+        self._block(stream, batch, cache)

@@ -32,12 +32,14 @@ from splitfire.layers.builder import Builder
 from splitfire.layers.compressed import CompressedAttention
 from splitfire.layers.embedding import VocabParallelEmbedding
 from splitfire.layers.experts import Experts
+from splitfire.layers.ngrams import NgramBlock
 from splitfire.layers.norm import RmsNorm
 from splitfire.layers.sparse_mla import SparseMlaAttention
 from splitfire.models.caching import kv_spec_of, whole_parts
 from splitfire.models.eagle import EagleHead
 from splitfire.models.mtp import MtpHead
 from splitfire.weights.formats import Weight
+from splitfire.weights.ngrams import HostTable
 
 # Pipeline stages are balanced for a typical step. It has `_TYPICAL_STREAMS` decoding streams, each with a context of
 # `_TYPICAL_TOKENS`, and as many prompt tokens as there are streams.
@@ -95,6 +97,8 @@ class Decoder:
         blocks = self._blocks.values()
         self.attention_specs = list(dict.fromkeys(block.mixer.spec for block in blocks))
         widest_sublayer = max(part.peak_activations for block in blocks for part in [block.mixer, *block.mlps])
+        memories = [block.memory.peak_activations for block in blocks if isinstance(block, NgramBlock)]
+        widest_sublayer = max([widest_sublayer, *memories])
         # The activations that are alive at once, per token. A block with two MLPs keeps the results of both.
         self.peak_activations = 3 * config.hidden_size * max(len(block.mlps) for block in blocks) + widest_sublayer
         streams = self._streams.count(self.layers.stop)
@@ -152,6 +156,11 @@ class Decoder:
     @property
     def weight_bytes(self) -> int:
         return sum(weight.nbytes for weight in self.all_weights)
+
+    @property
+    def host_bytes(self) -> int:
+        """The bytes of the tables that a GPU reads from its host's memory. They are not among `weight_bytes`."""
+        return sum(weight.host_bytes for weight in self.weights if isinstance(weight, HostTable))
 
     @property
     def bytes_read_for_one_token(self) -> float:
@@ -218,8 +227,10 @@ class Decoder:
         """
         starts = []
         for index, block in self._blocks.items():
-            if any(isinstance(mlp, Experts) and mlp.reads_ids for mlp in block.mlps):
+            if isinstance(block, NgramBlock) or any(isinstance(mlp, Experts) and mlp.reads_ids for mlp in block.mlps):
                 starts = [0]
+            elif isinstance(block.mixer, CompressedAttention) and not block.mixer.can_begin_stage:
+                continue
             elif not isinstance(block.mixer, SparseMlaAttention) or block.mixer.has_indexer:
                 starts.append(index)
         return starts

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from splitfire.checkpoint.files import TensorTypes
@@ -14,7 +15,15 @@ from splitfire.kernels.reference.ngrams import SCALE_GROUP, NgramHash, NgramRows
 from splitfire.weights.pieces import Piece, Read
 from splitfire.weights.quantized.base import EXPONENT_DTYPES, stored_dtype
 
+_SEED_STEP = 10007  # the model was trained with multipliers whose seed is this times the layer's index
 _COPIED_ROWS = 1 << 17  # how many rows are read at a time
+
+
+def multipliers(layer: int, longest: int, compressed_vocab_size: int) -> list[int]:
+    """Return an odd factor for each token of an n-gram, latest first. No product with an id overflows 63 bits."""
+    bound = max(1, (2**63 - 1) // compressed_vocab_size // 2)
+    halves = np.random.default_rng(_SEED_STEP * layer).integers(bound, size=longest, dtype=np.int64)
+    return [2 * half + 1 for half in halves.tolist()]
 
 
 class HostTable:

@@ -33,6 +33,7 @@ class LayoutOption:
     imbalance: float = 0.0  # how much more work the busiest stage has than the least busy one, as a fraction
     lossless: bool = False
     problem: str = ""  # why there is no plan
+    host_bytes: int = 0  # of the tables that stay in host memory, for all GPUs together
 
     @property
     def tokens(self) -> int:
@@ -87,7 +88,10 @@ def compare_layouts(inventory: Inventory, options: WorkerOptions, gpus: int, gpu
         costs = [sum(stage.layer_costs()) for stage in fit.stages]
         layers = tuple(len(stage.layers) for stage in fit.stages)
         imbalance = max(costs) / min(costs) - 1
-        compared.append(LayoutOption(layout, fit.plan, layers, imbalance, fit.blueprint.lossless))
+        host_bytes = layout.dp * blueprint.whole.host_bytes
+        compared.append(
+            LayoutOption(layout, fit.plan, layers, imbalance, fit.blueprint.lossless, host_bytes=host_bytes)
+        )
     return compared
 
 

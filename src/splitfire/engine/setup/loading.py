@@ -8,12 +8,14 @@ from pathlib import Path
 import torch
 
 from splitfire.checkpoint.files import weight_files
+from splitfire.engine.setup.machine import free_bytes
 from splitfire.errors import SplitfireError
 from splitfire.kernels.specs import MaskSpec, SampleSpec
 from splitfire.kernels.verify import choose_backends
 from splitfire.models.decoder import Decoder
 from splitfire.protocol.messages import Start
 from splitfire.protocol.ranks import Loaded
+from splitfire.sizes import format_size
 from splitfire.weights.loader import load_weights
 from splitfire.weights.lossless import Lossless
 from splitfire.weights.quantized import Quantized
@@ -21,6 +23,7 @@ from splitfire.weights.quantized import Quantized
 
 def load_model(model: Decoder, start: Start, *, quiet: bool) -> Loaded:
     """Choose the backends, which decide how weights lie in memory, and then load the weights."""
+    _require_host_memory(model)
     planned = model.weight_bytes
     if model.is_last:
         model.specs += [SampleSpec(start.vocab_size), MaskSpec(start.vocab_size)]
@@ -42,6 +45,15 @@ def load_model(model: Decoder, start: Start, *, quiet: bool) -> Loaded:
         unplanned=model.weight_bytes - planned + lost_bytes,
         backends=backends,
     )
+
+
+def _require_host_memory(model: Decoder) -> None:
+    """Refuse tables that the host cannot hold. The system would kill the process instead of failing an allocation."""
+    if model.host_bytes and model.host_bytes > (free := free_bytes(torch.device("cpu"))):
+        raise SplitfireError(
+            f"a rank needs {format_size(model.host_bytes)} of host memory for the n-gram tables, "
+            f"but {format_size(free)} is free: make room, or use a machine with more memory"
+        )
 
 
 @contextlib.contextmanager

@@ -150,9 +150,15 @@ class TritonCompressedAttention(CompressedWorkspace):
     rope_and_cache = staticmethod(compressor.rope_and_cache)
     cache_inputs = staticmethod(compressor.cache_inputs)
     compress = staticmethod(compressor.compress)
+    cache_entries = staticmethod(compressor.cache_entries)
 
     def prepare(self, spec: CompressedSpec, batch: Batch) -> Selection:
         return Selection()
+
+    def pool(self, spec: CompressedSpec, batch: Batch, inputs: LayerCache) -> Tensor:
+        out = inputs.keys.new_empty((batch.shape.tokens, spec.size), dtype=self.precision.activation)
+        compressor.pool(spec, batch, inputs, out)
+        return out
 
     def select(
         self,

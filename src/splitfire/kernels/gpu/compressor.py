@@ -27,6 +27,13 @@ def _normed_and_rotated(
     ROPE: tl.constexpr,
 ) -> tl.tensor:
     values *= tl.rsqrt(tl.sum(values * values, 0) / SIZE + eps) * weight
+    return _rotated(values, angles, SIZE, SIZE_UP, ROPE)
+
+
+@triton.jit
+def _rotated(
+    values: tl.tensor, angles: tl.tensor, SIZE: tl.constexpr, SIZE_UP: tl.constexpr, ROPE: tl.constexpr
+) -> tl.tensor:
     _, cos, sin = rope_terms(tl.arange(0, SIZE_UP), angles, SIZE - ROPE, ROPE, True)
     first, second = tl.split(tl.reshape(values, [SIZE_UP // 2, 2]))
     return values * cos + tl.reshape(tl.join(second, first), [SIZE_UP]) * sin
@@ -47,6 +54,7 @@ def _rope_and_cache_window(
     page_stride: int,
     table_stride: int,
     eps: float,
+    NORMS_QUERIES: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_UP: tl.constexpr,
@@ -61,7 +69,11 @@ def _rope_and_cache_window(
     angles = cos_sin + position * ROPE
     if head < HEADS:
         at = q + token * query_stride + head * SIZE + dims
-        query = _normed_and_rotated(tl.load(at, dims < SIZE, 0.0).to(tl.float32), 1.0, angles, eps, SIZE, SIZE_UP, ROPE)
+        query = tl.load(at, dims < SIZE, 0.0).to(tl.float32)
+        if NORMS_QUERIES:
+            query = _normed_and_rotated(query, 1.0, angles, eps, SIZE, SIZE_UP, ROPE)
+        else:
+            query = _rotated(query, angles, SIZE, SIZE_UP, ROPE)
         tl.store(at, query, dims < SIZE)
     else:
         key = tl.load(kv + token * kv_stride + dims, dims < SIZE, 0.0).to(tl.float32)
@@ -154,14 +166,101 @@ def _compress(
     store_row(pages + entry_page * page_stride, (length - 1) % PAGE // RATIO, entry, ROWS, SIZE, SIZE_UP)
 
 
+@triton.jit(do_not_specialize=["rows", "table_stride"])
+def _pool(
+    inputs: tl.tensor,
+    page_table: tl.tensor,
+    out: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    row_starts: tl.tensor,
+    rows: int,
+    page_stride: int,
+    table_stride: int,
+    RATIO: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_UP: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    length = visible_lengths(token, token + 1, positions, row_starts, rows)
+    ends_entry = (length > 0) & (length % RATIO == 0)
+    first = length - RATIO  # an entry's tokens are in one page
+    page = tl.load(page_table + tl.load(slots + token) * table_stride + first // PAGE, ends_entry, 0).to(tl.int64)
+    dims = tl.arange(0, SIZE_UP)
+    at = inputs + page * page_stride + (first % PAGE + tl.arange(0, RATIO))[:, None] * (2 * SIZE) + dims[None, :]
+    present = ends_entry & (dims < SIZE)[None, :]
+    gates = tl.load(at + SIZE, present, 0.0).to(tl.float32)
+    weights = tl.exp(gates - tl.max(gates, 0)[None, :])
+    mean = tl.sum(weights * tl.load(at, present, 0.0), 0) / tl.sum(weights, 0)
+    tl.store(out + token * SIZE + dims, mean, dims < SIZE)
+
+
+@triton.jit(do_not_specialize=["rows", "table_stride"])
+def _cache_entries(
+    entries: tl.tensor,
+    pages: tl.tensor,
+    page_table: tl.tensor,
+    cos_sin: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    row_starts: tl.tensor,
+    rows: int,
+    entry_stride: int,
+    page_stride: int,
+    table_stride: int,
+    RATIO: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_UP: tl.constexpr,
+    ROPE: tl.constexpr,
+    ROWS: tl.constexpr,  # of a page
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    length = visible_lengths(token, token + 1, positions, row_starts, rows)
+    if (length == 0) | (length % RATIO != 0):
+        return
+    dims = tl.arange(0, SIZE_UP)
+    entry = tl.load(entries + token * entry_stride + dims, dims < SIZE, 0.0).to(tl.float32)
+    entry = _rotated(entry, cos_sin + (length - RATIO) * ROPE, SIZE, SIZE_UP, ROPE)
+    number = length // RATIO - 1
+    page = tl.load(page_table + tl.load(slots + token) * table_stride + number // ROWS).to(tl.int64)
+    store_row(pages + page * page_stride, number % ROWS, entry, ROWS, SIZE, SIZE_UP)
+
+
+def pool(spec: CompressedSpec, batch: Batch, inputs: LayerCache, out: Tensor) -> None:
+    table = window_table(batch, inputs)
+    launch(_pool, len(out))(
+        inputs.keys, table, out, batch.slots, batch.positions, batch.row_starts, batch.shape.rows,
+        inputs.keys.stride(0), table.stride(0), spec.ratio, spec.size, padded_width(spec.size), inputs.keys.shape[2],
+    )  # fmt: skip
+
+
+def cache_entries(
+    spec: CompressedSpec, rows: Tensor, batch: Batch, pages: Tensor, scales: Tensor | None, cos_sin: Tensor
+) -> None:
+    tokens, size = rows.shape
+    launch(_cache_entries, tokens)(
+        rows, pages, batch.page_table, cos_sin, batch.slots, batch.positions, batch.row_starts, batch.shape.rows,
+        rows.stride(0), pages.stride(0), batch.page_table.stride(0),
+        spec.ratio, size, padded_width(size), spec.rope, pages.shape[2], num_warps=1,
+    )  # fmt: skip
+
+
 def rope_and_cache(
-    q: Tensor, kv: Tensor, batch: Batch, window: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
+    spec: CompressedSpec,
+    q: Tensor,
+    kv: Tensor,
+    batch: Batch,
+    window: LayerCache,
+    cos_sin: Tensor,
+    weight: Tensor,
+    eps: float,
 ) -> None:
     tokens, heads, size = q.shape
     table = window_table(batch, window)
     launch(_rope_and_cache_window, tokens, heads + 1)(
         q, kv, window.keys, cos_sin, weight, batch.slots, batch.positions, table,
-        q.stride(0), kv.stride(0), window.keys.stride(0), table.stride(0), eps,
+        q.stride(0), kv.stride(0), window.keys.stride(0), table.stride(0), eps, spec.norms_queries,
         heads, size, padded_width(size), cos_sin.shape[1], window.keys.shape[2], num_warps=1,
     )  # fmt: skip
 

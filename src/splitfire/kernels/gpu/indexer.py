@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kernels.gpu.candidates import among_candidates, list_best_blocks
 from splitfire.kernels.gpu.fp8_kv import row_scales, store_row, widen
 from splitfire.kernels.gpu.launch import launch
 from splitfire.kernels.gpu.shapes import GpuShapes, SelectionWorkspace
@@ -84,6 +85,7 @@ def _score_keys(
     weights: tl.tensor,
     pages: tl.tensor,
     cos_sin: tl.tensor,
+    rope_positions: tl.tensor,  # the true ones, where `positions` count only candidates
     slots: tl.tensor,
     positions: tl.tensor,
     row_starts: tl.tensor,
@@ -108,6 +110,7 @@ def _score_keys(
     ADJACENT: tl.constexpr,
     PAGE: tl.constexpr,
     RATIO: tl.constexpr,
+    ROWS: tl.constexpr,  # the keys in a page of the cache
     KEYS: tl.constexpr,
 ) -> None:
     """Each program scores every so many blocks of keys for a tile of tokens, which may belong to several rows."""
@@ -123,7 +126,7 @@ def _score_keys(
     heads = tl.arange(0, TOKENS * HEADS_UP) % HEADS_UP
     is_real = (query_tokens < end) & (heads < HEADS)
     dims = tl.arange(0, SIZE_UP)[None, :]
-    angles = cos_sin + tl.load(positions + query_tokens, is_real, 0)[:, None] * ROPE
+    angles = cos_sin + tl.load(rope_positions + query_tokens, is_real, 0)[:, None] * ROPE
     partners, cos, sin = rope_terms(dims, angles, ROPE_START, ROPE, ADJACENT)
     q += (query_tokens * query_stride + heads * SIZE)[:, None]
     queries = tl.load(q + dims, is_real[:, None] & (dims < SIZE), 0.0) * cos
@@ -132,7 +135,6 @@ def _score_keys(
     queries = queries.to(tl.float16 if IS_FP8 and q.dtype.element_ty == tl.bfloat16 else q.dtype.element_ty)
     head_weights = tl.load(weights + query_tokens * weight_stride + heads, is_real, 0.0)
 
-    ROWS: tl.constexpr = (PAGE + RATIO - 1) // RATIO
     while tl.max(lengths, 0) > 0:  # once for each row that the tile has tokens of
         slot = tl.max(tl.where(lengths > 0, token_slots, -1), 0)
         own_lengths = tl.where(token_slots == slot, lengths, 0)
@@ -142,7 +144,7 @@ def _score_keys(
             at = block * KEYS + tl.arange(0, KEYS)
             places = key_places(page_table + slot * table_stride, at, at < length, RATIO, PAGE)
             page = pages + (places // ROWS).to(tl.int64) * page_stride
-            in_page = at % ROWS
+            in_page = places % ROWS
             stored = tl.load((page + in_page * SIZE)[:, None] + dims, (at < length)[:, None] & (dims < SIZE), 0.0)
             # With the keys as rows, each thread sums most of a key's heads by itself.
             products = tl.dot(widen(stored, queries.dtype), tl.trans(queries), input_precision="ieee")
@@ -184,25 +186,41 @@ def select_keys(
     longest = batch.page_table.shape[1] * GpuShapes.page_size
     if batch.widths is not None and batch.pasts is not None:
         longest = int((batch.pasts + batch.widths).max())
-    blocks = cdiv(longest, spec.ratio * _KEYS)
+    most_keys = cdiv(longest, spec.ratio)
+    scored = batch  # this and the next two say where the keys are that each token scores
+    ratio = spec.ratio
+    page_size = GpuShapes.page_size
+    new_candidates = None
+    if plan.candidates is not None:
+        scored = among_candidates(spec, batch, plan.candidates)
+        ratio = 1
+        page_size = spec.block_size
+        most_keys = min(most_keys, spec.candidate_blocks * spec.block_size)
+    elif spec.candidate_blocks:
+        new_candidates = plan.places.new_empty((len(q), spec.candidate_blocks))
+        plan.candidates = new_candidates
+    blocks = cdiv(most_keys, _KEYS)
     run_tokens = min(len(q), max(1, workspace.score_bytes // (4 * blocks * _KEYS)))
     scores = torch.empty((run_tokens, blocks * _KEYS), dtype=torch.float32, device=q.device)
     padded_heads = padded_width(spec.heads)
-    tile_tokens = 1 if batch.shape.max_width == 1 else max(1, _TILE_QUERIES // padded_heads)
+    tile_tokens = 1 if batch.shape.max_width == 1 or scored is not batch else max(1, _TILE_QUERIES // padded_heads)
     for first in range(0, len(q), run_tokens):
         tokens = range(first, min(first + run_tokens, len(q)))
         tiles = cdiv(len(tokens), tile_tokens)
         splits = max(cdiv(blocks, _PROGRAM_BLOCKS), cdiv(_PROGRAMS_PER_PROCESSOR * workspace.card.processors, tiles))
         launch(_score_keys, tiles, min(splits, blocks))(
-            q, weights, pages, cos_sin, batch.slots, batch.positions, batch.row_starts, batch.page_table, scores,
-            tokens.start, tokens.stop, batch.shape.rows, spec.top_k, scores.stride(0), batch.page_table.stride(0),
+            q, weights, pages, cos_sin, batch.positions,
+            scored.slots, scored.positions, batch.row_starts, scored.page_table, scores,
+            tokens.start, tokens.stop, batch.shape.rows, spec.top_k, scores.stride(0), scored.page_table.stride(0),
             q.stride(0), weights.stride(0), pages.stride(0), tile_tokens, spec.heads, padded_heads,
-            *_key_sizes(spec), spec.ratio, _KEYS, num_stages=5,
+            *_key_sizes(spec, page_size), ratio, pages.shape[2], _KEYS, num_stages=5,
         )  # fmt: skip
         max_parts = workspace.splits(len(tokens))
-        list_best_places(scores, tokens, max_parts, batch, spec.ratio, GpuShapes.page_size, plan.places)
+        list_best_places(scores, tokens, max_parts, scored, ratio, page_size, plan.places)
+        if new_candidates is not None:
+            list_best_blocks(spec, scores, tokens, max_parts, batch, new_candidates)
 
 
-def _key_sizes(spec: IndexerSpec) -> tuple[int, ...]:
+def _key_sizes(spec: IndexerSpec, page_size: int = GpuShapes.page_size) -> tuple[int, ...]:
     """Return the kernels' arguments from SIZE to PAGE."""
-    return spec.size, padded_width(spec.size), spec.rope_start, spec.rope, spec.adjacent_pairs, GpuShapes.page_size
+    return spec.size, padded_width(spec.size), spec.rope_start, spec.rope, spec.adjacent_pairs, page_size

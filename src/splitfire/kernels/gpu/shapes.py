@@ -79,8 +79,10 @@ class SelectionWorkspace(Backend):
         attending = _part_bytes(self.card.processors * tile.rows, size)
         if not indexer:
             return attending
-        selecting = self.score_bytes + 8 * self.card.processors * indexer.top_k
-        return 4 * tokens * indexer.top_k + max(selecting, attending)
+        selecting = self.score_bytes + 8 * self.card.processors * max(indexer.top_k, indexer.candidate_blocks)
+        if indexer.candidate_blocks:  # each block has a score, and each token a few counts
+            selecting += self.score_bytes // indexer.block_size + 32 * tokens
+        return 4 * tokens * (indexer.top_k + indexer.candidate_blocks) + max(selecting, attending)
 
 
 class SparseMlaWorkspace(SelectionWorkspace, SparseMla):

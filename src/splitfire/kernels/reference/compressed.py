@@ -24,12 +24,20 @@ class CompressedAttention(PagedBackend[CompressedSpec]):
         return Selection(tiles=super().prepare(spec, batch))
 
     def rope_and_cache(
-        self, q: Tensor, kv: Tensor, batch: Batch, window: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
+        self,
+        spec: CompressedSpec,
+        q: Tensor,
+        kv: Tensor,
+        batch: Batch,
+        window: LayerCache,
+        cos_sin: Tensor,
+        weight: Tensor,
+        eps: float,
     ) -> None:
         """Normalise and rotate [tokens, heads, size] queries in place. Do the same to the keys, and write them."""
         exact = self.precision.exact
         angles = cos_sin[batch.positions]
-        q.copy_(_rotate_end(normalise(q.to(exact), 1.0, eps), angles))
+        q.copy_(_rotate_end(normalise(q.to(exact), 1.0, eps) if spec.norms_queries else q.to(exact), angles))
         keys = _rotate_end(normalise(kv[:, None].to(exact), weight, eps), angles)
         write_pages(window.keys, window.key_scales, keys, _with_table(batch, window))
 
@@ -50,8 +58,7 @@ class CompressedAttention(PagedBackend[CompressedSpec]):
         page_size = inputs.keys.shape[2]
         size = len(compressor.norm_weight)
         width = compressor.bias.shape[1]
-        real_positions = batch.positions[: int(batch.row_starts[-1])]
-        (tokens,) = ((real_positions + 1) % spec.ratio == 0).nonzero(as_tuple=True)
+        tokens = _ending_tokens(spec, batch)
         slots = batch.slots[tokens]
         ends = batch.positions[tokens]
         positions = ends[:, None] + torch.arange(1 - width // size * spec.ratio, 1, device=ends.device)
@@ -66,6 +73,32 @@ class CompressedAttention(PagedBackend[CompressedSpec]):
         entries = normalise((values * gates.softmax(1)).sum(1, keepdim=True), compressor.norm_weight, compressor.eps)
         entries = _rotate_end(entries, cos_sin[ends + 1 - spec.ratio])
         write_rows(pages, scales, entries, batch.page_table[slots, ends // page_size], ends % page_size // spec.ratio)
+
+    def pool(self, spec: CompressedSpec, batch: Batch, inputs: LayerCache) -> Tensor:
+        """Return the mean of the values of the `ratio` tokens up to each token, weighted by a softmax of their gates.
+
+        Unlike `compress`, this leaves the entry to the layer. The result is zero where no entry ends.
+        """
+        tokens = _ending_tokens(spec, batch)
+        positions = batch.positions[tokens, None] + torch.arange(1 - spec.ratio, 1, device=tokens.device)
+        places = _recent_places(window_table(batch, inputs)[batch.slots[tokens]], positions, inputs.keys.shape[2])
+        values, gates = read_places(inputs.keys, None, places, self.precision.exact).chunk(2, dim=2)
+        out = values.new_zeros((batch.shape.tokens, spec.size))
+        out[tokens] = (values * gates.softmax(dim=1)).sum(dim=1)
+        return out.to(self.precision.activation)
+
+    def cache_entries(
+        self, spec: CompressedSpec, rows: Tensor, batch: Batch, pages: Tensor, scales: Tensor | None, cos_sin: Tensor
+    ) -> None:
+        """Rotate the row of each token at which an entry ends, and write it to `pages`. The ratio divides a page."""
+        tokens = _ending_tokens(spec, batch)
+        starts = batch.positions[tokens] + 1 - spec.ratio
+        entries = _rotate_end(rows[tokens, None].to(self.precision.exact), cos_sin[starts])
+        numbers = starts // spec.ratio
+        page_rows = pages.shape[2]
+        write_rows(
+            pages, scales, entries, batch.page_table[batch.slots[tokens], numbers // page_rows], numbers % page_rows
+        )
 
     def select(
         self,
@@ -123,6 +156,12 @@ class CompressedAttention(PagedBackend[CompressedSpec]):
 def window_table(batch: Batch, cache: LayerCache) -> Tensor:
     """Return the page table of a cache of recent tokens. Where no window is freed, that is the batch's."""
     return batch.page_table if cache.page_table is None else cache.page_table
+
+
+def _ending_tokens(spec: CompressedSpec, batch: Batch) -> Tensor:
+    """Return the tokens at which an entry ends."""
+    real_positions = batch.positions[: int(batch.row_starts[-1])]
+    return ((real_positions + 1) % spec.ratio == 0).nonzero()[:, 0]
 
 
 def _with_table(batch: Batch, cache: LayerCache) -> Batch:

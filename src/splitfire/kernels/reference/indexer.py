@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from splitfire.kernels.batch import Batch, LayerCache
 from splitfire.kernels.kv_format import from_fp8
@@ -26,6 +27,8 @@ class Selection:
 
     tiles: list[Tile] = field(default_factory=list)
     places: Tensor | None = None  # [tokens, top_k] int32: the places of the chosen keys, in their order, and then -1
+    candidates: Tensor | None = None  # [tokens, candidate_blocks] int32: the blocks, in the backend's own terms
+    entries: LayerCache | None = None  # those that a layer has made for the layers after it
 
 
 def key_places(page_table: Tensor, keys: Tensor, ratio: int, page_size: int) -> Tensor:
@@ -68,6 +71,9 @@ def select_keys(
     assert cache.index_keys is not None
     q = index_rope(spec, q.to(weights.dtype), cos_sin[batch.positions])
     plan.places = torch.full((len(q), spec.top_k), -1, dtype=torch.int32, device=q.device)
+    has_candidates = plan.candidates is not None
+    if spec.candidate_blocks and not has_candidates:
+        plan.candidates = plan.places.new_zeros((len(q), spec.candidate_blocks))
     for tile in plan.tiles:
         numbers = torch.arange(tile.length // spec.ratio, device=q.device)
         if not len(numbers):
@@ -78,8 +84,29 @@ def select_keys(
             keys = read_places(cache.index_keys, cache.index_scales, block, q.dtype)
             blocks.append(weights[tile.tokens, None] @ (q[tile.tokens] @ keys.T).relu_())
         is_later = numbers >= (batch.positions[tile.tokens, None] + 1) // spec.ratio
-        chosen = best_positions(torch.cat(blocks, dim=2)[:, 0].masked_fill_(is_later, -math.inf), spec.top_k)
+        scores = torch.cat(blocks, dim=2)[:, 0].masked_fill_(is_later, -math.inf)
+        if plan.candidates is not None and has_candidates:
+            _keep_candidates(spec, scores, plan.candidates[tile.tokens])
+        elif plan.candidates is not None:
+            best_blocks = _best_blocks(spec, scores, (~is_later).sum(dim=1, keepdim=True))
+            plan.candidates[tile.tokens, : best_blocks.shape[1]] = best_blocks.int()
+        chosen = best_positions(scores, spec.top_k)
         plan.places[tile.tokens, : chosen.shape[1]] = places[chosen].masked_fill_(is_later.gather(1, chosen), -1).int()
+
+
+def _best_blocks(spec: IndexerSpec, scores: Tensor, lengths: Tensor) -> Tensor:
+    """Return the numbers of the blocks that have the best keys. A token's newest block is always among them."""
+    padded = functional.pad(scores, (0, -scores.shape[1] % spec.block_size), value=-math.inf)
+    block_scores = padded.unflatten(1, (-1, spec.block_size)).amax(dim=2)
+    block_scores.scatter_(1, (lengths - 1).clamp(min=0) // spec.block_size, math.inf)
+    return best_positions(block_scores, spec.candidate_blocks)
+
+
+def _keep_candidates(spec: IndexerSpec, scores: Tensor, candidates: Tensor) -> None:
+    """Rule out the keys in other blocks. A token that has too few blocks has all of them, and then repeats block 0."""
+    is_other = scores.new_ones((len(scores), cdiv(scores.shape[1], spec.block_size)), dtype=torch.bool)
+    is_other.scatter_(1, candidates.long(), False)
+    scores.masked_fill_(is_other.repeat_interleave(spec.block_size, dim=1)[:, : scores.shape[1]], -math.inf)
 
 
 def best_positions(scores: Tensor, count: int) -> Tensor:

@@ -1,0 +1,111 @@
+"""DeepSeek-V4.1 against llama.cpp, far past its window and both levels of its indexer, and at its full size."""
+
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+
+from splitfire import SplitfireError
+from splitfire.checkpoint.config import read_model_config
+from splitfire.engine.setup.blueprint import Blueprint
+from splitfire.kernels.gpu.shapes import GpuShapes
+from splitfire.protocol.layout import Layout
+from splitfire.weights.inventory import Inventory
+
+from support import replicas
+from support.deepseek_formats import published_section
+from support.deepseek_v41 import V41_FLASH, llama_cpp_record, write_v41
+from support.engines import make_engine, make_kernels
+from support.logits import every_logprob
+from support.plans import plan
+from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
+from support.spread import exhaustive_only
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("v41")
+    assert write_v41(folder) == llama_cpp_record().metadata()["checkpoint"], "run make_deepseek_v41.py again"
+    return folder
+
+
+def assert_matches_llama_cpp(engine, tokens=200):
+    """The record has only each position's first logits, so both sides are compared less their mean."""
+    record = llama_cpp_record()
+    expected = record.get_tensor("logits")[:tokens]
+    found = every_logprob(engine, record.get_tensor("ids")[:tokens].tolist(), count=1)[1][:, : expected.shape[1]]
+    assert expected.std() > 0.5
+    torch.testing.assert_close(found - found.mean(1, True), expected - expected.mean(1, True), atol=2e-4, rtol=0)
+
+
+def write_config(folder, **changes):
+    config = {"model_type": "deepseek_v41", "dtype": "bfloat16", "quantization_config": published_section()}
+    (folder / "config.json").write_text(json.dumps(config | {"text_config": V41_FLASH | changes}))
+    return folder / "config.json"
+
+
+@pytest.mark.parametrize(("kernels", "step_tokens"), [("torch", 70), ("native", 13), exhaustive_only("torch", 1)])
+def test_logits_match_llama_cpp(folder, kernels, step_tokens):
+    assert_matches_llama_cpp(make_engine(folder, make_kernels(kernels, torch.float32), step_tokens=step_tokens))
+
+
+@pytest.mark.parametrize("name", ["tp2 x pp2", exhaustive_only("ep2"), exhaustive_only("dp2")])
+def test_logits_match_llama_cpp_on_several_ranks(folder, name):
+    layout = (replicas.LAYOUTS | LAYOUTS)[name]
+    ranks = {"layout": layout, "rank_group": rank_group_of(layout.ranks, ThreadLauncher)}
+    assert_matches_llama_cpp(make_engine(folder, make_kernels("torch", torch.float64), step_tokens=70, **ranks))
+
+
+@pytest.mark.exhaustive
+def test_logits_match_llama_cpp_on_triton(folder):
+    assert_matches_llama_cpp(make_engine(folder, make_kernels("triton", torch.float32), step_tokens=45), tokens=60)
+
+
+def test_every_tensor_that_llama_cpp_converts_is_read(folder):
+    model = Blueprint(Inventory.read(folder), make_kernels("torch", torch.float32)).whole
+    read = {piece.name for weight in model.weights for piece in weight.pieces}
+    with safe_open(folder / "model.safetensors", "pt") as stored:
+        assert {name for name in set(stored.keys()) ^ read if not name.endswith("bias_vl")} == set()
+
+
+def test_a_page_holds_the_entries_of_four_layers_and_only_the_last_of_them_can_begin_a_stage(tmp_path):
+    write_config(tmp_path)
+    blueprint = Blueprint(read_model_config(tmp_path), GpuShapes(torch.device("meta"), torch.bfloat16))
+    assert blueprint.whole.kv_spec.kv_bytes == 2 * (3 * 32 + 64) * (512 + 128)
+    assert blueprint.whole.possible_stage_starts == [0, 20]
+    with pytest.raises(SplitfireError, match="lower --pp"):
+        blueprint.stages(Layout(pp=4))
+
+
+def test_v41_flash_fits_four_h200s_because_its_tables_stay_on_the_host(tmp_path):
+    config = write_config(tmp_path)
+    found = json.loads(plan(config, "4xH200", "--json", "--context", "1048576"))
+    assert found["context"] == 1 << 20 and found["kv_tokens"] >= 5_000_000
+    assert found["host_bytes"] == found["dp"] * sum(V41_FLASH["engram_num_embeddings"]) * (256 + 8)
+    alone = Blueprint(read_model_config(tmp_path), GpuShapes(torch.device("meta"), torch.bfloat16)).whole
+    # The published files take 511 GB, with the draft layers and the vision part.
+    assert 495e9 < alone.weight_bytes + alone.host_bytes < 511e9
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"compress_ratios": [4] * 40}, "above 2"),
+        ({"kv_source_layer_ids": [2, 8, 14]}, "layer 20 has no layer of its own ratio"),
+        ({"index_source_layer_ids": [2, 8, 14]}, "must also be in index_source_layer_ids"),
+        ({"index_source_layer_ids": [2, 8, 14, 20, 40]}, "must name layers"),
+        ({"candidate_source_layer_id": 14}, "must have its ratio"),
+        ({"candidate_block_size": 12}, "candidate_block_size"),
+        ({"candidate_topk_blocks": 64}, "candidate_topk_blocks"),
+        ({"engram_layer_ids": [14, 1]}, "in order"),
+        ({"engram_n_heads": 4}, "engram_num_embeddings"),
+        ({"engram_head_dim": 100}, "engram_head_dim"),
+        ({"gate_temp": 2.0}, "gate_temp"),
+        ({"num_hash_layers": 3}, "num_hash_layers"),
+    ],
+)
+def test_a_feature_that_is_not_implemented_is_refused_by_name(tmp_path, changes, cause):
+    write_config(tmp_path, **changes)
+    with pytest.raises(SplitfireError, match=cause):
+        read_model_config(tmp_path)
