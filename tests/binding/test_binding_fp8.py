@@ -30,7 +30,7 @@ from support.large import write_deepseek_with_mtp
 from support.ranks import LAYOUTS
 from support.spread import exhaustive_only
 
-MODELS = ["deepseek", "qwen3.5-moe", "gemma4-moe"]
+MODELS = ["deepseek", "qwen3.5-moe", "gemma4-moe", "kimi-linear"]
 BY_DEFAULT = [("deepseek", "pp2", EVERYTHING), ("qwen3.5-moe", "tp2", GROUPS[4])]
 
 
@@ -38,9 +38,9 @@ BY_DEFAULT = [("deepseek", "pp2", EVERYTHING), ("qwen3.5-moe", "tp2", GROUPS[4])
 def model(tmp_path_factory):
     @functools.cache
     def prepare(name):
-        """Gemma drafts with an EAGLE-3 head, and the others with their MTP layers."""
+        """Gemma and Kimi draft with an EAGLE-3 head, and the others with their MTP layers."""
         root = tmp_path_factory.mktemp("fp8")
-        has_mtp = name != "gemma4-moe"
+        has_mtp = name in ("deepseek", "qwen3.5-moe")
         if name == "deepseek":
             folder, _ = write_deepseek_with_mtp(root)
         else:

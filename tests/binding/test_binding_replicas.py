@@ -31,7 +31,7 @@ from support.ranks import ThreadLauncher, rank_group_of
 from support.replicas import LAYOUTS, Replicas, beside_replicas
 from support.shortage import running_out
 
-MODELS = ["deepseek", "qwen3.5-moe", "gemma4-moe"]
+MODELS = ["deepseek", "qwen3.5-moe", "gemma4-moe", "kimi-linear"]
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +69,7 @@ def test_same_tokens_in_float64(model, name, layout, features):
     folder, plain, _ = model(name)
     if name == "deepseek":  # its weights are not BF16
         features = features - {"lossless weights"}
-    elif name == "gemma4-moe":  # it has no MTP layer
+    elif name in ("gemma4-moe", "kimi-linear"):  # they have no MTP layer
         features = features - {"eagle3 drafts"}
     kernels = make_kernels("torch", torch.float64)
     with beside_replicas(workload(has_grammar(features))) as others:

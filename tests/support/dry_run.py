@@ -44,7 +44,7 @@ from splitfire.scheduler.scheduler import Scheduler
 from splitfire.scheduler.step import DEVICE_DRAFT, Outcome
 from splitfire.weights.loader import Stored
 
-from support.configs import FULL_SIZE
+from support.configs import FULL_SIZE, KIMI_LINEAR
 from support.drafts import Scripted
 
 compiled, submitted = {}, []
@@ -169,8 +169,9 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
             **ranks,
             **experts,
         )
-    if family in FULL_SIZE:
-        config = with_layers(model_config(FULL_SIZE[family], Path(family)), 4 if "Qwen" in family else 6)
+    published = FULL_SIZE | {"Kimi-Linear": KIMI_LINEAR}
+    if family in published:
+        config = with_layers(model_config(published[family], Path(family)), 4 if "Qwen" in family else 6)
         config = replace(config, vocab_size=vocab, max_position_embeddings=32768)
     kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), fp8_kv=option == "fp8-kv")
     kernels.card.shared_bytes = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}[int(architecture)]

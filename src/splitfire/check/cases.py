@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from splitfire.check.child import Check, CheckSkippedError, Findings
 from splitfire.check.matmul_cases import describe_matmul, limit_experts, other_formats
-from splitfire.check.models import with_layers
 from splitfire.check.subject import Sizes, Subject
 from splitfire.kernels import specs
 from splitfire.kernels.backend import Backend, UnavailableError
@@ -19,7 +18,12 @@ from splitfire.kernels.verify import small_workloads
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model
 
-_LAYERS = 4  # enough to have every kind of layer that a family has
+# No built-in model has these operations. They have the shapes of GLM-5 and DeepSeek V4 on one of eight ranks.
+_OTHER_OPERATIONS: list[Spec] = [
+    specs.SparseMlaSpec(8, 512, 64, 192, 256, indexer=specs.IndexerSpec(2048, 32, 128, 64)),
+    specs.CompressedSpec(8, 512, 64, 128, 4, True, specs.IndexerSpec(512, 64, 128, 64, rope_start=64, ratio=4)),
+    specs.HyperSpec(streams=4, size=4096, norm_eps=1e-6, eps=1e-6, iterations=20),
+]
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ def list_cases(subject: Subject) -> list[Case]:
         workloads = list_workloads(spec, subject.sizes, kernels.page_size)
         candidates = [backend for backend in kernels.candidates[spec.operation] if backend.runs(spec)]
         cases += [Case(kernels, spec, backend, workloads) for backend in candidates[:-1] or candidates]
-        if isinstance(spec, specs.RopeSpec | specs.AttentionSpec | specs.MlaSpec):
+        if isinstance(spec, specs.RopeSpec | specs.AttentionSpec | specs.MlaSpec | specs.CompressedSpec):
             kernels = subject.fp8_kernels
             cases += [Case(kernels, spec, backend, workloads) for backend in kernels.candidates[spec.operation][:-1]]
     return sorted(cases, key=lambda case: case.spec.operation)
@@ -83,7 +87,7 @@ def compile_first(subject: Subject, cases: list[Case]) -> Iterator[Check]:
 def model_specs(subject: Subject) -> list[Spec]:
     """Return the main model's operations with plain and lossless weights, and those that only other models have."""
     kernels = subject.kernels
-    main, *others = (with_layers(config, _LAYERS) for config in subject.configs)
+    main, *others = subject.configs
     found = list(build_model(Builder(kernels), main).specs)
     for spec in build_model(Builder(kernels, lossless=True), main).specs:
         # Skip the output head: compressing it in one piece would take many times its size in memory.
@@ -95,8 +99,9 @@ def model_specs(subject: Subject) -> list[Spec]:
         found += [spec for spec in build_model(Builder(kernels), config).specs if spec.operation not in covered]
         if config.num_local_experts > 1:
             found += other_formats(config, kernels)
-    if others:  # without a model of the user's, the delta rule is also checked as Kimi Linear uses it
+    if others:  # the user has given no model
         found += [_as_kimi_has_it(spec) for spec in found if isinstance(spec, specs.DeltaSpec)]
+        found += _OTHER_OPERATIONS
     return list(dict.fromkeys(limit_experts(spec, kernels) for spec in found))
 
 
