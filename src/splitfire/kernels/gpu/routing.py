@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitfire.kernels.batch import FixedExperts, Routes, Routing
-from splitfire.kernels.gpu.launch import launch
+from splitfire.kernels.gpu.launch import launch, only_compiling
 from splitfire.kernels.gpu.routes import PlacedRoutes
 from splitfire.kernels.gpu.tiles import next_power_of_2
 from splitfire.kernels.reference.routing import Router
@@ -206,6 +206,9 @@ class TritonRouter(Router):
         order = logits.new_empty(tokens * top_k, dtype=torch.int32)
         places = torch.empty_like(order)
         starts = order.new_empty(expert_count + 1)
+        if only_compiling.get():  # no kernel will write these, but torch may use them as indices
+            order.zero_()
+            starts.zero_()
         together = max(1, min(_MOST_TOKENS, _SCORES // (next_power_of_2(groups) * next_power_of_2(size))))
         launch(_choose_experts, cdiv(tokens, together))(
             logits=logits,
