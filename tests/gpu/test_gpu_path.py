@@ -46,6 +46,7 @@ def dry_runner(tmp_path_factory):
         "90 llama bfloat16 32 8 128",
         exhaustive_only("90 llama4_text bfloat16 40 8 128 lossless"),
         "90 deepseek-int4 bfloat16 64 64 128 ranks",
+        exhaustive_only("90 deepseek-int4 bfloat16 64 64 128 replicas"),
         exhaustive_only("90 llama bfloat16 32 8 128 fp8-kv"),
         exhaustive_only("90 deepseek-int4 bfloat16 8 8 128 fp8-kv"),
         exhaustive_only("80 deepseek-fp8 bfloat16 16 16 128"),

@@ -5,6 +5,7 @@ device. Each Triton launch is compiled for the given architecture exactly as it 
 """
 
 import contextlib
+import itertools
 import json
 import multiprocessing
 import re
@@ -37,11 +38,11 @@ from splitfire.gc_freeze import freeze_gc
 from splitfire.kernels.gpu.kernels import GpuKernels
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model, eagle
-from splitfire.parallel.mesh import Mesh
+from splitfire.parallel.mesh import Mesh, Replicas
 from splitfire.protocol.messages import WorkerOptions
 from splitfire.protocol.request import Request, Sampling
 from splitfire.scheduler.scheduler import Scheduler
-from splitfire.scheduler.step import DEVICE_DRAFT, Outcome
+from splitfire.scheduler.step import DEVICE_DRAFT, Outcome, PassSize, Step, StepSize
 from splitfire.weights.loader import Stored
 
 from support.configs import FULL_SIZE, KIMI_LINEAR
@@ -104,6 +105,19 @@ def pretend_outcomes(launched):
     return [Outcome([5] * row.samples, prompt_logprobs=[None] * len(row.scores)) for row in launched.rows]
 
 
+def beside_other_replicas(step, capacity, turn):
+    """Return the step and, if there are other replicas, one in which this one is idle. Their sizes keep changing."""
+    if capacity.replicas == 1:
+        return [step]
+    sizes = (0, 1, 3, 40, 200, 300, 513, 1100, capacity.step_tokens)
+    idle = Step()
+    for each, tokens in ((step, sizes[turn % len(sizes)]), (idle, sizes[1 + turn % (len(sizes) - 1)])):
+        is_decoding = tokens <= capacity.slots
+        other = StepSize(PassSize(tokens, min(tokens, 2) if is_decoding else tokens), [1] * (tokens == 3), is_decoding)
+        each.replicas = [each.size(), other, *[other if turn % 2 else Step().size()] * (capacity.replicas - 2)]
+    return [step, idle]
+
+
 def run_traffic(runner, capacity, vocab):
     everything = Sampling(1, 0.7, 0.9, 40, 0.01, 0.5, 0.5, 1.1, ((3, 1.0),))
     waves = [[Request("long", [1] * 20_000, 3)], [Request("scored", [2] * 100, 1, logprobs=5, score_prompt=True)]]
@@ -111,16 +125,18 @@ def run_traffic(runner, capacity, vocab):
     waves += [[Request(str(n), [n] * 33, 4, everything, logprobs=20) for n in range(256)]]
     waves += [[Request(str(n), [9] * 2000 + [n] * (1 + 200 * n), 6) for n in range(5)]]  # with a prefix in common
     steps = []
+    turns = itertools.count()
     guesses = Scripted(lambda sequence, _: [DEVICE_DRAFT] * (1 + sequence.slot % 3))
     for drafter in (None, Scripted(lambda *_: [6, 7]), guesses)[: 2 + bool(runner.draft_runner)]:
         scheduler = Scheduler(capacity, b"", drafter)
         for wave in waves:
             for request in wave:
                 scheduler.add(request)
-            while step := scheduler.plan():
-                masks = Masks([0], np.zeros((1, -(-vocab // 32)), np.int32)) if len(steps) % 2 else None
-                scheduler.commit(step, runner.sample(runner.forward(runner.begin(step)), masks).outcomes())
-                steps.append(sum(row.width for row in step.rows))
+            while planned := scheduler.plan():
+                for step in beside_other_replicas(planned, capacity, next(turns)):
+                    masks = Masks([0], np.zeros((1, -(-vocab // 32)), np.int32)) if len(steps) % 2 else None
+                    scheduler.commit(step, runner.sample(runner.forward(runner.begin(step)), masks).outcomes())
+                    steps.append(step.most_tokens)
     return steps
 
 
@@ -180,7 +196,10 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
         mesh, layers = Mesh(0, 2, 2, all_gather=lambda own: torch.stack([own, own])), range(1, 2)
         pipeline = SimpleNamespace(send=lambda *_: None, receive_into=lambda *_: None)
         config = replace(config, num_local_experts=34, n_group=2, topk_group=1)
-        Mesh.all_agree = lambda *_: True
+    if option == "replicas":  # the first of eight, with Kimi's number of experts and an MTP layer that has some too
+        mesh = Mesh(0, 1, 8, replicas=Replicas(0, 8))
+        config = replace(config, num_local_experts=384, n_group=1, topk_group=1, mtp_layers=1)
+    Mesh.all_agree = lambda *_: True
     kernels.lossless.compress = pretend_compress
     model = build_model(Builder(kernels, mesh, lossless=option == "lossless"), config, layers)
     if family == "llama":
@@ -191,7 +210,8 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
             weight.load(lambda piece: torch.empty(piece.local_shape, dtype=piece.dtype, device="meta"))
         weights = memory.total
         compiled.clear()  # a worker has compiled the kernels that lay out weights when it chose its backends
-        plan = plan_memory([model], Tuning(256, 4096, 2, drafts=2), WorkerOptions(kv_bytes=1 << 31), [80 << 30])
+        tuning = Tuning(256, 2048 if option == "replicas" else 4096, 2, drafts=2)
+        plan = plan_memory([model], tuning, WorkerOptions(kv_bytes=mesh.replicas.size << 31), [80 << 30])
         (budget,) = plan.stages
         runner = runner_module.Runner(model, plan.capacity, vocab, pipeline)
         resident = memory.peak = memory.total
