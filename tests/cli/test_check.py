@@ -251,7 +251,7 @@ def test_a_graph_that_reads_stale_inputs_is_found(monkeypatch):
 
 
 def test_a_copy_that_loses_a_page_is_found(monkeypatch):
-    def all_but_one(self, source, origins, target, places, copy=PageMemory.copy):
+    def all_but_one(self, source, origins, target, places, *_, copy=PageMemory.copy):
         copy(self, source, origins[1:], target, places[1:])
 
     monkeypatch.setattr(PageMemory, "copy", all_but_one)

@@ -160,10 +160,10 @@ def site_named(name):
 def test_saves_and_loads_queue_on_different_streams(play, monkeypatch):
     streams = {"save": set(), "load": set()}
 
-    def copy_rows(source, origins, target, places, copy_rows=memory.copy_rows):
+    def copy_rows(source, origins, target, *others, copy_rows=memory.copy_rows):
         is_load = vars(target.untyped_storage()).get("memory") == "pages"
         streams["load" if is_load else "save"].add(host().stream)
-        copy_rows(source, origins, target, places)
+        copy_rows(source, origins, target, *others)
 
     monkeypatch.setattr(memory, "copy_rows", copy_rows)
     assert not play(scenarios.host_tier, Trial()).faults

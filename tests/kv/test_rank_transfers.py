@@ -16,6 +16,7 @@ import torch
 from msgspec.structs import replace
 
 from splitfire.kv.copies import copy_rows, gather_runs
+from splitfire.kv.memory import HostPages
 from splitfire.kv.pages import WorkerPages
 from splitfire.kv.shard import STORAGES
 from splitfire.kv.spans import ByteRun, group_runs
@@ -331,6 +332,27 @@ def test_a_run_of_pages_takes_one_copy(monkeypatch):
     copy_rows(source, [1, 2, 3, 9, 8, 7, 5], target, [0, 1, 2, 6, 5, 4, 9])
     assert target[:, 0].tolist() == [1, 2, 3, 0, 7, 8, 9, 0, 0, 5]
     assert len(copies) == 3
+
+
+def test_no_copy_spans_two_slabs_of_the_host_cache(models, monkeypatch):
+    """Each slab is pinned by itself, and CUDA calls a copy across two such regions an invalid argument."""
+    memory = engine_on(models["gqa"]).runner.memory
+    monkeypatch.setattr("splitfire.kv.memory._SLAB_BYTES", 4 * memory.page_bytes)
+    host = HostPages(memory, 12)
+    expected = memory.pages[1:10].random_(256).clone()
+    host_rows = []
+
+    def copy(target, source, copy=torch.Tensor.copy_, **options):
+        (rows,) = (one for one in (target, source) if one.untyped_storage().data_ptr() == host.rows.data_ptr())
+        host_rows.append((rows.storage_offset() // memory.page_bytes, len(rows)))
+        copy(target, source, **options)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", copy)
+    host.save(range(1, 10), range(2, 11))
+    host.load(range(2, 11), range(11, 20))
+    assert torch.equal(memory.pages[11:20], expected)
+    assert all(first // 4 == (first + count - 1) // 4 for first, count in host_rows)
+    assert len(host_rows) <= 10
 
 
 @pytest.mark.parametrize("unit", [1, 2, 8])

@@ -167,7 +167,7 @@ def test_a_last_page_that_a_draft_head_made_for_another_token_is_left_out(tier, 
 
 @pytest.mark.parametrize("tier", ["host", "disk", STORE], indirect=True)
 def test_a_write_that_fails_loses_only_those_pages(tier, answer, caplog):
-    def copy(source, origins, target, places):
+    def copy(source, origins, target, places, *_):
         target[list(places)] = 7
         raise RuntimeError("injected")
 

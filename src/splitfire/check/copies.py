@@ -45,11 +45,11 @@ def _copy_through_host(subject: Subject, findings: Findings) -> None:
     backward = in_order[::-1]
 
     started_s = time.perf_counter()
-    memory.copy(memory.pages, in_order, host.rows, backward)
+    host.save(in_order, backward)
     findings.figures["to_host_bytes_per_s"] = memory.pages.nbytes / (time.perf_counter() - started_s)
     pages.clear()
     started_s = time.perf_counter()
-    memory.copy(host.rows, in_order, memory.pages, in_order)
+    host.load(in_order, in_order)
     findings.figures["from_host_bytes_per_s"] = memory.pages.nbytes / (time.perf_counter() - started_s)
     pages.require(backward)
 

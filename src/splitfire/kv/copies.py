@@ -12,13 +12,19 @@ _GATHER_BYTES = 16 << 20  # the limit on the temporary tensor of one gather
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by size
 
 
-def copy_rows(source: Tensor, origins: Sequence[int], target: Tensor, places: Sequence[int]) -> None:
-    """Start to copy rows `origins` of `source` to rows `places` of `target`. Adjacent rows share one copy."""
+def copy_rows(
+    source: Tensor, origins: Sequence[int], target: Tensor, places: Sequence[int], slab_rows: int = 0
+) -> None:
+    """Start to copy rows `origins` of `source` to rows `places` of `target`. Adjacent rows share one copy.
+
+    If one of the tensors was pinned `slab_rows` at a time, no copy spans two slabs, because CUDA would refuse that.
+    """
     # Between the host and a GPU, torch would pass rows that have gaps between them through a temporary tensor.
     may_merge = source.is_contiguous() and target.is_contiguous()
     runs: list[ByteRun] = []  # these count rows
-    add = append_or_merge if may_merge else list.append
     for origin, place in sorted(zip(origins, places, strict=True)):
+        starts_slab = slab_rows and 0 in (origin % slab_rows, place % slab_rows)
+        add = append_or_merge if may_merge and not starts_slab else list.append
         add(runs, ByteRun(origin, place, 1))
     for origin, place, count in runs:
         target.narrow(0, place, count).copy_(source.narrow(0, origin, count), non_blocking=True)

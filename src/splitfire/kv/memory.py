@@ -57,10 +57,12 @@ class PageMemory:
         """
         return self._streams.host_buffer((count, row_bytes), torch.uint8)
 
-    def copy(self, source: Tensor, origins: Sequence[int], target: Tensor, places: Sequence[int]) -> None:
-        """Copy rows `origins` of `source` to rows `places` of `target`. This waits for the copy, never for a step."""
+    def copy(
+        self, source: Tensor, origins: Sequence[int], target: Tensor, places: Sequence[int], slab_rows: int = 0
+    ) -> None:
+        """Do what `copy_rows` does. This waits for the copy, never for a step."""
         with self._streams.annotate("copy pages"), self._streams.copy_stream(outward=self._is_outside(target)):
-            copy_rows(source, origins, target, places)
+            copy_rows(source, origins, target, places, slab_rows)
 
     def copy_page_runs(self, source: Tensor, target: Tensor, runs: Sequence[PageRun]) -> None:
         """Copy runs of bytes from rows of `source` to rows of `target`. This waits as `copy` does."""
@@ -90,7 +92,7 @@ class HostPages:
     def __init__(self, memory: PageMemory, count: int) -> None:
         page_bytes = memory.page_bytes
         self.rows = map_bytes(count * page_bytes).view(count, -1)
-        self._device = memory.pages.device
+        self._memory = memory
         # Two slabs must not share a page of the operating system, so a slab has a multiple of this many rows.
         aligned_rows = mmap.PAGESIZE // math.gcd(page_bytes, mmap.PAGESIZE)
         self._slab_rows = aligned_rows * max(1, _SLAB_BYTES // page_bytes // aligned_rows)
@@ -103,7 +105,7 @@ class HostPages:
             slab = self.rows[self._ready : self._ready + self._slab_rows]
             # Page faults are most of the cost of pinning. Writing first takes them outside the driver's lock.
             slab.zero_()
-            with torch.cuda.device(self._device):
+            with torch.cuda.device(self._memory.pages.device):
                 if self._pinning:
                     error_code = int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), slab.nbytes, 0))
                     if error_code:
@@ -111,6 +113,14 @@ class HostPages:
                         self._pinning = False
             self._ready += len(slab)
         return self._ready
+
+    def save(self, pages: Sequence[int], host_pages: Sequence[int]) -> None:
+        """Copy the device's `pages` to `host_pages`."""
+        self._memory.copy(self._memory.pages, pages, self.rows, host_pages, self._slab_rows)
+
+    def load(self, host_pages: Sequence[int], pages: Sequence[int]) -> None:
+        """Copy `host_pages` to the device's `pages`."""
+        self._memory.copy(self.rows, host_pages, self._memory.pages, pages, self._slab_rows)
 
 
 def view_cache(kernels: Kernels, part: KvPart, columns: Tensor) -> LayerCache:

@@ -161,10 +161,10 @@ class Shard:
         return self._host_pages.prepare(min_pages)
 
     def to_host(self, pages: list[int], host_pages: list[int]) -> None:
-        self._memory.copy(self._memory.pages, pages, self._host_pages.rows, host_pages)
+        self._host_pages.save(pages, host_pages)
 
     def from_host(self, host_pages: list[int], pages: list[int]) -> None:
-        self._memory.copy(self._host_pages.rows, host_pages, self._memory.pages, pages)
+        self._host_pages.load(host_pages, pages)
 
     def open_remote(self, name: str, leader_host: str) -> None:
         """Start the transport `name` on this rank."""
