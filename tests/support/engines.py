@@ -79,7 +79,7 @@ def make_engine(
     """`guess` scripts the drafts. `sources` names real drafters, whose drafts are treated as costing no time."""
     dtype, layout = str(kernels.weight_dtype).removeprefix("torch."), layout or Layout()
     options = WorkerOptions(dtype=dtype, draft=draft and str(draft), weights=weights, fp8_kv=kernels.fp8_kv)
-    blueprint = Blueprint(Inventory.read(folder), kernels, options.draft, mtp="mtp" in sources)
+    blueprint = Blueprint(Inventory.read(folder), kernels, options.draft, mtp="mtp" in sources, images=True)
     specs = [stage.kv_spec for stage in blueprint.stages(layout)]
     groups = cache_groups(specs)  # a block takes as many pages on every stage as on the fullest
     pages = groups.request_pages(kv_tokens) if groups else cdiv(kv_tokens, specs[0].page_size)

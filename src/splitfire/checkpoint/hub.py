@@ -31,6 +31,8 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "additional_chat_templates/tool_use.jinja",
     *SIDE_FILES,
     INDEX,

@@ -8,6 +8,7 @@ from splitfire.checkpoint.families import NESTED_PREFIX
 
 # The `tensor_prefix` of a family that is published with DeepSeek's short names, such as `embed` and `layers.0`.
 SHORT_NAMES = "(short names)"
+TEXT_MODEL_PREFIX = "model.text_model."  # where Idefics3 keeps its text model
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ def _spellings(prefix: str) -> list[DecoderNames]:
     nested = under(NESTED_PREFIX.rstrip("."), "layers", "lm_head")
     if prefix == SHORT_NAMES:
         return [DecoderNames("embed", "layers", "norm", "head"), under("model", "layers", "head")]
+    if prefix == TEXT_MODEL_PREFIX:
+        return [under(prefix.rstrip("."), "layers", "lm_head")]
     if prefix == NESTED_PREFIX:
         return [nested, under("model", "layers", "lm_head")]
     return [

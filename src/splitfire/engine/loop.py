@@ -10,6 +10,7 @@ import torch
 from llguidance import LLMatcher
 
 from splitfire.engine.grammar import Grammars
+from splitfire.engine.images import ImageEncoder
 from splitfire.engine.ranks.lockstep import Lockstep
 from splitfire.engine.runner.runner import LaunchedStep, PreparedStep, Runner
 from splitfire.kv.memory import Fence, wait_for
@@ -47,6 +48,7 @@ class Engine:
         self.pages = pages
         self.grammars = grammars
         self.lockstep: Lockstep | None = None
+        self.images = ImageEncoder(runner.model) if scheduler.capacity.reads_images else None
         self.blocked = True  # whether another turn would do nothing, unless something arrives first
         self.planned: Callable[[], None] = lambda: None  # called between planning a step and running it
         self.depth = depth
@@ -83,9 +85,11 @@ class Engine:
         started_s = self._clock()
         with self.runner.streams.annotate("plan"):
             step = self.scheduler.plan([passing for passing, _, _ in self._passing])
+        encoding_tokens = self._encode_images(events) if self.scheduler.encoding_work else 0
         if self.lockstep:
             step = self._agree(self.lockstep, step)
         if step:
+            step.encoding_tokens = encoding_tokens
             self.planned()
             if not self._in_flight and not self._passing:
                 self._mark_s = started_s
@@ -100,7 +104,7 @@ class Engine:
             events += self._commit_oldest()
         if len(self._in_flight) >= (self.depth if step or reached_last_stage else 1):
             events += self._commit_oldest()
-        self.blocked = was_idle and not step
+        self.blocked = was_idle and not step and not encoding_tokens
         return events
 
     def fence(self) -> Fence:
@@ -112,6 +116,20 @@ class Engine:
             return self._draft_fence
         self._launch(self.runner.catch_up)
         return self.runner.memory.fence()
+
+    def _encode_images(self, events: list[Event]) -> int:
+        """Launch the planned work on images, and return its worth in tokens. A request whose image has failed ends."""
+        assert self.images
+        with self.runner.streams.annotate("images"):
+            tokens = self.images.advance(self.scheduler.encoding_work)
+        for encodings, _ in self.scheduler.encoding_work:
+            for encoding in encodings:
+                if encoding.failure and encoding.is_wanted:
+                    finish, error = encoding.failure
+                    events.append(Event(encoding.request.id, finish=finish, error=error))
+                    self.abort(encoding.request.id)
+                    tokens += 1
+        return tokens
 
     def _agree(self, lockstep: Lockstep, planned: Step | None) -> Step | None:
         """Return this replica's part of the step that all replicas take, or None if none of them has one."""
@@ -171,7 +189,8 @@ class Engine:
         now_s = self._clock()
         if outcomes is not None and step.rows:
             if 2 * step.tokens >= step.most_tokens:  # or else the time is that of another replica's larger step
-                self.scheduler.drafter.timed(step, now_s - self._mark_s, launching_s + now_s - arrived_s)
+                if not step.encoding_tokens:
+                    self.scheduler.drafter.timed(step, now_s - self._mark_s, launching_s + now_s - arrived_s)
                 self.scheduler.prefill_budget.observe(step, now_s - self._mark_s)
             self.scheduler.utilization.observe(step, now_s - self._mark_s, self.scheduler.pool.leased)
         self._mark_s = now_s

@@ -16,6 +16,7 @@ from __future__ import annotations
 from splitfire import layers
 from splitfire.checkpoint.config import ModelConfig
 from splitfire.checkpoint.families import Family
+from splitfire.checkpoint.names import TEXT_MODEL_PREFIX
 
 
 def block(build: layers.Builder, name: str, config: ModelConfig, index: int) -> layers.Block:
@@ -25,4 +26,12 @@ def block(build: layers.Builder, name: str, config: ModelConfig, index: int) -> 
     return layers.PreNormBlock(build, name, config, attention, mlp)
 
 
-FAMILIES = [Family("llama", block, defaults={"max_position_embeddings": 2048})]
+FAMILIES = [
+    Family(
+        "llama",
+        block,
+        wrappers={"idefics3": TEXT_MODEL_PREFIX},
+        defaults={"max_position_embeddings": 2048},
+        only_values={"text_config.model_type": "llama"},
+    )
+]

@@ -26,6 +26,26 @@ class BatchShape(NamedTuple):
     shared: bool = False  # whether some decoding rows may have a prefix in common
 
 
+class ImageBlock(NamedTuple):
+    """Consecutive tokens of a batch that belong to one image."""
+
+    tokens: slice
+    slot: int
+    position: int  # of the first
+
+
+@dataclass(frozen=True, slots=True)
+class BatchImages:
+    """What a batch needs beside its ids if some of its tokens are images'. Such a batch is never padded."""
+
+    tokens: Tensor  # [image tokens]: their places in the batch
+    rope_offsets: Tensor | None  # [tokens, frequencies]; these take the place of `Batch.rope_offsets`
+    blocks: list[
+        ImageBlock
+    ]  # those whose tokens see each other both ways in a window layer; each runs to its image's end
+    embeddings: Tensor | None = None  # [image tokens, hidden], in the first pipeline stage
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """A step's tokens, laid end to end. A row is one request's run of them. The tensors are int32, on the device.
@@ -56,6 +76,9 @@ class Batch:
     # Only for a model with n-gram memory, [tokens, n]: the ids before each token, nearest first. Any id stands in for
     # those before position 0.
     earlier_ids: Tensor | None = None
+    # Only for a model whose images take fewer rope positions than tokens, [tokens]: added to the positions for rope.
+    rope_offsets: Tensor | None = None
+    images: BatchImages | None = None
 
     @property
     def all_ids(self) -> list[Tensor]:

@@ -86,7 +86,8 @@ def _rope(spec: specs.RopeSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
     plain = _rope_call(spec, kernels, inputs, kernels.activation_dtype, other_columns=0)
     if inputs.timed:
         return plain
-    # The spec does not tell whether a layer's norm weights are exact, or whether `qkv` is part of a wider tensor.
+    # The spec does not tell whether a layer's norm weights are exact, whether `qkv` is part of a wider tensor, or
+    # whether rope has offsets.
     sliced = _rope_call(spec, kernels, inputs, kernels.exact_dtype, other_columns=spec.head_size)
     return lambda: [*plain(), *sliced()]
 
@@ -105,6 +106,8 @@ def _rope_call(
         query_weight = inputs.normal(spec.head_size, dtype=norm_dtype)
         key_weight = inputs.normal(spec.head_size, dtype=norm_dtype)
         norm = HeadNorm(query_weight, key_weight, _EPS, spec.norms_values)
+    if other_columns:
+        batch = replace(batch, rope_offsets=-(batch.positions // 2))
     written = written_pages(cache, pages)
     return lambda: [kernels.rope_and_cache(qkv, batch, cache, cos_sin, norm, pair_gap=spec.pair_gap), *written]
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from splitfire.checkpoint.config import ModelConfig
 from splitfire.kernels.batch import Batch, HeadNorm, LayerCache, NopeScaling
+from splitfire.kernels.reference.attention import attend_both_ways
 from splitfire.kernels.specs import AttentionSpec, RopeSpec
 from splitfire.kv.spec import KvPart
 from splitfire.layers.builder import Builder
@@ -95,6 +96,8 @@ class Attention:
         q = self._rotate_and_cache(projected, batch, cache)
         sinks = self._sinks.tensor if self._sinks else None
         mixed = self._kernels.attention(self.spec, q, batch, cache, self._scale, sinks)
+        if batch.images and self.spec.window:
+            attend_both_ways(self.spec, q, mixed, batch, cache, self._scale)
         if self._is_gated:
             mixed = self._kernels.gate(mixed, projected[:, self._qkv_width :])
         return self._out(mixed)
@@ -114,6 +117,6 @@ class Attention:
             if self._norms
             else None
         )
-        rotation = self._rope if isinstance(self._rope, NopeScaling) else self._rope.table
+        rotation, batch = (self._rope, batch) if isinstance(self._rope, NopeScaling) else self._rope.for_batch(batch)
         qkv = projected[:, : self._qkv_width] if self._is_gated else projected
         return self._kernels.rope_and_cache(qkv, batch, cache, rotation, norm, spec.pair_gap)

@@ -105,11 +105,11 @@ class Builder:
         """Declare an embedding or an output head."""
         if self.lossless and not self._is_stored_quantized(piece):
             return self._keep_matrix(Lossless([piece], self.kernels))
-        return self._dense(piece)
+        return self.dense(piece)
 
     def router(self, piece: Piece) -> Dense:
         """Declare the matrix that scores the experts, which is never held quantized or compressed."""
-        return self._dense(piece)
+        return self.dense(piece)
 
     def plain(self, piece: Piece) -> DecodedMatrix:
         """Declare a matrix that the layer reads as an ordinary tensor, whatever its format in the checkpoint."""
@@ -145,7 +145,7 @@ class Builder:
         self.matrices.setdefault(matrix.specs[0], matrix)
         return self._keep_matrix(matrix)
 
-    def _dense(self, piece: Piece) -> Dense:
+    def dense(self, piece: Piece) -> Dense:
         """Declare a matrix that is held as plain numbers, even if the checkpoint has quantized it."""
         if self._is_stored_quantized(piece):
             return self._keep_matrix(DecodedDense(piece, self._format(piece), self.kernels))

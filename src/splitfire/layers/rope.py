@@ -1,11 +1,13 @@
 """The table of rotary angles, with each way of stretching it to a longer context."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from splitfire.checkpoint.config import RopeConfig
+from splitfire.kernels.batch import Batch
 
 
 class Rope:
@@ -22,6 +24,18 @@ class Rope:
         if len(self.table) < positions:
             self.table = rope_table(self._config, self._head_size, positions, device)
         return self.table
+
+    def for_batch(self, batch: Batch) -> tuple[Tensor, Batch]:
+        """Return the table, and the batch whose offsets lead to its rows.
+
+        Each frequency of an image's token has a position of its own, so a batch with images gets a row for each token.
+        """
+        if not batch.images or batch.images.rope_offsets is None:
+            return self.table, batch
+        positions = batch.positions
+        table = self.table.gather(0, (positions[:, None] + batch.images.rope_offsets).repeat(1, 2).long())
+        rows = torch.arange(len(positions), dtype=torch.int32, device=positions.device)
+        return table, replace(batch, rope_offsets=rows - positions)
 
 
 def rope_table(config: RopeConfig, head_size: int, positions: int, device: torch.device) -> Tensor:

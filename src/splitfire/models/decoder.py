@@ -38,6 +38,9 @@ from splitfire.layers.sparse_mla import SparseMlaAttention
 from splitfire.models.caching import kv_spec_of, whole_parts
 from splitfire.models.eagle import EagleHead
 from splitfire.models.mtp import MtpHead
+from splitfire.towers import build_tower
+from splitfire.towers.base import Tower
+from splitfire.vision.base import Vision
 from splitfire.weights.formats import Weight
 from splitfire.weights.ngrams import HostTable
 
@@ -78,6 +81,8 @@ class Decoder:
         self.is_last = self.layers.stop == config.num_hidden_layers
         self.head: EagleHead | MtpHead | None = None
         self.head_has_experts = False
+        self.vision: Vision | None = None  # set on every rank if the model reads images
+        self.tower: Tower | None = None  # only on the leader, which is the first rank of the last stage
         self._head_streams = 0  # how many of the final streams an MTP layer reads
         self.aux_layers: tuple[int, ...] = ()  # the layers whose inputs the draft head reads
         self._build = build
@@ -148,10 +153,16 @@ class Decoder:
                 self.kv_spec = replace(self.kv_spec, released=self.kv_spec.released or self.kv_spec)
             self._add_head_kv(self.head)
 
+    def add_vision(self, vision: Vision) -> None:
+        self.vision = vision
+        if self.is_last and self.mesh.rank == 0:
+            build = Builder(self.kernels, quantization=self._build.quantization, dtypes=self._build.dtypes)
+            self.tower = build_tower(build, vision, self.config.hidden_size)
+
     @property
     def all_weights(self) -> list[Weight]:
-        """The weights of this stage, followed by those of its draft head, if it has one."""
-        return [*self.weights, *(self.head.weights if self.head else ())]
+        """The weights of this stage, followed by those of any draft head and vision tower."""
+        return [weight for part in (self, self.head, self.tower) if part for weight in part.weights]
 
     @property
     def weight_bytes(self) -> int:
@@ -182,7 +193,11 @@ class Decoder:
         batch = self.kernels.prepare(batch, self.attention_specs)
         carried = self._streams.count(self.layers.start)
         if self._embedding:
-            stream = self._streams.start(self._embedding.look_up(batch.ids))
+            embedded = self._embedding.look_up(batch.ids)
+            if batch.images:
+                assert batch.images.embeddings is not None
+                embedded[batch.images.tokens] = batch.images.embeddings
+            stream = self._streams.start(embedded)
         else:
             stream = self._streams.resume(inputs[:carried])
         for (index, block), cache_slice in zip(self._blocks.items(), self._cache_slices, strict=True):

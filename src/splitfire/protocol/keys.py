@@ -1,10 +1,12 @@
-"""Computes a KV page's key: a SHA-256 chain over a namespace, a salt and every token up to the page's end."""
+"""Computes a KV page's key: a SHA-256 chain over a namespace, a salt, and every token and image up to its end."""
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
+
+from splitfire.protocol.request import Image
 
 KEY_FORMAT = 1
 # This many tokens at the end of a prompt open the answer. A template may write them differently once an answer follows.
@@ -25,10 +27,24 @@ def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(b"\x01" + parent + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
 
 
-def extend_keys(keys: list[bytes], root: bytes, tokens: Sequence[int], page_size: int) -> None:
+def image_marks(images: Iterable[Image], page_size: int) -> dict[int, bytes]:
+    """Return what the images add to the keys of the pages in which they begin, by each such page's index."""
+    marks: dict[int, bytes] = {}
+    for image in images:
+        page, place = divmod(image.start, page_size)
+        marks[page] = marks.get(page, b"") + struct.pack("<I", place) + image.digest
+    return marks
+
+
+def extend_keys(
+    keys: list[bytes], root: bytes, tokens: Sequence[int], page_size: int, marks: Mapping[int, bytes] | None = None
+) -> None:
     """Append to `keys` the keys of the full pages of `tokens` that it does not cover yet."""
     for start in range(len(keys) * page_size, len(tokens) - page_size + 1, page_size):
-        keys.append(page_key(keys[-1] if keys else root, tokens[start : start + page_size]))
+        parent = keys[-1] if keys else root
+        if marks and len(keys) in marks:
+            parent = hashlib.sha256(b"\x02" + parent + marks[len(keys)]).digest()
+        keys.append(page_key(parent, tokens[start : start + page_size]))
 
 
 def short_key(key: bytes) -> int:

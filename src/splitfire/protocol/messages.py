@@ -54,6 +54,7 @@ class WorkerOptions(Struct, frozen=True):
     ray: str | None = None  # the address of the cluster that the ranks are placed in
     weights: str = "auto"
     fp8_kv: bool = False
+    images: bool = True  # whether a model's vision tower is loaded
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -134,6 +135,7 @@ class WorkerLoad(Struct, frozen=True):
     prefilled_tokens: int = 0
     generated_tokens: int = 0
     received_pages: int = 0
+    encoded_images: int = 0
     preemptions: int = 0
     out_of_memory_steps: int = 0
     eager_steps: dict[str, int] = {}  # steps that ran without a graph, by cause
@@ -168,6 +170,7 @@ class Ready(Struct, tag=True, kw_only=True):
     auto_role: bool = False  # a gateway may change the role
     gateways: int = 1  # how many gateways the worker has been told to join
     groups: CacheGroups | None = None  # None if every layer caches every token
+    vision: str = ""  # the fingerprint of its `Vision`, if it reads images
     # Each data-parallel replica is a worker of its own to a gateway. They name the first, with which they all fail.
     first_replica: str = ""
     replica_addresses: list[tuple[str, int]] = []  # where the others wait for the gateway that started the first

@@ -72,6 +72,29 @@ class Tenant(Struct, frozen=True):
     weight: Annotated[float, Meta(ge=0.01, le=1000)] = 1.0
 
 
+class Image(Struct, frozen=True):
+    """A picture in a prompt. The tokens of its runs are placeholders, whose embeddings come from the vision tower."""
+
+    digest: bytes  # of the file, and of the settings that it is preprocessed with
+    data: bytes  # the file
+    # The position and the length of each run, in order.
+    runs: Annotated[list[tuple[Count, Annotated[int, Meta(ge=1, le=2**31 - 1)]]], Meta(min_length=1)]
+    columns: Count = 0  # the tokens in each of its rows, if rope gives them rows and columns
+    origin: str = ""  # its place in the client's request, for error messages
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def end(self) -> int:
+        return sum(self.runs[-1])
+
+    @property
+    def tokens(self) -> int:
+        return sum(count for _, count in self.runs)
+
+
 class Request(Struct, frozen=True):
     """All that a worker needs to start a generation, or to carry on where another worker left off."""
 
@@ -92,6 +115,7 @@ class Request(Struct, frozen=True):
     # How many of the prompt's tokens later requests are likely to share, such as those of the system prompt. A model
     # with window or recurrent layers keeps a snapshot at each.
     resume_points: list[Count] = []
+    images: list[Image] = []  # in order; only for a worker whose `Ready.vision` is set, since others would ignore them
 
     def as_prefill(self, sources: Sources) -> "Request":
         """Return the request that has another worker compute the KV of this one's tokens, and sample nothing."""
@@ -104,6 +128,7 @@ class Request(Struct, frozen=True):
             tenant=self.tenant,
             priority=self.priority,
             resume_points=self.resume_points,
+            images=self.images,
         )
 
 

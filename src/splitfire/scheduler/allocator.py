@@ -254,6 +254,8 @@ class Allocator:
         """Wind up the work of a sequence that has just been pre-empted or has just ended."""
         # Save every page again: a tier may have evicted the first ones, and those are the ones to keep longest.
         self._save(sequence, first_page=0)
+        if sequence.images:
+            sequence.images.stop()
         if sequence.fetch:
             self.transfers.append(Cancel(sequence.fetch))
         for key in sequence.keys[sequence.published :]:

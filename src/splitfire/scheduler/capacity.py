@@ -21,6 +21,8 @@ class Capacity:
     paced: bool = False  # prompts get a smaller part of a step while other requests are streaming
     min_shared_pages: int = 0  # the fewest common pages worth reading once for several rows; 0 if the kernels cannot
     groups: CacheGroups | None = None  # None if every layer caches every token
+    reads_images: bool = False
+    whole_images: bool = False  # an image's tokens attend to each other both ways, so no row may end among them
 
     def request_pages(self, tokens: int) -> int:
         """Return how many pages a request of that length needs."""

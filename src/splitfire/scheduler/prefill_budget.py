@@ -26,9 +26,9 @@ class PrefillBudget:
         return max(least, int(allowed_s / self.token_s))
 
     def observe(self, step: Step, seconds: float) -> None:
-        prompt_tokens = sum(row.count for row in step.rows) - len(step.rows)
+        prompt_tokens = sum(row.count for row in step.rows) - len(step.rows) + step.encoding_tokens
         if prompt_tokens >= self._page_size and seconds > 0:
-            token_s = seconds / sum(row.width for row in step.rows)
+            token_s = seconds / (step.tokens + step.encoding_tokens)
             self.token_s = 0.8 * (self.token_s or token_s) + 0.2 * token_s
         elif not prompt_tokens:
             self._decoding_s.append(seconds)

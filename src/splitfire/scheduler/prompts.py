@@ -28,7 +28,7 @@ def divide_prompt_tokens(
         queue = queues.of(sequence)
         if queue not in prompts:
             prompts[queue] = _TenantPrompts(queue, admitter, cache)
-        prompts[queue].left[sequence] = sequence.unplanned
+        prompts[queue].left[sequence] = sequence.demand
     # A heap of the tenants that may want more, each as the tokens that it has had and its place in `tenants`.
     contenders = sorted((queue.prefilled, place) for place, queue in enumerate(tenants) if queue in prompts)
     portion = max(1, budget // _PORTIONS)
@@ -126,4 +126,4 @@ class _TenantPrompts:
         if verdict is not Verdict.ADMITTED:
             self._tried.add(sequence)
         elif sequence.state is RequestState.ADMITTED:  # and is not waiting for pages from elsewhere
-            self.left[sequence] = sequence.unplanned
+            self.left[sequence] = sequence.demand

@@ -53,7 +53,7 @@ class Resumer:
         host_at = self._snapshots.furthest(keys, matched, on_host_too=True) if self._cache.host.size else at
         held = self._pool.find(self._snapshots.page_keys(keys, at))
         if self._uses_prefiller(sequence, host_at):
-            end = self._prompt_snapshot(sequence)
+            end = self._handoff_point(sequence)
         elif has_persistent_tiers:
             end = sequence.reusable_pages
         else:
@@ -169,10 +169,18 @@ class Resumer:
         return [*(min(self._before(tokens), most) for tokens in points), most]
 
     def _prompt_snapshot(self, sequence: Sequence) -> int:
-        """Return the position of the last snapshot to make before sampling, where a handoff also takes place."""
+        """Return the position of the last snapshot to make before sampling."""
         if sequence.hands_over:
             return sequence.reusable_pages
         return self._before(len(sequence.tokens) - OPENER_TOKENS)
+
+    def _handoff_point(self, sequence: Sequence) -> int:
+        """Return where a prefill worker stops. It lacks the later tokens, so it may not stop in a whole image."""
+        page_size = self._capacity.page_size
+        at = self._prompt_snapshot(sequence)
+        while sequence.images and self._capacity.whole_images and (run := sequence.images.run_across(at * page_size)):
+            at = run.start // page_size
+        return at
 
     def _before(self, common_tokens: int) -> int:
         """Return the furthest position at which a request can resume if it has that many tokens in common."""
@@ -180,4 +188,4 @@ class Resumer:
 
     def _uses_prefiller(self, sequence: Sequence, at: int) -> bool:
         missing_tokens = len(sequence.tokens) - at * self._capacity.page_size
-        return sequence.needs_prefiller(missing_tokens) and self._prompt_snapshot(sequence) > at
+        return sequence.needs_prefiller(missing_tokens) and self._handoff_point(sequence) > at

@@ -25,6 +25,7 @@ from splitfire.scheduler.allocator import Allocator
 from splitfire.scheduler.backoff import Backoff
 from splitfire.scheduler.capacity import Capacity
 from splitfire.scheduler.drafter import Drafter
+from splitfire.scheduler.images import EncodingWork, check_images
 from splitfire.scheduler.pipeline import decode_share, prefill_share
 from splitfire.scheduler.prefill_budget import PrefillBudget
 from splitfire.scheduler.prompts import divide_prompt_tokens
@@ -66,6 +67,7 @@ class Scheduler:
         self.utilization = Utilization(capacity, clock)
         self._backoff = Backoff(capacity.step_tokens)
         self._clock = clock
+        self.encoding_work: list[EncodingWork] = []  # what the last `plan` has left of its budget for images
 
         self._open: dict[str, Sequence] = {}  # every sequence that has not ended
         self._queues = Queues()
@@ -125,6 +127,8 @@ class Scheduler:
         if capacity.groups and offer_from is not None:
             past_boundary = (len(request.prompt) - 1) % capacity.page_size
             request = replace(request, prompt=request.prompt[: len(request.prompt) - past_boundary])
+        if request.images:
+            check_images(request, capacity, is_cut=offer_from is not None)
         sequence = Sequence(request, self.namespace, capacity.page_size, self._clock(), offer_from)
         sequence.offered_snapshot = snapshot_after
         sequence.serial = self._admitter.arrivals
@@ -186,6 +190,7 @@ class Scheduler:
         """
         capacity = self.capacity
         passing = passing or []
+        self.encoding_work = []
         if self.cache.retention.retained:
             self.cache.retention.expire(self._clock())
         if self._queues.waiting_count:
@@ -223,9 +228,7 @@ class Scheduler:
             prefilling = [sequence for sequence in prefilling if sequence.state in ACTIVE]
             self._admitter.measure_again()
             admitter = None if lacks_pages else self._admitter
-            for sequence, count in divide_prompt_tokens(budget, prefilling, self._queues, admitter, self.cache).items():
-                if fitting := self._fit_chunk(sequence, count) if capacity.groups else count:
-                    self._add_row(step, sequence, fitting)
+            self._add_prompts(step, divide_prompt_tokens(budget, prefilling, self._queues, admitter, self.cache))
 
         self._spill_ahead_of_need()
         if not step.rows and capacity.groups and self._preemptions > preemptions:
@@ -302,11 +305,47 @@ class Scheduler:
                     decoding.append(sequence)
         return prefilling, decoding, is_streaming
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """See that pages are available for the sequence's next token, pre-empting sequences if need be."""
+    def _add_prompts(self, step: Step, counts: dict[Sequence, int]) -> None:
+        """Give each prompt a row for its part of the budget. A whole image may take more, and so goes first."""
+        capacity = self.capacity
+        room = capacity.step_tokens - step.tokens
+        for sequence in sorted(counts, key=lambda one: not one.images) if capacity.whole_images else counts:
+            count = min(counts[sequence], room)
+            least = 1
+            if sequence.images and sequence.state in ACTIVE:
+                count = self._fit_images(sequence, counts[sequence], room)
+                least = self._whole_row(sequence, 1, room)
+            if count and capacity.groups:
+                count = self._fit_chunk(sequence, count, least)
+            if count:
+                room -= self._add_row(step, sequence, count)
+
+    def _fit_images(self, sequence: Sequence, budget: int, room: int) -> int:
+        """Return the length of a row that stops before any image that is not ready. The encoder gets what is left."""
+        assert sequence.images
+        start = sequence.planned
+        upcoming = sequence.images.upcoming(start)
+        ready_until = sequence.images.ready_until(start)
+        count = min(budget, room, sequence.unplanned if ready_until is None else ready_until - start)
+        if ready_until is not None:
+            self.encoding_work.append(EncodingWork(upcoming, budget - count))
+        return self._whole_row(sequence, count, room) if count else 0
+
+    def _whole_row(self, sequence: Sequence, count: int, most: int) -> int:
+        """Lengthen a row that may not end where it does, or shorten it if it would then have over `most` tokens."""
+        if not sequence.images or not self.capacity.whole_images:
+            return count
+        start = sequence.planned
+        image = sequence.images.run_across(start + count)
+        if not image:
+            return count
+        return image.stop - start if image.stop - start <= most else max(0, image.start - start)
+
+    def _make_room(self, sequence: Sequence, count: int = 1) -> bool:
+        """See that pages are available for the sequence's next `count` tokens, pre-empting sequences if need be."""
         if not sequence.blocks and sequence.planned < len(sequence.pages) * self.capacity.page_size:
             return True
-        needed = self.allocator.pages_for(sequence, 1)
+        needed = self.allocator.pages_for(sequence, count)
         if not needed:
             return True
         if sequence.blocks and sequence.in_flight and self.pool.available < needed:
@@ -321,8 +360,11 @@ class Scheduler:
                 return False
         return self.cache.vacate(needed, needed=True)
 
-    def _fit_chunk(self, sequence: Sequence, count: int) -> int:
-        """Shorten a prompt's chunk to what its snapshots and the pages for its blocks allow. The result may be 0."""
+    def _fit_chunk(self, sequence: Sequence, count: int, least: int) -> int:
+        """Shorten a prompt's chunk to what its snapshots and the pages for its blocks allow. The result may be 0.
+
+        `least` is the shortest chunk that the prompt can take.
+        """
         allocator = self.allocator
         if sequence.state not in ACTIVE:  # making room for an earlier one may have pre-empted it
             return 0
@@ -332,7 +374,7 @@ class Scheduler:
         # A long chunk takes many window blocks for one step, which must leave the other requests room to grow.
         spare = self.pool.available - len(self._running) * allocator.room_to_grow
         allowed = min(
-            self.pool.available, max(spare, allocator.blocks.owed(sequence), allocator.pages_for(sequence, 1))
+            self.pool.available, max(spare, allocator.blocks.owed(sequence), allocator.pages_for(sequence, least))
         )
         if not self.cache.vacate(min(allowed, allocator.pages_for(sequence, count)), needed=True):
             allowed = min(allowed, self.cache.takeable)
@@ -340,8 +382,9 @@ class Scheduler:
             count = bisect_right(range(1, count), allowed, key=partial(allocator.pages_for, sequence))
             if count < self.capacity.page_size and sequence.in_flight:
                 return 0  # a commit is about to make room for more
+        count = self._whole_row(sequence, count, count)
         is_stuck = not count and not any(other.in_flight for other in allocator.by_slot.values())
-        return int(self._make_room(sequence)) if is_stuck else count
+        return least * self._make_room(sequence, least) if is_stuck else count
 
     def _add_row(self, step: Step, sequence: Sequence, budget: int) -> int:
         """Plan as much of the sequence as the budget allows, and return the number of tokens planned."""
@@ -359,7 +402,10 @@ class Scheduler:
         scored_to = min(start + count, len(request.prompt) - 1) if request.score_prompt else 0
         scores = range(max(start, sequence.scored), scored_to)
         samples = count == pending and not sequence.hands_over
-        self.allocator.add_row(sequence, step, Row(request, sequence.slot, start, count, samples, scores))
+        row = Row(request, sequence.slot, start, count, samples, scores)
+        if sequence.images:
+            sequence.images.add_to(row)
+        self.allocator.add_row(sequence, step, row)
         return count
 
     def _add_drafts(self, step: Step, budget: int) -> int:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from splitfire.protocol.keys import OPENER_TOKENS, extend_keys, root_key
+from splitfire.protocol.keys import OPENER_TOKENS, extend_keys, image_marks, root_key
 from splitfire.protocol.request import Event, Request, Sources
 from splitfire.scheduler.blocks import HeldBlocks
+from splitfire.scheduler.images import PromptImages
 from splitfire.scheduler.state import NEXT_STATES, RequestState
 from splitfire.scheduler.step import Outcome
 from splitfire.scheduler.transfers import Fetch
@@ -21,6 +22,7 @@ class Sequence:
         self.state = RequestState.WAITING
         self._page_size = page_size
         self._root_key = root_key(namespace, request.salt)
+        self._image_marks = image_marks(request.images, page_size)
 
         # A request that is only prefilled here, up to its last token, hands its pages over to another worker.
         self.hands_over = offer_from is not None
@@ -33,6 +35,7 @@ class Sequence:
         self.computed = 0  # tokens whose KV is committed
         self.in_flight = 0  # steps in flight are computing at most this many further tokens
         self.scored = 0  # prompt logprobs reported so far
+        self.images = PromptImages(request, len(self.tokens) - 1) if request.images else None
 
         # The slot and the KV pages
         self.slot: int | None = None
@@ -82,6 +85,11 @@ class Sequence:
         """The number of known tokens that no step has taken yet. If there is none, a step in flight is sampling one."""
         end = len(self.tokens) - 1 if self.hands_over else len(self.tokens)
         return max(1, end - self.planned)
+
+    @property
+    def demand(self) -> int:
+        """How much of the steps' budgets a prompt could use now, for its own tokens and to encode its images."""
+        return self.unplanned + (self.images.encoding_tokens(self.planned) if self.images else 0)
 
     @property
     def is_prefilling(self) -> bool:
@@ -157,7 +165,7 @@ class Sequence:
             self.matched_tokens = max(self.matched_tokens, min(pages * self._page_size, len(self.request.prompt)))
 
     def hash_full_pages(self) -> None:
-        extend_keys(self.keys, self._root_key, self.tokens, self._page_size)
+        extend_keys(self.keys, self._root_key, self.tokens, self._page_size, self._image_marks)
 
     def token_after(self, pages: int) -> int:
         return self.tokens[pages * self._page_size]

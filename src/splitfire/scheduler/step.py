@@ -1,7 +1,8 @@
 """The plain data that passes between the scheduler and whatever runs its steps."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from splitfire.protocol.groups import BlockKind
 from splitfire.protocol.request import FinishReason, Logprob, Request
@@ -37,6 +38,28 @@ class NewBlock(NamedTuple):
     pages: list[int]
 
 
+class ImageSpan(NamedTuple):
+    """Consecutive tokens that take their embeddings from one image."""
+
+    position: int
+    tokens: int
+    skipped: int  # how many of the image's tokens come before these
+    columns: int  # as in `Image`
+    rope_start: int  # the rope position of the image's first token
+    rope_offset: int  # for the text after the image
+
+    @property
+    def end(self) -> int:
+        return self.position + self.tokens
+
+
+class RowImages(NamedTuple):
+    """How its request's images bear on a row."""
+
+    rope_offset: int  # a text token's rope position less its position, up to the first span
+    spans: list[ImageSpan]
+
+
 @dataclass(slots=True)
 class Row:
     """One request's share of a step: its next `count` tokens, then `drafts` to verify."""
@@ -50,6 +73,8 @@ class Row:
     drafts: list[int] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)  # the name of the drafter that proposed each draft
     fold: Fold | None = None  # only for a model with recurrent layers
+    images: RowImages | None = None  # only for a request that has images
+    embeddings: list[Any] = field(default_factory=list)  # of each of those spans; only the leader's rows have them
 
     @property
     def width(self) -> int:
@@ -74,6 +99,7 @@ class PassSize(NamedTuple):
     tokens: int
     max_width: int  # the most tokens in a row
     shared: bool = False  # whether some rows have a prefix in common
+    has_images: bool = False  # whether some tokens are an image's, which no graph can take
 
 
 class StepSize(NamedTuple):
@@ -95,6 +121,7 @@ class Step:
     new_blocks: list[NewBlock] = field(default_factory=list)
     # Under data parallelism, the size of every replica's step. A replica's step may then have no rows.
     replicas: list[StepSize] = field(default_factory=list)
+    encoding_tokens: int = 0  # the vision tower's work just before the step, as prompt tokens that take as long
 
     @property
     def tokens(self) -> int:
@@ -107,9 +134,10 @@ class Step:
 
     def size(self) -> StepSize:
         widths = [row.width for row in self.rows]
+        has_images = has_image_tokens(row.images for row in self.rows)
         head_drafts = [len(row.drafts) for row in self.rows if row.is_drafted_on_device]
         return StepSize(
-            forward=PassSize(sum(widths), max(widths, default=0), bool(self.shared)),
+            forward=PassSize(sum(widths), max(widths, default=0), bool(self.shared), has_images),
             draft_rows=[sum(count > depth for count in head_drafts) for depth in range(max(head_drafts, default=0))],
             is_streaming=any(row.count == 1 and row.samples for row in self.rows),
         )
@@ -124,3 +152,7 @@ class Outcome:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     finish: FinishReason | None = None  # "stop" where a grammar ends with the last token, or else a failure
     error: str | None = None
+
+
+def has_image_tokens(rows: Iterable[RowImages | None]) -> bool:
+    return any(row.spans for row in filter(None, rows))

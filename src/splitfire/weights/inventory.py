@@ -1,5 +1,6 @@
 """Reads which tensors a checkpoint stores, since they say more surely than its config how the model is to be built."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +11,9 @@ import torch
 from splitfire.checkpoint.config import ModelConfig, read_stored_config
 from splitfire.checkpoint.files import TensorType, TensorTypes, read_json, weight_files
 from splitfire.checkpoint.names import DecoderNames, published_names, stored_names
+from splitfire.errors import SplitfireError
+from splitfire.vision.base import Vision
+from splitfire.vision.read import read_vision
 from splitfire.weights.loader import Stored, open_tensors
 from splitfire.weights.pieces import DTYPES
 
@@ -24,6 +28,7 @@ class Inventory:
     names: DecoderNames
     dtypes: TensorTypes | None  # each stored tensor's dtype and shape, or None if only the config is known
     folder: Path | None = None
+    vision: Vision | None = None
 
     @classmethod
     def of_config(cls, config: ModelConfig) -> Self:
@@ -42,7 +47,13 @@ class Inventory:
             # Many tied models store the table twice. Holding it once leaves more memory for KV.
             if tied and _are_copies(stored.get(f"{names.embedding}.weight"), stored.get(f"{names.output}.weight")):
                 names = replace(names, output=names.embedding)
-        return cls(config, names, dtypes, folder)
+        return cls(config, names, dtypes, folder).with_vision(path)
+
+    def with_vision(self, config_path: Path) -> Self:
+        """Add how the model reads images. If that is not supported, it serves only text, and the gateway says why."""
+        with contextlib.suppress(SplitfireError):
+            return replace(self, vision=read_vision(config_path, assumes_defaults=self.dtypes is None))
+        return self
 
 
 def dtypes_of(stored: Mapping[str, Stored]) -> TensorTypes:

@@ -120,6 +120,7 @@ def _load_weights(
         cuts=cuts,
         lossless=blueprint.lossless,
         mtp=blueprint.mtp,
+        images=blueprint.images,
         graph_sizes=blueprint.kernels.graph_sizes,
         mixed_sizes=blueprint.kernels.mixed_sizes,
         alone=alone,

@@ -61,6 +61,9 @@ def start_engine(
         log.warning("KV memory limits the context to %s tokens: raise --kv-memory for more", f"{capacity.context:,}")
     if whole.head and not engine.runner.draft_runner:
         log.warning("The model's MTP layer does not draft, because it does not fit beside enough KV: use more memory")
+    vision = engine.runner.model.vision
+    if blueprint.vision and not vision:
+        log.warning("The model reads no images, because its vision tower does not fit beside the KV: use more memory")
     if any(loaded[0].compressed) and not info.share[0]:
         log.warning(_describe_savings(loaded, asked=options.weights == "lossless"))
     timings.end("tokenizer")
@@ -90,6 +93,7 @@ def start_engine(
         page_size=capacity.page_size,
         step_tokens=capacity.step_tokens,
         groups=capacity.groups,
+        vision=vision.fingerprint if vision else "",
         device=" ".join(dict.fromkeys(rank.device for rank in ranks)),
         kernels=kernels.name,
         backends=loaded[0].backends,

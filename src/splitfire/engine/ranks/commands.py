@@ -12,7 +12,7 @@ from splitfire.protocol.messages import Start
 from splitfire.protocol.ranks import RankPlacement
 from splitfire.protocol.request import Request
 from splitfire.scheduler.capacity import Capacity
-from splitfire.scheduler.step import Admission, Fold, NewBlock, Row, SharedPrefix, Step, StepSize
+from splitfire.scheduler.step import Admission, Fold, NewBlock, Row, RowImages, SharedPrefix, Step, StepSize
 
 
 class InitDevice(Struct, tag=True):
@@ -31,6 +31,7 @@ class LoadWeights(Struct, tag=True):
     cuts: list[int]  # each stage's first layer, and the end
     lossless: bool
     mtp: bool
+    images: bool
     graph_sizes: tuple[int, ...]  # the leader's, since all ranks must pad a batch alike
     mixed_sizes: tuple[int, ...]
     alone: bool  # every rank has a GPU to itself, so what leaves its free memory is its own
@@ -68,6 +69,7 @@ class BeginStep(Struct, tag=True):
     eager: bool
     new_blocks: list[NewBlock]
     replicas: list[StepSize]
+    images: list[RowImages | None]  # of each row
 
     @classmethod
     def of(cls, step: Step, eager: bool) -> Self:
@@ -77,16 +79,20 @@ class BeginStep(Struct, tag=True):
         ]
         admissions = []
         for admission in step.admissions:
-            request = replace(admission.request, grammar=None, rules=None, generated=[])  # only the leader needs these
+            # Only the leader needs these fields.
+            request = replace(admission.request, grammar=None, rules=None, generated=[], images=[])
             admissions.append(Admission(admission.slot, request, admission.tokens, admission.computed))
-        return cls(rows, admissions, step.new_pages, step.shared, eager, step.new_blocks, step.replicas)
+        images = [row.images for row in step.rows]
+        return cls(rows, admissions, step.new_pages, step.shared, eager, step.new_blocks, step.replicas, images)
 
     def step(self, requests: dict[int, Request]) -> Step:
         """Rebuild the step. `requests` keeps each slot's request from one step to the next, and is updated here."""
         requests.update((admission.slot, admission.request) for admission in self.admissions)
         rows = [
-            Row(requests[slot], slot, start, count, samples, range(first, end), drafts, fold=fold)
-            for slot, start, count, samples, first, end, drafts, fold in self.rows
+            Row(requests[slot], slot, start, count, samples, range(first, end), drafts, fold=fold, images=images)
+            for (slot, start, count, samples, first, end, drafts, fold), images in zip(
+                self.rows, self.images, strict=True
+            )
         ]
         return Step(rows, self.admissions, self.new_pages, self.shared, self.new_blocks, self.replicas)
 

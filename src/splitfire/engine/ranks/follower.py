@@ -122,7 +122,9 @@ class Follower:
         self._layout = command.layout
         self._kernels.graph_sizes = command.graph_sizes
         self._kernels.mixed_sizes = command.mixed_sizes
-        blueprint = Blueprint.read(self._start, self._kernels, lossless=command.lossless, mtp=command.mtp)
+        blueprint = Blueprint.read(
+            self._start, self._kernels, lossless=command.lossless, mtp=command.mtp, images=command.images
+        )
         self._model, self._pipeline, loaded = load_rank(
             blueprint, command, self._rank, self._rendezvous, self._host, self._start, quiet=True
         )

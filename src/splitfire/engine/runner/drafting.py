@@ -1,5 +1,6 @@
 """Runs a draft head on the device. Its drafts go straight into the slots, so the host need not wait for them."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
 
@@ -147,6 +148,7 @@ class DraftRunner:
                 self._draft_once(packed.unpack(), *packed.extras())
 
     def _extend(self, batch: Batch, *aux_hidden_states: Tensor) -> None:
+        batch = replace(batch, rope_offsets=None, images=None)  # the head takes an image's placeholders for text
         self._kernels.apply(partial(self._slots.fill_next_ids, batch))
         (states,) = self._head.extend_kv(batch, *aux_hidden_states, cache=self._target.memory.layers[-1])
         self._kernels.apply(partial(self._keep_last_states, batch), states)

@@ -1,7 +1,7 @@
 """Launches a step on the device (draft, forward, sample) without waiting for it or for the steps before it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from splitfire.engine.runner.drafting import PENDING_TOKENS, DraftRunner
 from splitfire.engine.runner.forward_pass import ForwardPass
 from splitfire.engine.runner.graphs import Graphs
 from splitfire.engine.runner.host_copies import Download
+from splitfire.engine.runner.image_inputs import gather_embeddings
 from splitfire.engine.runner.sampler import Masks, Sampler
 from splitfire.engine.runner.sampling_pass import PendingDraws, SamplingPass
 from splitfire.engine.runner.slots import PackedBatch, Slots
@@ -117,10 +118,11 @@ class Runner:
     def __init__(
         self, model: Decoder, capacity: Capacity, vocab_size: int, pipeline: PipelineLinks | None = None
     ) -> None:
+        self.model = model
         self._pipeline = pipeline
         self.streams = model.kernels.streams
         self.is_alone = model.mesh.stage_ranks == 1 and pipeline is None  # whether it is its worker's only rank
-        self.slots = Slots(capacity, model.kernels, model.config.earlier_ids)
+        self.slots = Slots(capacity, model.kernels, model.config.earlier_ids, model.vision)
         self.forward_pass = ForwardPass(model, capacity, self.slots)
         self._states = StateBuffers(model, self.slots.shapes)
         self._sampler = Sampler(model.kernels, model.mesh, capacity.slots, self.slots.tokens)
@@ -144,9 +146,13 @@ class Runner:
     def begin(self, step: Step, *, eager: bool = False) -> PreparedStep:
         with torch.inference_mode(), self.streams.annotate("begin"):
             prepared = self._begin(step, eager)
+            packed = prepared.packed
+            embeddings = [gather_embeddings(self.model, step.rows, len(packed.images.tokens))] if packed.images else []
             if self._pipeline:
-                batch = prepared.packed.unpack()
-                self._pipeline.send(*batch.all_ids, batch.positions)
+                batch = packed.unpack()
+                self._pipeline.send(*batch.all_ids, batch.positions, *embeddings)
+            elif embeddings:
+                return replace(prepared, packed=packed.with_embeddings(*embeddings))
             return prepared
 
     def forward(self, prepared: PreparedStep) -> ForwardedStep:
@@ -198,6 +204,7 @@ class Runner:
             folds=folds,
             pasts=[row.start for row in step.rows],
             replicas=replicas,
+            images=[row.images for row in step.rows],
             eager=eager,
         )
         batch = packed.unpack()

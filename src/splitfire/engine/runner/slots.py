@@ -1,7 +1,8 @@
 """Each running request's state on the device, so that a step can be launched before the last one has ended."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,14 +11,16 @@ from torch import Tensor
 
 from splitfire.engine.runner.graph_shapes import GraphShapes
 from splitfire.engine.runner.host_copies import Packet, upload
+from splitfire.engine.runner.image_inputs import describe_images, rope_offsets
 from splitfire.kernels.base import Kernels
-from splitfire.kernels.batch import DECODE_WIDTH, MAX_SHARED_TOKENS, Batch, BatchShape, Ints, ramps
+from splitfire.kernels.batch import DECODE_WIDTH, MAX_SHARED_TOKENS, Batch, BatchImages, BatchShape, Ints, ramps
 from splitfire.kernels.states import NO_STATE
 from splitfire.scheduler.capacity import Capacity
-from splitfire.scheduler.step import DEVICE_DRAFT, Fold, PassSize, SharedPrefix, Step
+from splitfire.scheduler.step import DEVICE_DRAFT, Fold, PassSize, RowImages, SharedPrefix, Step, has_image_tokens
 from splitfire.sizes import cdiv
+from splitfire.vision.base import Vision
 
-_BATCH_ARRAYS = 10
+_BATCH_ARRAYS = 11
 _NO_ROWS = np.zeros(0, np.int32)
 _LOOKAHEAD = 2  # a draft head writes this far past a token's position, and does so for padding too
 
@@ -30,8 +33,9 @@ class PackedBatch:
     shape: BatchShape
     page_table: Tensor
     widths: Ints | None  # None if the batch is padded
-    pasts: Ints | None = None  # this field and the next are as in `Batch`
+    pasts: Ints | None = None  # this field and the next two are as in `Batch`
     replica_sizes: tuple[int, ...] = ()
+    images: BatchImages | None = None
 
     @property
     def has_graph_shape(self) -> bool:
@@ -39,7 +43,7 @@ class PackedBatch:
         return self.widths is None and not self.replica_sizes
 
     def unpack(self) -> Batch:
-        *arrays, earlier_ids = self.packet.tensors()[:_BATCH_ARRAYS]
+        *arrays, earlier_ids, offsets = self.packet.tensors()[:_BATCH_ARRAYS]
         ids, slots, positions, row_starts, row_slots, shared_groups, shared_pages, folds, replica_tokens = arrays
         return Batch(
             shape=self.shape,
@@ -57,7 +61,13 @@ class PackedBatch:
             replica_tokens=replica_tokens if len(replica_tokens) and not self.replica_sizes else None,
             replica_sizes=self.replica_sizes,
             earlier_ids=earlier_ids if earlier_ids.ndim == 2 else None,
+            rope_offsets=offsets if len(offsets) else None,
+            images=self.images,
         )
+
+    def with_embeddings(self, embeddings: Tensor) -> Self:
+        assert self.images
+        return replace(self, images=replace(self.images, embeddings=embeddings))
 
     def extras(self) -> list[Tensor]:
         return self.packet.tensors()[_BATCH_ARRAYS:]
@@ -69,9 +79,13 @@ class SlotPages:
     There is one more slot than the scheduler knows of. It takes the padding of graphs, and has only the spare page.
     """
 
-    def __init__(self, capacity: Capacity, kernels: Kernels, earlier_ids: int = 0) -> None:
+    def __init__(
+        self, capacity: Capacity, kernels: Kernels, earlier_ids: int = 0, vision: Vision | None = None
+    ) -> None:
         """`earlier_ids` is how many of the ids before each token the model reads."""
         self._earlier_ids = earlier_ids
+        self._vision = vision
+        self._has_rope_offsets = bool(vision and vision.rope_axes)
         self.spare = capacity.slots
         self.shapes = GraphShapes(kernels, capacity)
         self._streams = kernels.streams
@@ -99,6 +113,7 @@ class SlotPages:
         folds: Sequence[Fold | None] = (),
         pasts: Sequence[int] = (),
         replicas: Sequence[PassSize] = (),
+        images: Sequence[RowImages | None] = (),
         shift: int = 0,
         eager: bool = False,
         extras: Sequence[np.ndarray] = (),
@@ -111,14 +126,18 @@ class SlotPages:
 
         `replicas` has the size of each replica's batch. Without it, the others are taken to have this one's size.
         """
-        own = PassSize(int(widths.sum()), int(widths.max(initial=0)), bool(shared))
+        own = PassSize(int(widths.sum()), int(widths.max(initial=0)), bool(shared), has_image_tokens(images))
         sizes = replicas or [own] * self._replicas
         tokens = [size.tokens for size in sizes]
         largest = PassSize(*map(max, zip(*sizes, strict=True)))
-        padded = None if eager else self.shapes.for_batch(*largest)
+        padded = None if eager or largest.has_images else self.shapes.for_batch(*largest[:-1])
         # A replica without rows runs one token of padding, so that its experts serve the others.
         shape = padded or BatchShape(max(1, own.tokens), max(1, len(widths)), max(1, own.max_width), own.shared)
-        arrays = self._arrays(shape, slots, widths, shared, drafts, folds, tokens, shift, extras)
+        arrays = self._arrays(shape, slots, widths, shared, drafts, folds, tokens, images, shift, extras)
+        described = None
+        if own.has_images:
+            assert self._vision
+            described = describe_images(self._vision, self._streams, images, slots, widths, pasts)
         return PackedBatch(
             packet=Packet(self._streams, *arrays),
             shape=shape,
@@ -126,11 +145,12 @@ class SlotPages:
             widths=None if padded or not own.tokens else widths,
             pasts=np.array(pasts, np.int32) if pasts and not padded else None,
             replica_sizes=() if padded or self._replicas == 1 else tuple(max(1, count) for count in tokens),
+            images=described,
         )
 
     def padding(self, shape: BatchShape, extras: Sequence[np.ndarray] = ()) -> PackedBatch:
         """Return a batch of that shape with no rows. Running it changes nothing but the spare slot and its page."""
-        arrays = self._arrays(shape, _NO_ROWS, _NO_ROWS, (), (), (), [0] * self._replicas, 0, extras)
+        arrays = self._arrays(shape, _NO_ROWS, _NO_ROWS, (), (), (), [0] * self._replicas, (), 0, extras)
         arrays[0] = np.zeros(shape.tokens, np.int32)  # its ids may be used without having been filled in
         return PackedBatch(Packet(self._streams, *arrays), shape, self.page_table, None)
 
@@ -143,6 +163,7 @@ class SlotPages:
         drafts: Sequence[list[int]],
         folds: Sequence[Fold | None],
         replica_tokens: list[int],
+        images: Sequence[RowImages | None],
         shift: int,
         extras: Sequence[np.ndarray],
     ) -> list[ArrayLike]:
@@ -170,6 +191,7 @@ class SlotPages:
             _fold_array(folds, shape.rows) if self._has_states else _NO_ROWS,
             np.array(replica_tokens, np.int32) if self._replicas > 1 else _NO_ROWS,
             np.zeros((shape.tokens, self._earlier_ids), np.int32) if self._earlier_ids else _NO_ROWS,
+            pad(rope_offsets(images, widths), shape.tokens) if self._has_rope_offsets else _NO_ROWS,
             *(pad(extra, shape.tokens) for extra in extras),
         ]
 
@@ -177,8 +199,10 @@ class SlotPages:
 class Slots(SlotPages):
     """The slots of the last pipeline stage, which also hold each request's tokens and its exact length."""
 
-    def __init__(self, capacity: Capacity, kernels: Kernels, earlier_ids: int = 0) -> None:
-        super().__init__(capacity, kernels, earlier_ids)
+    def __init__(
+        self, capacity: Capacity, kernels: Kernels, earlier_ids: int = 0, vision: Vision | None = None
+    ) -> None:
+        super().__init__(capacity, kernels, earlier_ids, vision)
         shape = capacity.slots + 1, capacity.context + _LOOKAHEAD
         self.tokens = torch.zeros(shape, dtype=torch.int32, device=kernels.device)
         # Each slot's KV length once the steps that have begun have run. Sampling subtracts rejected drafts.

@@ -22,7 +22,7 @@ class StageRunner:
     """The first stage receives its tokens and positions from the last stage's device, which alone has them in time."""
 
     def __init__(self, model: Decoder, capacity: Capacity, pipeline: PipelineLinks) -> None:
-        self._slots = SlotPages(capacity, model.kernels, model.config.earlier_ids)
+        self._slots = SlotPages(capacity, model.kernels, model.config.earlier_ids, model.vision)
         self.forward_pass = ForwardPass(model, capacity, self._slots)
         self.graphs: list[Graphs[Any]] = [self.forward_pass.graphs]
         self._states = StateBuffers(model, self._slots.shapes)
@@ -43,7 +43,13 @@ class StageRunner:
         inputs = None
         if self._model.is_first:
             kinds = [(tuple(tensor.shape), torch.int32) for tensor in (*batch.all_ids, batch.positions)]
-            *received, positions = self._pipeline.receive(*kinds)
+            if packed.images:
+                shape = len(packed.images.tokens), self._model.config.hidden_size
+                kinds.append((shape, self._model.kernels.activation_dtype))
+            received = self._pipeline.receive(*kinds)
+            if packed.images:
+                packed = packed.with_embeddings(received.pop())
+            positions = received.pop()
             for ids, received_ids in zip(batch.all_ids, received, strict=True):
                 ids.copy_(received_ids)
             failures = torch.zeros(1, dtype=torch.float32, device=positions.device)
@@ -67,5 +73,12 @@ class StageRunner:
         slots = np.array(step.slots, np.int32)
         widths = np.array(step.widths, np.int32)
         return self._slots.arrange(
-            slots, widths, step.shared, folds=step.folds, pasts=step.pasts, replicas=step.replicas, eager=step.eager
+            slots,
+            widths,
+            step.shared,
+            folds=step.folds,
+            pasts=step.pasts,
+            replicas=step.replicas,
+            images=step.images,
+            eager=step.eager,
         )

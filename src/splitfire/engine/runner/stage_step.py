@@ -4,7 +4,7 @@ from typing import Self
 
 from msgspec import Struct
 
-from splitfire.scheduler.step import Fold, NewBlock, PassSize, SharedPrefix, Step
+from splitfire.scheduler.step import Fold, NewBlock, PassSize, RowImages, SharedPrefix, Step
 
 
 class StageStep(Struct, tag=True):
@@ -19,6 +19,7 @@ class StageStep(Struct, tag=True):
     folds: list[Fold]  # of every row, or of none
     pasts: list[int]  # each row's `start`
     replicas: list[PassSize]
+    images: list[RowImages | None]
 
     @classmethod
     def of(cls, step: Step, eager: bool) -> Self:
@@ -27,4 +28,5 @@ class StageStep(Struct, tag=True):
         folds = [row.fold for row in step.rows if row.fold]
         pasts = [row.start for row in step.rows]
         replicas = [size.forward for size in step.replicas]
-        return cls(slots, widths, step.new_pages, step.shared, eager, step.new_blocks, folds, pasts, replicas)
+        images = [row.images for row in step.rows]
+        return cls(slots, widths, step.new_pages, step.shared, eager, step.new_blocks, folds, pasts, replicas, images)

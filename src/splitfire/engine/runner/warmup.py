@@ -48,6 +48,7 @@ def run_every_path(rank: Rank, capacity: Capacity, model: Decoder) -> None:
                 for graphs in rank.graphs:
                     graphs.warm_up()
         _load_matmuls(capacity, model)
+        _load_tower(model)
     rank.forward_pass.eager_steps.clear()
 
 
@@ -104,3 +105,11 @@ def _load_matmuls(capacity: Capacity, model: Decoder) -> None:
             x = torch.zeros((capacity.step_tokens, spec.inputs), dtype=kernels.activation_dtype, device=kernels.device)
             for rows in range(capacity.step_tokens, max(kernels.graph_sizes, default=0), -_MATMUL_STRIDE):
                 matrix.multiply(x[:rows])
+
+
+@torch.inference_mode()
+def _load_tower(model: Decoder) -> None:
+    if model.tower:
+        side = model.tower.smallest_tile
+        for _ in model.tower.encode([np.zeros((side, side, 3), np.uint8)]):
+            pass

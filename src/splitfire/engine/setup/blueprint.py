@@ -22,6 +22,8 @@ from splitfire.parallel.mesh import Mesh, Replicas
 from splitfire.parallel.stages import cut_stages
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import Start, WorkerOptions
+from splitfire.towers import build_tower
+from splitfire.vision.base import Vision
 from splitfire.weights.inventory import Inventory
 
 _LEAST_CONTEXT = 8192  # a model that has KV for fewer tokens does not count as fitting
@@ -43,12 +45,26 @@ class Blueprint:
     draft: str | None = None  # the folder of a draft head
     lossless: bool = False
     mtp: bool = False  # whether the checkpoint's own MTP layer, if it has one, drafts where there is no `draft`
+    images: bool = False  # whether the checkpoint's vision tower, if it has one, is loaded
 
     @classmethod
-    def read(cls, start: Start, kernels: Kernels, *, lossless: bool = False, mtp: bool = True) -> Self:
-        return cls(
-            Inventory.read(Path(start.folder)), kernels, start.options.draft, lossless, mtp and start.options.speculate
-        )
+    def read(
+        cls, start: Start, kernels: Kernels, *, lossless: bool = False, mtp: bool = True, images: bool = True
+    ) -> Self:
+        options = start.options
+        inventory = Inventory.read(Path(start.folder))
+        return cls(inventory, kernels, options.draft, lossless, mtp and options.speculate, images and options.images)
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        """How the model reads images, unless it does not. A conversion may have dropped the tower's tensors."""
+        source = self.source
+        if not self.images or not isinstance(source, Inventory) or not source.vision:
+            return None
+        build = Builder(self.kernels, quantization=self.config.quantization, dtypes=source.dtypes)
+        tower = build_tower(build, source.vision, self.config.hidden_size)
+        pieces = (piece for weight in tower.weights for piece in weight.pieces)
+        return source.vision if source.dtypes is None or all(build.is_stored(piece.name) for piece in pieces) else None
 
     @property
     def config(self) -> ModelConfig:
@@ -61,6 +77,8 @@ class Blueprint:
             model.add_head(Path(self.draft), read_draft_config(Path(self.draft), self.config))
         elif self.mtp:
             model.add_mtp_head()
+        if self.vision:
+            model.add_vision(self.vision)
         return model
 
     @cached_property
@@ -88,10 +106,19 @@ class Blueprint:
     def fit(
         self, layout: Layout, tuning: Tuning, options: WorkerOptions, free: Sequence[int], names: Sequence[str] = ()
     ) -> Fit:
-        """Plan the memory, leaving out the MTP layer if it takes room that is needed.
+        """Plan the memory, leaving out the vision tower if the model fits only without it.
 
         `free` and `names` are as for `plan_memory`.
         """
+        if self.vision:
+            with contextlib.suppress(NoRoomError):
+                return self._fit_head(layout, tuning, options, free, names)
+        return (replace(self, images=False) if self.vision else self)._fit_head(layout, tuning, options, free, names)
+
+    def _fit_head(
+        self, layout: Layout, tuning: Tuning, options: WorkerOptions, free: Sequence[int], names: Sequence[str]
+    ) -> Fit:
+        """Leave out the MTP layer if it takes room that is needed."""
         if self.draft or not self.whole.head:
             return self._fit_weights(layout, tuning, options, free, names)
         without_mtp = replace(self, mtp=False)._fit_weights(layout, tuning, options, free, names)

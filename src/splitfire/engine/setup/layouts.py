@@ -56,7 +56,8 @@ class LayoutOption:
         overhead = sum(budget.overhead + CUDA_CONTEXT_BYTES for budget in budgets)
         weights = sum(budget.weights for budget in budgets)
         kv = sum(budget.kv for budget in budgets)
-        return weights, overhead, kv
+        without_tower = self.layout.stage_ranks - self.layout.dp  # only each replica's leader has the vision tower
+        return weights - without_tower * (budgets[-1].tower if budgets else 0), overhead, kv
 
 
 def inventory_to_plan(config_path: Path) -> Inventory:
@@ -64,7 +65,7 @@ def inventory_to_plan(config_path: Path) -> Inventory:
     if config_path.name == "config.json":
         with contextlib.suppress(SplitfireError):  # the weights may be missing, incomplete or only git-lfs pointers
             return Inventory.read(config_path.parent)
-    return Inventory.of_config(read_declared_config(config_path))
+    return Inventory.of_config(read_declared_config(config_path)).with_vision(config_path)
 
 
 def compare_layouts(inventory: Inventory, options: WorkerOptions, gpus: int, gpu_bytes: int) -> list[LayoutOption]:
@@ -76,6 +77,7 @@ def compare_layouts(inventory: Inventory, options: WorkerOptions, gpus: int, gpu
         GpuShapes(device, choose_dtype(options.dtype, config, device), fp8_kv=options.fp8_kv),
         options.draft,
         mtp=options.speculate,
+        images=options.images,
     )
     compared = []
     for layout in _layouts(blueprint.whole, gpus):

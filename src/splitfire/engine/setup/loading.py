@@ -30,7 +30,8 @@ def load_model(model: Decoder, start: Start, *, quiet: bool) -> Loaded:
     backends = choose_backends(model.kernels, model.specs, partial(model.mesh.all_agree, device=model.kernels.device))
     if model.head:  # the head loads first, because it is small and so shows quickly that it does not suit the model
         model.head.load(Path(start.folder), quiet=quiet)
-    load_weights(model.weights, weight_files(Path(start.folder)), model.kernels.streams, quiet=quiet)
+    weights = [*model.weights, *(model.tower.weights if model.tower else ())]
+    load_weights(weights, weight_files(Path(start.folder)), model.kernels.streams, quiet=quiet)
     lost_bytes = 0
     if model.kernels.device.type == "cuda":
         # Free the temporary buffers of loading. A segment that also holds weights cannot be freed, so count its unused

@@ -41,6 +41,7 @@ class Budget:
     tables: int  # rope, each slot's tokens and pages, and the buffers of graphs and of a pipeline
     step: int  # the most that one step holds at once
     reserve: int  # for the GPU's libraries, and a margin
+    tower: int = 0  # the part of `weights` that only the stage's first rank has
 
     @property
     def overhead(self) -> int:
@@ -131,14 +132,25 @@ def step_bytes(model: Decoder, capacity: Capacity) -> int:
     scratch = kernels.scratch_bytes if model.lossless or sorts_rows else 0
     forward: int = tokens * model.peak_activations * activation_bytes + attention + scratch
     states = max(model.output_count, 1 + len(model.aux_layers)) * tokens * config.hidden_size * activation_bytes
-    indices = 32 * tokens * capacity.stages
+    held = 32 * tokens * capacity.stages + _image_bytes(model, tokens)  # throughout the step
     if not model.is_last:
-        return indices + max(forward, 3 * states)
+        return held + max(forward, 3 * states)
     # Sampling holds the copy of the logits that logprobs come from, and the temporaries of one block of penalties.
     draws = min(capacity.slots + capacity.step_drafts, tokens)
     logits = (draws + 6 * BLOCK_ROWS) * config.vocab_size * kernels.exact_dtype.itemsize
     histories = BLOCK_ROWS * capacity.context * 16
-    return indices + max(forward, logits + histories + states + scratch)
+    return held + max(forward, logits + histories + states + scratch)
+
+
+def _image_bytes(model: Decoder, tokens: int) -> int:
+    """Return the memory of a step's embeddings of images, and of the image that is in the tower meanwhile."""
+    if not model.vision:
+        return 0
+    # A pipeline's last stage holds each step's embeddings until it has sent the next step's.
+    copies = model.is_first + 2 * (model.is_last and not model.is_first)
+    rows = copies * tokens + (2 * model.vision.most_tokens if model.tower else 0)
+    values = rows * model.config.hidden_size + (model.tower.peak_activations if model.tower else 0)
+    return values * model.kernels.activation_dtype.itemsize
 
 
 def _default_context(stages: Sequence[Decoder], kv_tokens: int) -> int:
@@ -167,6 +179,8 @@ def _capacity_without_pages(stages: Sequence[Decoder], tuning: Tuning, context: 
         paced=tuning.paced,
         min_shared_pages=last.min_shared_pages,
         groups=cache_groups([stage.kv_spec for stage in stages]),
+        reads_images=bool(last.vision),
+        whole_images=bool(last.vision and last.vision.attends_both_ways),
     )
 
 
@@ -202,6 +216,7 @@ def _budget(model: Decoder, capacity: Capacity) -> Budget:
         tables=_table_bytes(model, capacity),
         step=step_bytes(model, capacity),
         reserve=reserve,
+        tower=sum(weight.nbytes for weight in model.tower.weights) if model.tower else 0,
     )
 
 

@@ -55,6 +55,8 @@ class KvTransfers:
         engine.planned = self.dispatch
         self._scheduler = engine.scheduler
         self._wake = wake
+        if engine.images:
+            engine.images.wake = wake
         self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._fetch_tasks: dict[Fetch, FetchTask] = {}
         self.exports = KvExports(engine.scheduler, self._post, self.dispatch, self._fetch_tasks.values())
@@ -66,6 +68,7 @@ class KvTransfers:
         return replace(
             self._scheduler.load(),
             saves=self.saves,
+            encoded_images=self.engine.images.encoded if self.engine.images else 0,
             tiers_down=down,
             tier_failures=dict(self._failures),
             eager_steps=dict(self.engine.runner.eager_steps),

@@ -87,6 +87,12 @@ class KvExports:
         else:
             self._post(self._scheduler.cache.settle, offer)
 
+    def refuse(self, name: str) -> bool:
+        """Tell a peer that its prefill has failed, so that it computes the prompt. Return whether that was a peer's."""
+        if name in self._open:
+            self._open[name].offers.put(None)
+        return name in self._open
+
     def _begin(self, export: KvExport, question: PageQuestion) -> None:
         # Flush pending offers first, so that those for an earlier export of the same name do not reach this export.
         self._dispatch()

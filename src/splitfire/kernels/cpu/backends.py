@@ -82,7 +82,7 @@ class NativeRopeAndCache(Native, RopeAndCache):
             pairs = cos_sin.shape[1] // 2
             rotation = cos_sin, pairs, pair_gap or pairs, 0, 0.0
         fields = _cache_fields(q, batch, cache)
-        self._emit(Op.ROPE, *fields, qkv, *norms, *rotation, len(qkv), qkv.stride(0), eps)
+        self._emit(Op.ROPE, *fields, qkv, *norms, *rotation, len(qkv), qkv.stride(0), eps, batch.rope_offsets)
         return q
 
 

@@ -106,6 +106,7 @@ def _rope_and_cache(
     key_norm: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    rope_offsets: tl.tensor | None,
     page_table: tl.tensor,
     page_stride: int,
     head_stride: int,
@@ -160,6 +161,8 @@ def _rope_and_cache(
         sin = 0.0
     else:
         angles = cos_sin + position * (2 * PAIRS) + columns
+        if rope_offsets is not None:
+            angles += tl.load(rope_offsets + token) * (2 * PAIRS)
         cos = tl.load(angles, columns < PAIRS, 1.0)  # the other columns turn by an angle of zero
         sin = tl.load(angles + PAIRS, columns < PAIRS, 0.0)
     new_first = tl.where(is_value, value_first, first * cos - second * sin)
@@ -257,7 +260,8 @@ class TritonRopeAndCache(RopeAndCache):
             rows = min(rows, _ROPE_PAIRS // width)
         launch(_rope_and_cache, len(qkv), kv_heads, triton.cdiv(group + 2, rows))(
             qkv, cache.keys, cache.values, table, query_norm, key_norm,
-            batch.slots, batch.positions, batch.page_table, *cache.keys.stride()[:2], batch.page_table.stride(0),
+            batch.slots, batch.positions, batch.rope_offsets,
+            batch.page_table, *cache.keys.stride()[:2], batch.page_table.stride(0),
             eps, growth, period, kv_heads, group, half, pairs, gap, qkv.stride(0), rows, width, page_size,
             norm is not None, norm is not None and norm.values,
             num_warps=1,  # one warp, so that no thread reads a query that another has rotated

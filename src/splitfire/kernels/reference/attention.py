@@ -109,6 +109,30 @@ class Mla(PagedBackend[MlaSpec]):
         return per_head(mixed, up[:, spec.nope :].mT)
 
 
+def attend_both_ways(
+    spec: AttentionSpec, q: Tensor, out: Tensor, batch: Batch, cache: LayerCache, scale: float
+) -> None:
+    """Redo a window layer's attention for the batch's images, whose tokens also see their image's later tokens.
+
+    This serves every backend, since it is a small part of a prompt's work.
+    """
+    assert batch.images and not spec.cap and not spec.sinks
+    page_size = cache.keys.shape[2]
+    for tokens, slot, position in batch.images.blocks:
+        end = position + tokens.stop - tokens.start
+        first_page = spec.first_visible(position) // page_size
+        pages = batch.page_table[slot, first_page : cdiv(end, page_size)]
+        seen = torch.arange(first_page * page_size, end, device=q.device)
+        visible = seen > batch.positions[tokens, None] - spec.window
+        k = read_pages(cache.keys, cache.key_scales, pages, len(seen), q.dtype)
+        v = read_pages(cache.values, cache.value_scales, pages, len(seen), q.dtype)
+        queries = q[tokens].unflatten(1, (spec.kv_heads, spec.group, -1)).permute(1, 2, 0, 3)
+        mixed = functional.scaled_dot_product_attention(
+            queries.flatten(1, 2)[None], k[None], v[None], visible.repeat(spec.group, 1), scale=scale
+        )
+        out[tokens] = mixed.reshape(queries.shape).permute(2, 0, 1, 3).flatten(1)
+
+
 def per_head(x: Tensor, weights: Tensor, out: Tensor | None = None) -> Tensor:
     """Multiply [tokens, heads, inputs] by [heads, inputs, outputs]."""
     if out is None:

@@ -58,7 +58,8 @@ class RopeAndCache(Backend):
             periods = ((batch.positions + 1) // cos_sin.period).to(q.dtype)
             q = q * (1 + cos_sin.growth * periods.log1p())[:, None, None]
         else:
-            cos, sin = cos_sin[batch.positions, None].chunk(2, dim=2)
+            positions = batch.positions if batch.rope_offsets is None else batch.positions + batch.rope_offsets
+            cos, sin = cos_sin[positions, None].chunk(2, dim=2)
             q = rotate(q, cos, sin, pair_gap)
             k = rotate(k, cos, sin, pair_gap)
         write_pages(cache.keys, cache.key_scales, k, batch)

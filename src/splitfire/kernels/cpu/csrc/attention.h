@@ -39,6 +39,7 @@ typedef struct {
     double growth;
     i64 tokens, stride;
     double eps;
+    const int32_t *rope_offsets; /* as in `Batch`, or NULL */
 } Rope;
 
 static i64 rope_tasks(const Rope *op, i64 threads) { return CEIL_DIV(op->tokens, TASK_TOKENS); }
@@ -74,13 +75,14 @@ static void rope_run(const Rope *op, i64 task, i64 tasks) {
     EACH_TOKEN(op, task) {
         const i64 position = c->positions[token];
         const i64 place = position % PANEL;
+        const i64 rope_position = position + (op->rope_offsets ? op->rope_offsets[token] : 0);
         const float sharpen = op->cos_sin ? 1 : 1 + op->growth * log1p((position + 1) / op->period);
         /* The query heads come first, and then the key heads. Each value head is written along with its key head. */
         for (i64 h = 0; h < c->heads + c->kv_heads; h++) {
             float *head = op->qkv + token * op->stride + h * size;
             if (op->query_norm) normalise(head, h < c->heads ? op->query_norm : op->key_norm, head, size, op->eps);
             if (op->cos_sin) {
-                rotate(head, op->cos_sin + position * 2 * op->pairs, op->pairs, op->pair_gap);
+                rotate(head, op->cos_sin + rope_position * 2 * op->pairs, op->pairs, op->pair_gap);
             } else if (h < c->heads) {
                 for (i64 i = 0; i < size; i++) head[i] *= sharpen;
             }
