@@ -232,7 +232,7 @@ def test_ranks_take_the_gpus_in_turn():
 
 def test_ranks_refuse_a_caller_without_the_secret():
     rank_group = rank_group_of(2, ThreadLauncher)
-    for address in (rank_group._listener.getsockname(), rank_group.callers[0]._address):
+    for address in (rank_group._listener.getsockname(), rank_group.addresses[1]):
         with pytest.raises(HandshakeError):
             dial(address, "a guess")
 
