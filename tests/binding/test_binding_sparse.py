@@ -1,6 +1,6 @@
 """The binding test for models that attend to only some of the context: no feature changes a single token.
 
-The workload's prompts are several times as long as what a token attends to. By default each model runs each of
+The workload's prompts are several times as long as what a token attends to. By default most models run each of
 `GROUPS` once, and some of those runs are on several ranks. Every pair and every layout run with `--exhaustive`.
 """
 
@@ -26,6 +26,7 @@ from support.binding import (
     workload,
 )
 from support.deepseek_v4 import write_deepseek_v4
+from support.deepseek_v41 import write_v41
 from support.engines import make_kernels
 from support.large import write_deepseek_with_mtp
 from support.ranks import LAYOUTS
@@ -33,6 +34,7 @@ from support.ranks import LAYOUTS
 MODELS = {
     "glm-5.2": lambda folder: write_deepseek_with_mtp(folder, "glm-5.2-fp8", like_layer=2)[0],
     "deepseek-v4": lambda folder: write_deepseek_v4(folder, mtp=True)[0],
+    "deepseek-v4.1": lambda folder: write_v41(folder) and folder,
 }
 ALL_LAYOUTS = {"one rank": None, **LAYOUTS, "dp2": replicas.LAYOUTS["dp2"]}
 DEFAULT_LAYOUTS = ["one rank", "pp2", "one rank", "one rank", "tp2"]  # for the first groups; the rest have one rank
@@ -61,14 +63,16 @@ def assert_binds(folder, plain, features, layout=None):
 
 
 def layout_runs():
-    by_default = list(itertools.zip_longest(DEFAULT_LAYOUTS, GROUPS, fillvalue="one rank"))
-    for layout, features in itertools.product(ALL_LAYOUTS, [*GROUPS, EVERYTHING]):
+    usual = list(itertools.zip_longest(DEFAULT_LAYOUTS, GROUPS, fillvalue="one rank"))
+    for name, layout, features in itertools.product(MODELS, ALL_LAYOUTS, [*GROUPS, EVERYTHING]):
+        by_default = usual[1:2] if name == "deepseek-v4.1" else usual  # it caches as V4 does, but drafts otherwise
         marks = [] if (layout, features) in by_default else [pytest.mark.exhaustive]
-        yield pytest.param(ALL_LAYOUTS[layout], features, id=f"{pair_name(features)}-{layout}", marks=marks)
+        yield pytest.param(
+            name, ALL_LAYOUTS[layout], features, id=f"{name}-{pair_name(features)}-{layout}", marks=marks
+        )
 
 
-@pytest.mark.parametrize(("layout", "features"), list(layout_runs()))
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "layout", "features"), list(layout_runs()))
 def test_same_tokens_in_each_layout(model, name, layout, features):
     assert_binds(*model(name), features, layout)
 

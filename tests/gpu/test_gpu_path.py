@@ -112,6 +112,16 @@ def test_hybrid_models_at_their_real_widths_run_from_graphs_within_their_plan(dr
     assert least * planned["step"] < measured["step"] <= planned["step"]
 
 
+@pytest.mark.exhaustive
+def test_deepseek_v41_at_its_real_widths_runs_and_drafts_from_graphs_within_its_plan(dry_runner):
+    report = dry_runner("90 DeepSeek-V4.1 bfloat16 1 1 1")
+    test_steps_neither_wait_for_the_device_nor_compile_nor_capture_after_the_warm_up(report)
+    planned, measured = report["planned"], report["measured"]
+    assert report["graphs"]["drafting a block"] and measured["step"] <= planned["step"]
+    # The dry run counts the host's tables too, but not the few tensors that are made from lists.
+    assert measured["resident"] == pytest.approx(planned["resident"] + planned["host"], abs=1 << 20)
+
+
 def requests(count):
     sampling = Sampling(1, 0.8, 0.9, 20, 0.01, 0.2, 0.2, 1.1, ((3, 1.0),))
     return [Request(str(n), list(range(n, VOCAB - 300 + 9 * n)), 30, sampling, logprobs=2) for n in range(count)]

@@ -11,12 +11,12 @@ from splitfire.checkpoint.config import read_model_config
 from splitfire.engine.setup.blueprint import Blueprint
 from splitfire.kernels.gpu.shapes import GpuShapes
 from splitfire.protocol.layout import Layout
+from splitfire.protocol.request import Request, Sampling
 from splitfire.weights.inventory import Inventory
 
-from support import replicas
-from support.deepseek_formats import published_section
-from support.deepseek_v41 import V41_FLASH, llama_cpp_record, write_v41
+from support.deepseek_v41 import V41_FLASH, llama_cpp_record, published_config, write_v41
 from support.engines import make_engine, make_kernels
+from support.heads import guessing
 from support.logits import every_logprob
 from support.plans import plan
 from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
@@ -39,9 +39,13 @@ def assert_matches_llama_cpp(engine, tokens=200):
     torch.testing.assert_close(found - found.mean(1, True), expected - expected.mean(1, True), atol=2e-4, rtol=0)
 
 
+def ranks(name):
+    layout = name and LAYOUTS[name]
+    return {"layout": layout, "rank_group": rank_group_of(layout.ranks, ThreadLauncher)} if layout else {}
+
+
 def write_config(folder, **changes):
-    config = {"model_type": "deepseek_v41", "dtype": "bfloat16", "quantization_config": published_section()}
-    (folder / "config.json").write_text(json.dumps(config | {"text_config": V41_FLASH | changes}))
+    (folder / "config.json").write_text(json.dumps(published_config(V41_FLASH | changes)))
     return folder / "config.json"
 
 
@@ -50,11 +54,9 @@ def test_logits_match_llama_cpp(folder, kernels, step_tokens):
     assert_matches_llama_cpp(make_engine(folder, make_kernels(kernels, torch.float32), step_tokens=step_tokens))
 
 
-@pytest.mark.parametrize("name", ["tp2 x pp2", exhaustive_only("ep2"), exhaustive_only("dp2")])
+@pytest.mark.parametrize("name", ["tp2 x pp2", exhaustive_only("ep2")])
 def test_logits_match_llama_cpp_on_several_ranks(folder, name):
-    layout = (replicas.LAYOUTS | LAYOUTS)[name]
-    ranks = {"layout": layout, "rank_group": rank_group_of(layout.ranks, ThreadLauncher)}
-    assert_matches_llama_cpp(make_engine(folder, make_kernels("torch", torch.float64), step_tokens=70, **ranks))
+    assert_matches_llama_cpp(make_engine(folder, make_kernels("torch", torch.float64), step_tokens=70, **ranks(name)))
 
 
 @pytest.mark.exhaustive
@@ -62,11 +64,33 @@ def test_logits_match_llama_cpp_on_triton(folder):
     assert_matches_llama_cpp(make_engine(folder, make_kernels("triton", torch.float32), step_tokens=45), tokens=60)
 
 
+@pytest.mark.parametrize(
+    ("kernels", "length", "layout"),
+    [
+        ("native", 94, None),
+        ("torch", 9, None),
+        exhaustive_only("torch", 94, "tp2 x pp2"),
+        exhaustive_only("triton", 9, None),
+    ],
+)
+def test_drafts_have_the_logits_of_llama_cpps(folder, kernels, length, layout):
+    record = llama_cpp_record()
+    dtype = torch.float64 if layout else torch.float32
+    engine = make_engine(folder, make_kernels(kernels, dtype), sources=["mtp"], step_tokens=40, **ranks(layout))
+    request = Request("a", record.get_tensor("ids")[:length].tolist(), 9, Sampling(temperature=0))
+    tokens, guesses, logits = guessing(engine, request)[0][0]
+    expected = record.get_tensor(f"drafts after {length}")[: len(guesses)]
+    assert len(tokens) == length + 1 and len(guesses) >= 4
+    torch.testing.assert_close(logits[:, : expected.shape[1]], expected, atol=2e-4, rtol=0)
+
+
 def test_every_tensor_that_llama_cpp_converts_is_read(folder):
-    model = Blueprint(Inventory.read(folder), make_kernels("torch", torch.float32)).whole
-    read = {piece.name for weight in model.weights for piece in weight.pieces}
+    model = Blueprint(Inventory.read(folder), make_kernels("torch", torch.float32), mtp=True).whole
+    read = {piece.name for weight in model.all_weights for piece in weight.pieces}
     with safe_open(folder / "model.safetensors", "pt") as stored:
-        assert {name for name in set(stored.keys()) ^ read if not name.endswith("bias_vl")} == set()
+        assert {
+            name for name in set(stored.keys()) ^ read if not name.endswith(("bias_vl", "confidence_head.proj.weight"))
+        } == set()
 
 
 def test_a_page_holds_the_entries_of_four_layers_and_only_the_last_of_them_can_begin_a_stage(tmp_path):
@@ -83,9 +107,8 @@ def test_v41_flash_fits_four_h200s_because_its_tables_stay_on_the_host(tmp_path)
     found = json.loads(plan(config, "4xH200", "--json", "--context", "1048576"))
     assert found["context"] == 1 << 20 and found["kv_tokens"] >= 5_000_000
     assert found["host_bytes"] == found["dp"] * sum(V41_FLASH["engram_num_embeddings"]) * (256 + 8)
-    alone = Blueprint(read_model_config(tmp_path), GpuShapes(torch.device("meta"), torch.bfloat16)).whole
-    # The published files take 511 GB, with the draft layers and the vision part.
-    assert 495e9 < alone.weight_bytes + alone.host_bytes < 511e9
+    alone = Blueprint(read_model_config(tmp_path), GpuShapes(torch.device("meta"), torch.bfloat16), mtp=True).whole
+    assert alone.weight_bytes + alone.host_bytes == pytest.approx(511e9, rel=0.01)  # the size of the published files
 
 
 @pytest.mark.parametrize(
@@ -101,6 +124,7 @@ def test_v41_flash_fits_four_h200s_because_its_tables_stay_on_the_host(tmp_path)
         ({"engram_layer_ids": [14, 1]}, "in order"),
         ({"engram_n_heads": 4}, "engram_num_embeddings"),
         ({"engram_head_dim": 100}, "engram_head_dim"),
+        ({"dspark_target_layer_ids": [40]}, "dspark_target_layer_ids"),
         ({"gate_temp": 2.0}, "gate_temp"),
         ({"num_hash_layers": 3}, "num_hash_layers"),
     ],

@@ -49,7 +49,7 @@ TEXT_CONFIG = {
     "norm_topk_prob": True,
     "routed_scaling_factor": 1.5,
     "sliding_window": 16,
-    "compress_ratios": [0, 2, 2, 2, 1, 1, 1, 0],
+    "compress_ratios": [0, 2, 2, 2, 1, 1, 1, 0, 0],
     "compress_rope_theta": 160000,
     "kv_source_layer_ids": [1, 3, 4],
     "index_source_layer_ids": [1, 3, 4, 5],
@@ -70,7 +70,13 @@ TEXT_CONFIG = {
     "engram_head_dim": 64,
     "engram_pad_token_id": 2,
     "engram_compressed_vocab_size": 260,
-    "num_nextn_predict_layers": 0,
+    "num_nextn_predict_layers": 2,
+    "dspark_block_size": 5,
+    "dspark_noise_token_id": 399,
+    "dspark_target_layer_ids": [2, 5, 6],
+    "dspark_markov_rank": 16,
+    "dspark_n_routed_experts": 3,
+    "dspark_num_experts_per_tok": 2,
 }
 
 V41_FLASH = TEXT_CONFIG | {
@@ -104,7 +110,24 @@ V41_FLASH = TEXT_CONFIG | {
     "engram_head_dim": 256,
     "engram_compressed_vocab_size": 99092,
     "num_nextn_predict_layers": 3,
+    "dspark_noise_token_id": 128799,
+    "dspark_target_layer_ids": [37, 38, 39],
+    "dspark_markov_rank": 256,
+    "dspark_n_routed_experts": 128,
+    "dspark_num_experts_per_tok": 3,
 }
+
+
+def published_config(text_config):
+    return {
+        "architectures": ["DeepseekV41ForCausalLM"],
+        "model_type": "deepseek_v41",
+        "dtype": "bfloat16",
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "quantization_config": published_section(),
+        "text_config": text_config,
+    }
 
 
 def llama_cpp_record():
@@ -138,19 +161,13 @@ def write_v41(folder):
         "norm.weight": _near_one(sizes.hidden_size),
     }
     for index in range(sizes.num_hidden_layers):
-        layer = _attention(sizes, index) | _experts(sizes) | _streams(sizes) | _ngrams(sizes, index)
+        layer = (
+            _attention(sizes, index) | _experts(sizes, sizes.n_routed_experts) | _streams(sizes) | _ngrams(sizes, index)
+        )
         stored |= {f"layers.{index}.{name}": tensor for name, tensor in layer.items()}
+    stored |= _draft_layers(sizes)
     save_file(stored, folder / "model.safetensors")
-    config = {
-        "architectures": ["DeepseekV41ForCausalLM"],
-        "model_type": "deepseek_v41",
-        "dtype": "bfloat16",
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-        "quantization_config": published_section(),
-        "text_config": TEXT_CONFIG,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(published_config(TEXT_CONFIG)))
     fixed_tokenizer().save(str(folder / "tokenizer.json"))
     named = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(named | {"chat_template": TEMPLATE}))
@@ -192,8 +209,8 @@ def _attention(sizes, index):
     return stored
 
 
-def _experts(sizes):
-    hidden, inner, count = sizes.hidden_size, sizes.moe_intermediate_size, sizes.n_routed_experts
+def _experts(sizes, count):
+    hidden, inner = sizes.hidden_size, sizes.moe_intermediate_size
     stored = {"ffn.gate.weight": _plain(count, hidden), "ffn.gate.bias": uniform(count) / 8}
     stored["ffn.gate.bias_vl"] = uniform(count)  # for the tokens of images
     for name, shape in {"w1": (inner, hidden), "w3": (inner, hidden), "w2": (hidden, inner)}.items():
@@ -211,6 +228,23 @@ def _streams(sizes):
         stored[f"hc_{part}_fn"] = _plain(mixes, sizes.hc_mult * sizes.hidden_size).float()
         stored[f"hc_{part}_base"] = uniform(mixes)
         stored[f"hc_{part}_scale"] = _near_one(3).float()
+    return stored
+
+
+def _draft_layers(sizes):
+    hidden, rank = sizes.hidden_size, sizes.dspark_markov_rank
+    last = f"mtp.{sizes.num_nextn_predict_layers - 1}"
+    stored = {
+        "mtp.0.main_norm.weight": _near_one(hidden),
+        f"{last}.norm.weight": _near_one(hidden),
+        f"{last}.markov_head.embed.weight": uniform(VOCAB, rank).bfloat16(),
+        f"{last}.markov_head.head.weight": _plain(VOCAB, rank),
+        f"{last}.confidence_head.proj.weight": _plain(1, hidden + rank),
+    }
+    fp8_weight(stored, "mtp.0.main_proj", (hidden, len(sizes.dspark_target_layer_ids) * hidden))
+    for index in range(sizes.num_nextn_predict_layers):
+        layer = _attention(sizes, None) | _experts(sizes, sizes.dspark_n_routed_experts) | _streams(sizes)
+        stored |= {f"mtp.{index}.{name}": tensor for name, tensor in layer.items()}
     return stored
 
 

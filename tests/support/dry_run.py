@@ -46,7 +46,10 @@ from splitfire.scheduler.step import DEVICE_DRAFT, Outcome, PassSize, Step, Step
 from splitfire.weights.loader import Stored
 
 from support.configs import FULL_SIZE, KIMI_LINEAR
+from support.deepseek_v41 import V41_FLASH, published_config
 from support.drafts import Scripted
+
+V41_FEWER = {"n_routed_experts": 32, "dspark_n_routed_experts": 16, "dspark_noise_token_id": 5}
 
 compiled, submitted = {}, []
 
@@ -185,7 +188,7 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
             **ranks,
             **experts,
         )
-    published = FULL_SIZE | {"Kimi-Linear": KIMI_LINEAR}
+    published = FULL_SIZE | {"Kimi-Linear": KIMI_LINEAR, "DeepSeek-V4.1": published_config(V41_FLASH | V41_FEWER)}
     if family in published:
         config = with_layers(model_config(published[family], Path(family)), 4 if "Qwen" in family else 6)
         config = replace(config, vocab_size=vocab, max_position_embeddings=32768)
@@ -241,6 +244,7 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
             "weights": budget.weights,
             "resident": budget.weights + budget.kv + budget.tables,
             "step": budget.step,
+            "host": model.host_bytes,
         },
         "measured": {"weights": weights, "resident": resident, "step": memory.peak - resident},
     }

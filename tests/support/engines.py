@@ -106,7 +106,8 @@ def make_engine(
     engine.scheduler.namespace = b"test"
     engine.kv_transfers, matchers = None, engine.grammars.matchers
     host = [source for source in (ForcedSource(matchers), SuffixSource()) if source.name in sources]
-    head = next((EagleSource(name) for name in ("eagle3", "mtp") if name in sources), None)
+    block_size = engine.runner.draft_runner.block_size if engine.runner.draft_runner else 0
+    head = next((EagleSource(name, block_size) for name in ("eagle3", "mtp") if name in sources), None)
     speculator = Speculator(host, head, matchers, StepCost(FREE))
     speculator.timed = lambda *times: None
     engine.scheduler.drafter = Scripted(guess, speculator) if guess else speculator

@@ -18,10 +18,13 @@ from splitfire.kernels.verify import small_workloads
 from splitfire.layers.builder import Builder
 from splitfire.models import build_model
 
-# No built-in model has these operations. They have the shapes of GLM-5 and DeepSeek V4 on one of eight ranks.
+_TWO_LEVELS = specs.IndexerSpec(512, 32, 128, 64, rope_start=64, ratio=2, candidate_blocks=2048, block_size=8)
+# No built-in model has these operations. They have the shapes of GLM-5, DeepSeek V4 and V4.1 on one of eight ranks.
 _OTHER_OPERATIONS: list[Spec] = [
     specs.SparseMlaSpec(8, 512, 64, 192, 256, indexer=specs.IndexerSpec(2048, 32, 128, 64)),
     specs.CompressedSpec(8, 512, 64, 128, 4, True, specs.IndexerSpec(512, 64, 128, 64, rope_start=64, ratio=4)),
+    specs.CompressedSpec(8, 512, 64, 128, 2, False, _TWO_LEVELS, norms_queries=False, shares_entries=True),
+    specs.NgramSpec(longest=4, heads=3, head_size=256, hidden_size=5120),
     specs.HyperSpec(streams=4, size=4096, norm_eps=1e-6, eps=1e-6, iterations=20),
 ]
 
@@ -159,6 +162,8 @@ def describe_spec(spec: Spec) -> str:
             parts = [f"{spec.heads} heads of {spec.latent} + {spec.rope}"]
         case specs.CompressedSpec():
             parts = [f"{spec.heads} heads of {spec.size}", f"ratio {spec.ratio}"]
+            if spec.shares_entries and spec.indexer:
+                parts.append(f"top {spec.indexer.top_k}" + ", two levels" * bool(spec.indexer.candidate_blocks))
         case specs.HyperSpec():
             parts = [f"{spec.streams} streams of {spec.size}"]
         case specs.DeltaSpec():

@@ -78,6 +78,7 @@ def with_layers(config: ModelConfig, count: int) -> ModelConfig:
             kv_source_layer_ids=(0, 1),
             index_source_layer_ids=(0, 1, 2),
             candidate_source_layer_id=min(config.candidate_source_layer_id, 1),
+            dspark_target_layer_ids=tuple(min(index, count - 1) for index in config.dspark_target_layer_ids),
         )
     if isinstance(config, QwenHybridConfig):
         config = replace(config, full_attention_interval=min(config.full_attention_interval, count))

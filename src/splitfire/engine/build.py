@@ -35,7 +35,8 @@ def engine_around(runner: Runner, pages: WorkerPages, start: Start, capacity: Ca
     drafter = None
     if capacity.drafts:
         cost = StepCost(GPU_PRIOR if pages.on_gpu else CPU_PRIOR)
-        head = EagleSource(runner.draft_runner.name) if runner.draft_runner else None
+        drafting = runner.draft_runner
+        head = EagleSource(drafting.name, drafting.block_size) if drafting else None
         drafter = Speculator([ForcedSource(grammars.matchers), SuffixSource()], head, grammars.matchers, cost)
     scheduler = Scheduler(capacity, namespace=b"", drafter=drafter)  # a worker sets the namespace once it is known
     scheduler.vocab_size = start.vocab_size

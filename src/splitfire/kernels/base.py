@@ -130,6 +130,13 @@ class Kernels:
         scales, *index_scales = views[1::2] if fp8 else [None]
         return LayerCache(keys, keys, None, scales, scales, *index_keys, *index_scales)
 
+    def new_row_cache(self, pages: int, size: int) -> LayerCache:
+        """Allocate pages like those of `row_cache`, with a row for each token, for keys that last only for one pass."""
+        planes = row_planes(size, self.kv_dtype, self.fp8_kv)
+        page_bytes = sum(plane_bytes(plane, self.page_size) for plane in planes)
+        columns = torch.empty((pages, page_bytes), dtype=torch.uint8, device=self.device)
+        return self.row_cache(columns, size, self.page_size, self.fp8_kv)
+
     def add(self, x: Tensor, more: Tensor) -> Tensor:
         """Return the sum. `x` may be overwritten."""
         return x.add_(more)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from splitfire.layers.builder import Builder
     from splitfire.layers.compressed import CompressedAttention
     from splitfire.layers.delta_net import DeltaNet
+    from splitfire.layers.dspark import BlockAttention, DsparkLayers
+    from splitfire.layers.embedding import VocabParallelEmbedding
     from splitfire.layers.experts import ExpertNames, Experts
     from splitfire.layers.hyper import HyperBlock, HyperConnection, HyperMtpLayer, HyperStreams
     from splitfire.layers.lagged import LaggedStreams
@@ -32,11 +34,13 @@ __all__ = [
     "Attention",
     "Batch",
     "Block",
+    "BlockAttention",
     "Builder",
     "Cache",
     "CompressedAttention",
     "CompressedSpec",
     "DeltaNet",
+    "DsparkLayers",
     "ExpertNames",
     "Experts",
     "GatedMlp",
@@ -60,6 +64,7 @@ __all__ = [
     "Routing",
     "SharedAttention",
     "SparseMlaAttention",
+    "VocabParallelEmbedding",
 ]
 
 # Between them, these modules define or import every name.
@@ -70,6 +75,7 @@ _MODULES = (
     "layers.hyper",
     "layers.experts",
     "layers.lagged",
+    "layers.dspark",
     "layers.ngrams",
     "layers.shared_attention",
     "layers.mtp",

@@ -73,13 +73,16 @@ class CompressedAttention:
         weights = self._group_out.tensor.unflatten(0, (self._groups, -1))
         return self._out(per_head(mixed.view(len(x), self._groups, -1), weights.mT).flatten(1))
 
-    def write_kv(self, x: Tensor, batch: Batch, window: LayerCache) -> tuple[Tensor, Tensor]:
+    def write_kv(
+        self, x: Tensor, batch: Batch, window: LayerCache, cos_sin: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Write the tokens' keys to the window. Return what their queries are made from, and the queries."""
+        cos_sin = self._rope.table if cos_sin is None else cos_sin
         query_inputs, kv = self._down(x).tensor_split([-self.spec.size], dim=1)
         query_inputs = self._query_norm(query_inputs)
         q = self._query_up(query_inputs).unflatten(1, (self.spec.heads, -1))
         backend = self._kernels.compressed_attention
-        backend.rope_and_cache(self.spec, q, kv, batch, window, self._rope.table, self._key_norm.tensor, self._eps)
+        backend.rope_and_cache(self.spec, q, kv, batch, window, cos_sin, self._key_norm.tensor, self._eps)
         return query_inputs, q
 
     def _attend(self, x: Tensor, batch: Batch, window: LayerCache, *others: LayerCache) -> Tensor:

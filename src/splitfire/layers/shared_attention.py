@@ -1,7 +1,6 @@
 """DeepSeek-V4.1's attention. A few layers make entries or choose among them, and the layers after them share that."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from torch import Tensor
 
@@ -31,7 +30,7 @@ class SharedAttention(CompressedAttention):
         makes_entries: bool,
         has_indexer: bool,
     ) -> None:
-        super().__init__(build, name, config, replace(spec, shares_entries=True), rope, output_shape)
+        super().__init__(build, name, config, spec, rope, output_shape)
         self._maker = _EntryMaker(build, name, config, self.spec) if makes_entries else None
         self._indexer = IndexQueries(build, name, config, self.spec) if has_indexer else None
         self.more_kv_parts = self._maker.kv_parts if self._maker else ()

@@ -30,12 +30,14 @@ from splitfire.kv.spec import KvPart, StatePart
 from splitfire.layers.block import Block, Cache, Mixer, OneStream, StreamKind
 from splitfire.layers.builder import Builder
 from splitfire.layers.compressed import CompressedAttention
+from splitfire.layers.dspark import DsparkLayers
 from splitfire.layers.embedding import VocabParallelEmbedding
 from splitfire.layers.experts import Experts
 from splitfire.layers.ngrams import NgramBlock
 from splitfire.layers.norm import RmsNorm
 from splitfire.layers.sparse_mla import SparseMlaAttention
 from splitfire.models.caching import kv_spec_of, whole_parts
+from splitfire.models.dspark import DsparkHead
 from splitfire.models.eagle import EagleHead
 from splitfire.models.mtp import MtpHead
 from splitfire.towers import build_tower
@@ -79,7 +81,7 @@ class Decoder:
         self.layers = layers or range(config.num_hidden_layers)
         self.is_first = self.layers.start == 0
         self.is_last = self.layers.stop == config.num_hidden_layers
-        self.head: EagleHead | MtpHead | None = None
+        self.head: EagleHead | MtpHead | DsparkHead | None = None
         self.head_has_experts = False
         self.vision: Vision | None = None  # set on every rank if the model reads images
         self.tower: Tower | None = None  # only on the leader, which is the first rank of the last stage
@@ -131,8 +133,7 @@ class Decoder:
 
     def add_head(self, folder: Path, config: DraftConfig) -> None:
         """Attach an EAGLE-3 draft head. The head's KV becomes the last layer of every page."""
-        self.aux_layers = config.aux_layers
-        self.peak_activations += len(self.aux_layers) * self.config.hidden_size
+        self._keep_aux_states(config.aux_layers)
         if self.is_last:
             build = self._build.for_head(quantization=config.layer.quantization, dtypes=None)
             self.head = EagleHead(build, folder, config, self.embedding, self.output)
@@ -144,14 +145,22 @@ class Decoder:
     def add_mtp_head(self) -> None:
         """Attach the checkpoint's own MTP layer as the draft head, if it has one and this is the last stage."""
         build = self._build.for_head()
-        if self.is_last and self._has_mtp_layer():
-            layer = self._family.mtp(build, self._names.layers, self.config)
+        outline = self._mtp_outline()
+        if isinstance(outline, DsparkLayers):
+            self._keep_aux_states(outline.target_layers)
+        if not self.is_last or not outline:
+            return
+        layer = self._family.mtp(build, self._names.layers, self.config)
+        if isinstance(layer, DsparkLayers):
+            self.head = DsparkHead(build, layer, self.embedding(), self.output)
+            self.head_has_experts = True
+        else:
             self.head = MtpHead(build, layer, self.config.hidden_size, self.embedding(), self.output)
             self._head_streams = self.head.stream_count
             self.head_has_experts = any(isinstance(mlp, Experts) for mlp in layer.block.mlps)
-            if self._family.had_whole_pages:
-                self.kv_spec = replace(self.kv_spec, released=self.kv_spec.released or self.kv_spec)
-            self._add_head_kv(self.head)
+        if self._family.had_whole_pages:
+            self.kv_spec = replace(self.kv_spec, released=self.kv_spec.released or self.kv_spec)
+        self._add_head_kv(self.head)
 
     def add_vision(self, vision: Vision) -> None:
         self.vision = vision
@@ -221,10 +230,15 @@ class Decoder:
         return self._passed_on(self.layers.stop)
 
     @property
+    def draft_block_size(self) -> int:
+        """How many tokens the draft head guesses for a row in one pass over its layers, or 0 if one at a time."""
+        return self.head.block_size if isinstance(self.head, DsparkHead) else 0
+
+    @property
     def head_hidden_size(self) -> int:
         """The width of the draft head's own layers, which may be less than that of its states."""
         assert self.head
-        return self.head.width // max(1, self._head_streams)
+        return self.head.width // max(1, self._head_streams, self.draft_block_size)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Write the logits of each final hidden state to `out`."""
@@ -294,15 +308,18 @@ class Decoder:
         tokens = min(_TYPICAL_TOKENS, part.window or _TYPICAL_TOKENS)
         return tokens * self.kv_spec.layer_bytes(part) // self.kv_spec.page_size
 
-    def _has_mtp_layer(self) -> bool:
-        """Tell whether the checkpoint has a whole MTP layer. A conversion may have dropped some of its tensors."""
-        scratch = self._build.scratch()
-        if not self._family.mtp(scratch, self._names.layers, self.config):
-            return False
-        pieces = (piece for weight in scratch.weights for piece in weight.pieces)
-        return scratch.dtypes is None or all(scratch.is_stored(piece.name) for piece in pieces)
+    def _keep_aux_states(self, layers: tuple[int, ...]) -> None:
+        self.aux_layers = layers
+        self.peak_activations += len(layers) * self.config.hidden_size
 
-    def _add_head_kv(self, head: EagleHead | MtpHead) -> None:
+    def _mtp_outline(self) -> object:
+        """Return an MTP layer that is good only for its shapes, or None if the checkpoint lacks any of its tensors."""
+        scratch = self._build.scratch()
+        layer = self._family.mtp(scratch, self._names.layers, self.config)
+        pieces = (piece for weight in scratch.weights for piece in weight.pieces)
+        return layer if scratch.dtypes is None or all(scratch.is_stored(piece.name) for piece in pieces) else None
+
+    def _add_head_kv(self, head: EagleHead | MtpHead | DsparkHead) -> None:
         self.kv_spec = replace(self.kv_spec, parts=(*self.kv_spec.parts, head.kv_part))
         self.peak_activations = max(self.peak_activations, head.peak_activations)
 

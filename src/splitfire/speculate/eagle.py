@@ -14,12 +14,14 @@ MAX_HEAD_DRAFTS = 7
 class EagleSource(DraftSource):
     """The head's drafts always form a chain of their own, which no other source extends."""
 
-    def __init__(self, name: str = "eagle3") -> None:
+    def __init__(self, name: str = "eagle3", block_size: int = 0) -> None:
+        """A head that guesses a block of tokens at once has no guesses beyond it."""
+        self._most_drafts = min(block_size or MAX_HEAD_DRAFTS, MAX_HEAD_DRAFTS)
         self.name = name
         self._rates = AcceptanceRates(_PRIORS)
 
     def extend(self, sequence: Sequence, chain: DraftChain, crowd: int) -> None:
-        for case in map(_case, range(MAX_HEAD_DRAFTS)):
+        for case in map(_case, range(self._most_drafts)):
             if not chain.offer(DEVICE_DRAFT, self.name, self._rates.chance(sequence, case)):
                 break
         self._rates.fade(sequence, case, crowd)

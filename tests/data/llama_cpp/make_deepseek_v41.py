@@ -1,9 +1,9 @@
 """Records what llama.cpp computes for the tiny DeepSeek-V4.1 checkpoint, so that the tests need no build of it.
 
 The record was made with the llama.cpp in the source package of llama-cpp-python 0.3.38 (`vendor/llama.cpp`). Build its
-`llama` target for the CPU, link logits.cpp against it, and then run this from the repository's root:
+`llama` target for the CPU, link logits.cpp and dspark.cpp against it, and then run this from the repository's root:
 
-    PYTHONPATH=src:tests python tests/data/llama_cpp/make_deepseek_v41.py LLAMA_CPP_FOLDER LOGITS_PROGRAM
+    PYTHONPATH=src:tests python tests/data/llama_cpp/make_deepseek_v41.py LLAMA_CPP_FOLDER LOGITS_PROGRAM DSPARK_PROGRAM
 """
 
 import subprocess
@@ -18,16 +18,17 @@ from safetensors.torch import save_file
 from support.deepseek_v41 import TEXT_CONFIG, write_v41
 
 TOKENS = 200
+CHUNK = 64
+DRAFT_PROMPTS = (9, 94)  # one is within the window, and the other's block crosses the end of a page
 KEPT_LOGITS = 24  # of each position
 
 
-def convert(folder, target):
-    """Run llama.cpp's own converter, and return its map from token ids to compressed ids."""
+def convert(converter_class, folder, target):
+    """Run llama.cpp's own converter."""
     import gguf
-    from conversion.deepseek41 import DeepseekV41Model, engram_compressed_token_map
 
-    class Converter(DeepseekV41Model):
-        model_arch = DeepseekV41Model.model_arch
+    class Converter(converter_class):
+        model_arch = converter_class.model_arch
 
         def get_vocab_base_pre(self, tokenizer):
             return "gpt-2"  # the converter knows only published tokenizers, and no text is tokenized here
@@ -43,30 +44,31 @@ def convert(folder, target):
 
     converter.gguf_writer.add_tensor = add_decoded
     converter.write()
-    return engram_compressed_token_map(folder)[0]
 
 
-def run(program, model, ids, chunk):
-    out = model.with_suffix(".bin")
-    subprocess.run([program, model, out, str(chunk), *map(str, ids.tolist())], check=True, stderr=subprocess.DEVNULL)
-    return torch.from_numpy(np.fromfile(out, np.float32)).view(len(ids), -1)
+def run(command, ids, out):
+    subprocess.run([*map(str, command), *map(str, ids.tolist())], check=True, stderr=subprocess.DEVNULL)
+    return torch.from_numpy(np.fromfile(out, np.float32)).view(-1, TEXT_CONFIG["vocab_size"])[:, :KEPT_LOGITS].clone()
 
 
-def main(source, program):
+def main(source, logits_program, dspark_program):
     sys.path[:0] = [source, f"{source}/gguf-py"]
+    from conversion import deepseek41
+
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
+        model, draft, out = (folder / name for name in ("model.gguf", "draft.gguf", "logits.bin"))
         digest = write_v41(folder)
-        model = folder / "model.gguf"
-        token_map = convert(folder, model)
         ids = torch.randint(TEXT_CONFIG["vocab_size"], (TOKENS,))
-        logits = run(program, model, ids, chunk=64)
-        print("llama.cpp differs from itself by", float((logits - run(program, model, ids, chunk=7)).abs().max()))
-    record = {
-        "ids": ids.short(),
-        "logits": logits[:, :KEPT_LOGITS].clone(),
-        "token_map": torch.tensor(token_map).short(),
-    }
+        convert(deepseek41.DeepseekV41Model, folder, model)
+        convert(deepseek41.DeepseekV41DSparkModel, folder, draft)
+        drafting = [dspark_program, model, draft, out, TEXT_CONFIG["dspark_block_size"]]
+        record = {
+            "ids": ids.short(),
+            "token_map": torch.tensor(deepseek41.engram_compressed_token_map(folder)[0]).short(),
+            "logits": run([logits_program, model, out, CHUNK], ids, out),
+            **{f"drafts after {length}": run(drafting, ids[:length], out) for length in DRAFT_PROMPTS},
+        }
     save_file(record, Path(__file__).with_name("deepseek_v41.safetensors"), {"checkpoint": digest})
 
 

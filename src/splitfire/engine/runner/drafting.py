@@ -18,8 +18,9 @@ from splitfire.engine.runner.sampler import Sampler
 from splitfire.engine.runner.sampling_pass import SamplingPass
 from splitfire.engine.runner.slots import PackedBatch, Slots
 from splitfire.kernels.base import Program
-from splitfire.kernels.batch import Batch, BatchShape, Ints
+from splitfire.kernels.batch import Batch, BatchShape, Ints, LayerCache
 from splitfire.models.decoder import Decoder
+from splitfire.models.dspark import DsparkHead
 from splitfire.scheduler.capacity import Capacity
 from splitfire.scheduler.step import PassSize, Step, StepSize
 
@@ -42,6 +43,7 @@ class DraftRunner:
         kernels = model.kernels
         width = model.head.width
         self.name = model.head.name
+        self.block_size = model.draft_block_size
         self._head = model.head
         self._has_experts = model.head_has_experts
         self._kernels = kernels
@@ -62,6 +64,11 @@ class DraftRunner:
         self._extend_graphs = Graphs("the draft head's KV", model, extend_shapes, self._make_extend_program)
         self._draft_graphs = Graphs("drafting", model, draft_shapes, self._make_draft_program)
         self.graphs = [self._extend_graphs, self._draft_graphs]
+        self._first_graphs = self._draft_graphs  # for a row's first draft
+        if self.block_size:
+            make_program = partial(self._make_draft_program, is_first=True)
+            self._first_graphs = Graphs("drafting a block", model, draft_shapes, make_program)
+            self.graphs.append(self._first_graphs)
 
     @staticmethod
     def bytes_for(model: Decoder, capacity: Capacity, shapes: GraphShapes) -> int:
@@ -142,16 +149,23 @@ class DraftRunner:
             packed = self._slots.arrange(
                 going, np.ones_like(going), replicas=sizes, shift=depth - 1, eager=eager, extras=settings
             )
-            if packed.has_graph_shape and self._draft_graphs.has(packed.shape):
-                self._draft_graphs.replay(packed.shape, packed.packet)
+            graphs = self._draft_graphs if depth else self._first_graphs
+            if packed.has_graph_shape and graphs.has(packed.shape):
+                graphs.replay(packed.shape, packed.packet)
             else:
-                self._draft_once(packed.unpack(), *packed.extras())
+                self._draft_once(packed.unpack(), *packed.extras(), is_first=not depth)
 
     def _extend(self, batch: Batch, *aux_hidden_states: Tensor) -> None:
         batch = replace(batch, rope_offsets=None, images=None)  # the head takes an image's placeholders for text
+        if isinstance(self._head, DsparkHead):
+            self._head.extend_kv(batch, *aux_hidden_states, caches=self._head_caches())
+            return
         self._kernels.apply(partial(self._slots.fill_next_ids, batch))
         (states,) = self._head.extend_kv(batch, *aux_hidden_states, cache=self._target.memory.layers[-1])
         self._kernels.apply(partial(self._keep_last_states, batch), states)
+
+    def _head_caches(self) -> list[LayerCache]:
+        return self._target.memory.layers[-self._head.kv_part.layers :]
 
     def _keep_last_states(self, batch: Batch, states: Tensor) -> None:
         """Keep the state of each row's last accepted token.
@@ -162,9 +176,11 @@ class DraftRunner:
         held = self._slots.lengths[batch.row_slots] - batch.positions[firsts]
         self._states[batch.row_slots] = states[(firsts + held - 1).clamp(0, len(states) - 1)]
 
-    def _draft_once(self, batch: Batch, controls: Tensor, seeds: Tensor) -> None:
+    def _draft_once(self, batch: Batch, controls: Tensor, seeds: Tensor, *, is_first: bool) -> None:
         states = self._row_states[: batch.shape.tokens]
         self._kernels.apply(partial(self._gather, batch), states)
+        if is_first and isinstance(self._head, DsparkHead):
+            states = self._head.first_states(batch, self._head_caches())
         results = self._head.forward(batch, states, cache=self._target.memory.layers[-1])
         self._kernels.apply(partial(self._draw, batch, controls, seeds), *results)
 
@@ -193,9 +209,9 @@ class DraftRunner:
         packed = self._slots.padding(shape)
         return partial(self._extend, packed.unpack(), *self._aux_hidden_states[:, : shape.tokens]), packed.packet
 
-    def _make_draft_program(self, shape: BatchShape) -> tuple[Program, Packet]:
+    def _make_draft_program(self, shape: BatchShape, *, is_first: bool = False) -> tuple[Program, Packet]:
         packed = self._slots.padding(shape, self._sampler.settings(np.zeros(0, np.int32)))
-        return partial(self._draft_once, packed.unpack(), *packed.extras()), packed.packet
+        return partial(self._draft_once, packed.unpack(), *packed.extras(), is_first=is_first), packed.packet
 
 
 def _input_count(model: Decoder) -> int:

@@ -40,7 +40,7 @@ class ForwardPass:
         shape = _buffer_count(model), slots.shapes.max_tokens, config.hidden_size
         buffers = torch.zeros(shape, dtype=kernels.activation_dtype, device=kernels.device)
         self._outputs, self._inputs = buffers.tensor_split([model.output_count])
-        model.collectives.allocate(slots.shapes.max_step_tokens, config.hidden_size)
+        model.collectives.allocate(_most_tokens(model, slots.shapes), config.hidden_size)
         self._guard = OomGuard(model, config.hidden_size)
         self.graphs = Graphs("the forward pass", model, slots.shapes.batches, self._make_program, _traits)
         self.eager_steps: Counter[str] = Counter()  # by cause
@@ -49,7 +49,7 @@ class ForwardPass:
     @staticmethod
     def bytes_for(model: Decoder, shapes: GraphShapes) -> int:
         elements = _buffer_count(model) * shapes.max_tokens * model.config.hidden_size
-        exchanged = model.collectives.buffer_bytes(shapes.max_step_tokens, model.config.hidden_size)
+        exchanged = model.collectives.buffer_bytes(_most_tokens(model, shapes), model.config.hidden_size)
         return elements * model.kernels.activation_dtype.itemsize + exchanged
 
     def allocate_pages(self, pages: int) -> None:
@@ -98,6 +98,11 @@ class ForwardPass:
                 self._model.kernels.copy(buffer, output)
 
         return program, packed.packet
+
+
+def _most_tokens(model: Decoder, shapes: GraphShapes) -> int:
+    """Return the most tokens in any pass. With small steps, that is a pass in which each row drafts a block."""
+    return max(shapes.max_step_tokens, model.draft_block_size * shapes.max_draws)
 
 
 def _buffer_count(model: Decoder) -> int:

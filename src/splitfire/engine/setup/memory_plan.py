@@ -130,7 +130,8 @@ def step_bytes(model: Decoder, capacity: Capacity) -> int:
     # torch's grouped matmuls, for experts in BF16 or with a scale for each channel, sort their rows in scratch memory.
     sorts_rows = any(spec.experts and (not spec.coding or spec.coding.constant_along_inputs) for spec in model.matrices)
     scratch = kernels.scratch_bytes if model.lossless or sorts_rows else 0
-    forward: int = tokens * model.peak_activations * activation_bytes + attention + scratch
+    drafted = model.draft_block_size * min(capacity.slots, tokens)  # the tokens of a pass that drafts blocks
+    forward: int = max(tokens, drafted) * model.peak_activations * activation_bytes + attention + scratch
     states = max(model.output_count, 1 + len(model.aux_layers)) * tokens * config.hidden_size * activation_bytes
     held = 32 * tokens * capacity.stages + _image_bytes(model, tokens)  # throughout the step
     if not model.is_last:

@@ -182,6 +182,7 @@ class TritonCompressedAttention(CompressedWorkspace):
         window: LayerCache,
         entries: LayerCache | None,
         cos_sin: Tensor,
+        rope_positions: Tensor | None = None,
     ) -> Tensor:
         # Where the kernel does not read an argument, any tensor of its dtype will do.
         places = batch.plans[spec].places if spec.indexer else batch.page_table
@@ -203,8 +204,9 @@ class TritonCompressedAttention(CompressedWorkspace):
         )  # fmt: skip
         join_splits(out, parts, part_logs, splits)
         half = spec.rope // 2
+        positions = batch.positions if rope_positions is None else rope_positions
         launch(_rotate_back, len(q))(
-            out, cos_sin, batch.positions, spec.heads, triton.next_power_of_2(spec.heads), spec.size,
+            out, cos_sin, positions, spec.heads, triton.next_power_of_2(spec.heads), spec.size,
             half, triton.next_power_of_2(half), num_warps=1,  # one warp, so that no thread reads what is rotated
         )  # fmt: skip
         return out

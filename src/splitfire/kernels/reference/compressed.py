@@ -123,10 +123,12 @@ class CompressedAttention(PagedBackend[CompressedSpec]):
         window: LayerCache,
         entries: LayerCache | None,
         cos_sin: Tensor,
+        rope_positions: Tensor | None = None,
     ) -> Tensor:
         """Attend, and return [tokens, heads, size]. Padding gets zeros.
 
-        The values have been rotated as keys, so each result is rotated back by its own token's angles.
+        The values have been rotated as keys, so each result is rotated back by its own token's angles. Those are
+        at `rope_positions` if the batch's positions say only what each token sees.
         """
         plan: Selection = batch.plans[spec]
         exact = self.precision.exact
@@ -149,7 +151,8 @@ class CompressedAttention(PagedBackend[CompressedSpec]):
                 places = torch.cat([places, chosen], dim=1)
             scores = (q[tile.tokens].to(exact) @ keys.mT * spec.size**-0.5).masked_fill_(places[:, None] < 0, -math.inf)
             weights = torch.cat([scores, sinks.expand(len(scores), -1)[..., None]], dim=2).softmax(dim=2)
-            out[tile.tokens] = _rotate_end(weights[..., :-1] @ keys, cos_sin[positions], backward=True)
+            angles = cos_sin[positions if rope_positions is None else rope_positions[tile.tokens]]
+            out[tile.tokens] = _rotate_end(weights[..., :-1] @ keys, angles, backward=True)
         return out
 
 
