@@ -39,28 +39,11 @@ class _Run(NamedTuple):
     span: ImageSpan
 
 
-def check_images(request: Request, capacity: Capacity, *, is_cut: bool) -> None:
-    """Raise ValueError if the request's images could never be computed. A prompt that `is_cut` may end within one."""
-    last = len(request.prompt) - 1
-    if not capacity.reads_images:
-        raise ValueError("this worker does not read images")
-    if not is_cut and request.images[-1].end > last:
-        raise ValueError("the prompt cannot end with an image")
-    if not capacity.whole_images:
-        return
-    if any(image.start < last < image.end for image in request.images):
-        raise ValueError("the prompt ends within an image")
-    longest = max(image.tokens for image in request.images)
-    if longest > capacity.step_tokens:
-        raise ValueError(f"an image has {longest} tokens, which this model computes in one step: raise --step-tokens")
-    window_pages = cdiv(longest, capacity.page_size) * (capacity.groups.window_pages if capacity.groups else 0)
-    if capacity.request_pages(len(request.prompt)) + window_pages > capacity.pages:
-        raise ValueError("the prompt and its images are too long for the KV memory")
-
-
 class PromptImages:
-    def __init__(self, request: Request, end: int) -> None:
-        """Tokens from the position `end` on are not computed here. Raises ValueError if the runs are out of order."""
+    def __init__(self, request: Request, capacity: Capacity, *, is_cut: bool) -> None:
+        """Raises ValueError if the images could never be computed. A prompt that `is_cut` may end within one."""
+        _check(request, capacity, is_cut)
+        self._are_whole = capacity.whole_images
         self._request = request
         self._runs: list[_Run] = []
         self._encodings: dict[int, Encoding] = {}
@@ -72,7 +55,7 @@ class PromptImages:
             skipped = 0
             for position, count in image.runs:
                 span = ImageSpan(position, count, skipped, image.columns, rope_start, rope_offset)
-                self._runs += [_Run(number, span)] if position < end else []
+                self._runs += [_Run(number, span)] if position < len(request.prompt) - 1 else []
                 skipped += count
         if any(first.span.end > second.span.position for first, second in pairwise(self._runs)):
             raise ValueError("the request's images overlap")
@@ -99,9 +82,22 @@ class PromptImages:
     def encoding_tokens(self, position: int) -> int:
         return 0 if self.ready_until(position) is None else _ENCODING_TOKENS
 
-    def run_across(self, position: int) -> range:
-        """Return the positions of the image that has tokens on both sides of that position. It may be empty."""
-        run = self._next_run(position)
+    def fit_row(self, start: int, count: int, most: int) -> int:
+        """Return the length of a row that would have `count` tokens, and may have `most`. The result may be 0.
+
+        The row stops before any image that is not ready, and never within an image that has to be computed whole.
+        """
+        ready_until = self.ready_until(start)
+        if ready_until is not None:
+            count = min(count, ready_until - start)
+        image = self.whole_run_across(start + count)
+        if not image or not count:
+            return count
+        return image.stop - start if image.stop - start <= most else max(0, image.start - start)
+
+    def whole_run_across(self, position: int) -> range:
+        """Return the positions of an image that has to be computed whole, if it lies on both sides of that position."""
+        run = self._next_run(position) if self._are_whole else None
         return range(run.span.position, run.span.end) if run and run.span.position < position else range(0)
 
     def add_to(self, row: Row) -> None:
@@ -129,3 +125,21 @@ class PromptImages:
         """Return the first run that ends after that position."""
         index = bisect_right(self._ends, position)
         return self._runs[index] if index < len(self._runs) else None
+
+
+def _check(request: Request, capacity: Capacity, is_cut: bool) -> None:
+    last = len(request.prompt) - 1
+    if not capacity.reads_images:
+        raise ValueError("this worker does not read images")
+    if not is_cut and request.images[-1].end > last:
+        raise ValueError("the prompt cannot end with an image")
+    if not capacity.whole_images:
+        return
+    if any(image.start < last < image.end for image in request.images):
+        raise ValueError("the prompt ends within an image")
+    longest = max(image.tokens for image in request.images)
+    if longest > capacity.step_tokens:
+        raise ValueError(f"an image has {longest} tokens, which this model computes in one step: raise --step-tokens")
+    window_pages = cdiv(longest, capacity.page_size) * (capacity.groups.window_pages if capacity.groups else 0)
+    if capacity.request_pages(len(request.prompt)) + window_pages > capacity.pages:
+        raise ValueError("the prompt and its images are too long for the KV memory")

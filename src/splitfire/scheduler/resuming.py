@@ -178,7 +178,7 @@ class Resumer:
         """Return where a prefill worker stops. It lacks the later tokens, so it may not stop in a whole image."""
         page_size = self._capacity.page_size
         at = self._prompt_snapshot(sequence)
-        while sequence.images and self._capacity.whole_images and (run := sequence.images.run_across(at * page_size)):
+        while sequence.images and (run := sequence.images.whole_run_across(at * page_size)):
             at = run.start // page_size
         return at
 

@@ -25,7 +25,7 @@ from splitfire.scheduler.allocator import Allocator
 from splitfire.scheduler.backoff import Backoff
 from splitfire.scheduler.capacity import Capacity
 from splitfire.scheduler.drafter import Drafter
-from splitfire.scheduler.images import EncodingWork, check_images
+from splitfire.scheduler.images import EncodingWork, PromptImages
 from splitfire.scheduler.pipeline import decode_share, prefill_share
 from splitfire.scheduler.prefill_budget import PrefillBudget
 from splitfire.scheduler.prompts import divide_prompt_tokens
@@ -127,9 +127,9 @@ class Scheduler:
         if capacity.groups and offer_from is not None:
             past_boundary = (len(request.prompt) - 1) % capacity.page_size
             request = replace(request, prompt=request.prompt[: len(request.prompt) - past_boundary])
-        if request.images:
-            check_images(request, capacity, is_cut=offer_from is not None)
         sequence = Sequence(request, self.namespace, capacity.page_size, self._clock(), offer_from)
+        if request.images:
+            sequence.images = PromptImages(request, capacity, is_cut=sequence.hands_over)
         sequence.offered_snapshot = snapshot_after
         sequence.serial = self._admitter.arrivals
         self._admitter.arrivals += 1
@@ -313,33 +313,16 @@ class Scheduler:
             count = min(counts[sequence], room)
             least = 1
             if sequence.images and sequence.state in ACTIVE:
-                count = self._fit_images(sequence, counts[sequence], room)
-                least = self._whole_row(sequence, 1, room)
+                start = sequence.planned
+                count = sequence.images.fit_row(start, min(count, sequence.unplanned), room)
+                least = sequence.images.fit_row(start, 1, room)
+                if sequence.images.ready_until(start) is not None:  # the encoder gets the rest of the prompt's budget
+                    left = max(0, counts[sequence] - count)
+                    self.encoding_work.append(EncodingWork(sequence.images.upcoming(start), left))
             if count and capacity.groups:
                 count = self._fit_chunk(sequence, count, least)
             if count:
                 room -= self._add_row(step, sequence, count)
-
-    def _fit_images(self, sequence: Sequence, budget: int, room: int) -> int:
-        """Return the length of a row that stops before any image that is not ready. The encoder gets what is left."""
-        assert sequence.images
-        start = sequence.planned
-        upcoming = sequence.images.upcoming(start)
-        ready_until = sequence.images.ready_until(start)
-        count = min(budget, room, sequence.unplanned if ready_until is None else ready_until - start)
-        if ready_until is not None:
-            self.encoding_work.append(EncodingWork(upcoming, budget - count))
-        return self._whole_row(sequence, count, room) if count else 0
-
-    def _whole_row(self, sequence: Sequence, count: int, most: int) -> int:
-        """Lengthen a row that may not end where it does, or shorten it if it would then have over `most` tokens."""
-        if not sequence.images or not self.capacity.whole_images:
-            return count
-        start = sequence.planned
-        image = sequence.images.run_across(start + count)
-        if not image:
-            return count
-        return image.stop - start if image.stop - start <= most else max(0, image.start - start)
 
     def _make_room(self, sequence: Sequence, count: int = 1) -> bool:
         """See that pages are available for the sequence's next `count` tokens, pre-empting sequences if need be."""
@@ -382,7 +365,8 @@ class Scheduler:
             count = bisect_right(range(1, count), allowed, key=partial(allocator.pages_for, sequence))
             if count < self.capacity.page_size and sequence.in_flight:
                 return 0  # a commit is about to make room for more
-        count = self._whole_row(sequence, count, count)
+        if sequence.images:
+            count = sequence.images.fit_row(sequence.planned, count, count)
         is_stuck = not count and not any(other.in_flight for other in allocator.by_slot.values())
         return least * self._make_room(sequence, least) if is_stuck else count
 

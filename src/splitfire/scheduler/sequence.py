@@ -35,7 +35,7 @@ class Sequence:
         self.computed = 0  # tokens whose KV is committed
         self.in_flight = 0  # steps in flight are computing at most this many further tokens
         self.scored = 0  # prompt logprobs reported so far
-        self.images = PromptImages(request, len(self.tokens) - 1) if request.images else None
+        self.images: PromptImages | None = None
 
         # The slot and the KV pages
         self.slot: int | None = None
