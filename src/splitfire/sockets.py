@@ -18,7 +18,7 @@ def bind(host: str, port: int, *, shared: bool = False, port_flag: str = "--port
         if shared:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
         listener.bind((host, port))
-    except (OSError, TypeError) as error:
+    except (OSError, OverflowError, TypeError) as error:
         reason = getattr(error, "strerror", error)
         raise SplitfireError(f"cannot listen on {host} port {port}: {reason}; change --host or {port_flag}") from None
     return listener

@@ -72,6 +72,7 @@ def test_replicas_join_a_gateway_and_drain_together(moe, expected):
         ThreadPoolExecutor() as pool,
     ):
         wait_for(lambda: sum(replica["healthy"] for replica in gateway.workers()) == 2, 120)
+        wait_for(lambda: worker.log.count("Joined") == 2)
         pids = [replica["pid"] for replica in gateway.workers()]
         assert len({replica["address"] for replica in gateway.workers()}) == 2 and gateway.model
         answers = stream_on_both(gateway, pool)
@@ -80,3 +81,16 @@ def test_replicas_join_a_gateway_and_drain_together(moe, expected):
         assert worker.process.wait(30) == 0
         wait_for(lambda: not gateway.workers() and not any(map(is_running, pids)), 10)
         assert gateway.log.count("left: it has drained") == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("flags", "cause"), [((), "refused this worker: it has other weights"), (("--port", 65535), "port 65536")]
+)
+def test_a_worker_ends_with_the_reason_why_a_replica_cannot_join(tiny, moe, flags, cause):
+    with (
+        serve(moe if flags else tiny, verb="gateway") as gateway,
+        Joined(moe, gateway.url, *EXACT, "--dp", "2", *flags) as worker,
+    ):
+        assert worker.process.wait(120) == 1
+        assert re.search(f"error: .*{cause}", worker.log)

@@ -10,7 +10,7 @@ from splitfire.engine.setup.digests import Digests
 from splitfire.errors import SplitfireError
 from splitfire.protocol.messages import Start
 from splitfire.worker.dial import Addresses
-from splitfire.worker.joining import Joining, find_local_host
+from splitfire.worker.joining import find_local_host, start_joining
 from splitfire.worker.probes import Probes
 from splitfire.worker.replicas import start_replicas
 from splitfire.worker.server import Worker
@@ -33,10 +33,10 @@ def run_worker(start: Start, addresses: Addresses, probes: Probes, timings: Star
     probes.is_live = lambda: not worker.is_stalled
     probes.is_ready = lambda: bool(worker.gateways.links) and not worker.draining and not worker.is_stalled
     start_replicas(worker, addresses)
-    joining = Joining(worker, start, addresses)
+    start_joining(worker, start, addresses)
     worker.serve()
-    if joining.problem:
-        raise SplitfireError(joining.problem)
+    if worker.problem:
+        raise SplitfireError(worker.problem)
 
 
 def _exit_on_lost_rank(cause: str) -> None:

@@ -20,14 +20,13 @@ _DIALS_PER_PROCESS = 4  # in one round; the kernel gives each connection to any 
 
 
 class Joiner:
-    """Runs a thread for each address. If every gateway refuses the worker, it sets `refusal` and stops the worker.
+    """Runs a thread for each address. If every gateway refuses the worker, the worker gives up.
 
     A refusal by only some of them is logged, so that one misconfigured gateway cannot take the fleet down.
     """
 
     def __init__(self, worker: Worker, addresses: Sequence[GatewayAddress], secret: str, log_level: int) -> None:
         """`log_level` is that of the lines that say whom the worker has joined or is waiting for."""
-        self.refusal = ""
         self._worker = worker
         self._secret = secret
         self._log_level = log_level
@@ -92,8 +91,7 @@ class Joiner:
         is_news = self._refusals[address] != reason
         self._refusals[address] = reason
         if all(self._refusals.values()) and not self._worker.gateways.links:
-            self.refusal = reason
-            self._worker.drain()
+            self._worker.give_up(reason)
         elif is_news:
             log.warning("Going on without one gateway: %s", reason)
         time.sleep(_REFUSED_RETRY_S)

@@ -18,45 +18,28 @@ from splitfire.worker.server import Worker
 log = logging.getLogger(__name__)
 
 
-class Joining:
-    """Waits for a gateway on a thread, because a replica has to take its steps meanwhile.
+def start_joining(worker: Worker, start: Start, addresses: Addresses) -> None:
+    """Wait for a gateway on a thread, because a replica has to take its steps meanwhile."""
+    tls = peer_tls(addresses.certificate, addresses.ca_file) if addresses.certificate else None
+    secret = start.info.secret or ""
 
-    If the worker cannot join, it is stopped, and `problem` says why.
-    """
-
-    def __init__(self, worker: Worker, start: Start, addresses: Addresses) -> None:
-        self._worker = worker
-        self._start = start
-        self._addresses = addresses
-        self._tls = peer_tls(addresses.certificate, addresses.ca_file) if addresses.certificate else None
-        self._joiner: Joiner | None = None
-        self._problem = ""
-        threading.Thread(target=self._join_or_stop, name="joining", daemon=True).start()
-
-    @property
-    def problem(self) -> str:
-        return self._joiner.refusal if self._joiner else self._problem
-
-    def _join_or_stop(self) -> None:
-        try:
-            self._join()
-        except SplitfireError as error:
-            self._problem = str(error)
-            if not self._worker.is_first:  # the first replica ends with its problem as the error
-                log.error("error: %s cannot join: %s", self._worker.ready.id, error)
-            self._worker.drain()
-
-    def _join(self) -> None:
-        addresses = self._addresses
-        secret = self._start.info.secret or ""
+    def join() -> None:
         announced: set[GatewayAddress] = set()
         while not (local_host := find_local_host(addresses.gateways, secret, announced)):
             time.sleep(RETRY_S)
         listener = bind(addresses.host or local_host, addresses.port)
         bound_host = listener.getsockname()[0]
         host = local_host if ip_address(bound_host).is_unspecified else bound_host
-        open_to_peers(self._worker, listener, host, secret, self._start.options.transport, self._tls)
-        self._joiner = Joiner(self._worker, addresses.gateways, secret, logging.INFO)
+        open_to_peers(worker, listener, host, secret, start.options.transport, tls)
+        Joiner(worker, addresses.gateways, secret, logging.INFO)
+
+    def join_or_give_up() -> None:
+        try:
+            join()
+        except SplitfireError as error:
+            worker.give_up(str(error))
+
+    threading.Thread(target=join_or_give_up, name="joining", daemon=True).start()
 
 
 def find_local_host(gateways: list[GatewayAddress], secret: str, announced: set[GatewayAddress] | None) -> str | None:

@@ -7,19 +7,20 @@ import msgspec
 from msgspec.structs import replace
 
 from splitfire.engine.build import engine_around
+from splitfire.engine.loop import Engine
 from splitfire.engine.ranks.commands import Lead
 from splitfire.engine.ranks.follower import Replica
 from splitfire.engine.ranks.lockstep import join_replicas
 from splitfire.engine.setup.digests import Digests
 from splitfire.engine.setup.machine import machine_id
 from splitfire.kv.pages import WorkerPages
-from splitfire.protocol.messages import Ready, Start
+from splitfire.protocol.messages import Failed, Ready, Start
 from splitfire.protocol.ranks import Serving
 from splitfire.protocol.wire import Channel, accept
 from splitfire.sockets import bind
 from splitfire.worker.dial import Addresses, GatewayAddress
 from splitfire.worker.joiner import Joiner
-from splitfire.worker.joining import Joining
+from splitfire.worker.joining import start_joining
 from splitfire.worker.link import GatewayLink
 from splitfire.worker.peers import open_to_peers
 from splitfire.worker.server import Worker
@@ -30,6 +31,18 @@ class _Description(msgspec.Struct):
 
     ready: Ready
     addresses: Addresses | None  # None if a gateway has started the worker
+
+
+class _OtherReplica(Worker):
+    """A replica other than the first. Only the first ends the worker, and so only it can say why."""
+
+    def __init__(self, replica: Replica, engine: Engine, ready: Ready) -> None:
+        super().__init__(engine, ready, Digests.of(replica.start))
+        self.is_first = False
+        self._tell = replica.tell
+
+    def give_up(self, problem: str) -> None:
+        self._tell(Failed(problem))
 
 
 def start_replicas(first: Worker, addresses: Addresses | None = None) -> None:
@@ -75,12 +88,12 @@ def serve_replica(replica: Replica) -> None:
     pages = WorkerPages(replica.runner.memory, machine_id(), replica.runner.followers.callers)
     engine = engine_around(replica.runner, pages, start, command.capacity, command.depth)
     engine.scheduler.namespace = description.ready.identity.namespace
-    worker = Worker(engine, description.ready, Digests.of(start))
-    worker.is_first = False
+    worker = _OtherReplica(replica, engine, description.ready)
     worker.keep_in_step(replica.lockstep)
     worker.add_tiers(start, replica.lockstep.replica)
     if description.addresses:
-        Joining(worker, start, description.addresses)
+        logging.getLogger("splitfire").setLevel(logging.INFO)  # say whom the replica has joined, or is waiting for
+        start_joining(worker, start, description.addresses)
         replica.tell(Serving(None))
     else:
         replica.tell(Serving(_wait_for_starter(worker, start, replica.host)))

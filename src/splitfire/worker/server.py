@@ -57,6 +57,7 @@ class Worker:
         self._compiling = GrammarQueue(engine.grammars, self._wake)
         self._turned_s: float | None = None  # when the loop last finished a turn, if it has started
         self._needs_check = False  # whether anything has changed since the scheduler's last integrity check
+        self.problem = ""  # why the worker has given up, if it has
         self.is_first = True  # false for the other replicas of a worker, which work on until the first one exits
 
     @classmethod
@@ -98,6 +99,11 @@ class Worker:
         if self.engine.lockstep:
             self.engine.lockstep.draining = True
         self._wake()
+
+    def give_up(self, problem: str) -> None:
+        """Stop because no gateway can be joined. Any thread may call this."""
+        self.problem = problem
+        self.drain()
 
     def add_link(self, link: GatewayLink) -> None:
         """Start reporting to a gateway, whose messages then go to `deliver`. Any thread may call this."""
