@@ -138,9 +138,10 @@ class Activation:
     - "clamped" first caps `gate` at `limit`, and `up` at plus or minus that. It then gives
       `gate * sigmoid(alpha * gate) * (up + 1)`.
     - "limited" has the same caps, and then gives `silu(gate) * up`.
+    - "situ" has soft caps. It gives `limit * tanh(gate / limit) * sigmoid(gate) * alpha * tanh(up / alpha)`.
     """
 
-    kind: Literal["silu", "gelu", "clamped", "limited"] = "silu"
+    kind: Literal["silu", "gelu", "clamped", "limited", "situ"] = "silu"
     limit: float = 0.0
     alpha: float = 1.0
 

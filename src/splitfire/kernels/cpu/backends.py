@@ -29,7 +29,7 @@ MAX_HEAD = 512
 MAX_QUERIES = 48
 TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 _KV_TYPES = TYPES | {FP8_CODES: -1}
-_ACTIVATIONS = {"silu": 0, "gelu": 1, "clamped": 2, "limited": 3}
+_ACTIVATIONS = {"silu": 0, "gelu": 1, "clamped": 2, "limited": 3, "situ": 4}
 
 
 class Native(Backend):

@@ -76,11 +76,19 @@ def _silu_mul(
         up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
     if KIND == "clamped":
         result = gate * tl.sigmoid(ALPHA * gate) * (up + 1)
+    elif KIND == "situ":
+        result = _soft_cap(gate, LIMIT) * tl.sigmoid(gate) * _soft_cap(up, ALPHA)
     elif KIND == "gelu":  # its (1 + tanh(u)) / 2 is sigmoid(2u), and 1.596 is 2 * sqrt(2 / pi)
         result = gate * tl.sigmoid(1.59576912 * gate * (1 + 0.044715 * gate * gate)) * up
     else:
         result = gate * tl.sigmoid(gate) * up
     tl.store(out + token * SIZE + columns, result.to(out.dtype.element_ty), present)
+
+
+@triton.jit
+def _soft_cap(x: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """Return `CAP * tanh(x / CAP)`."""
+    return 2 * CAP * tl.sigmoid(2 / CAP * x) - CAP
 
 
 class TritonSiluMul(SiluMul):

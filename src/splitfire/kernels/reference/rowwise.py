@@ -25,6 +25,8 @@ class SiluMul(Backend):
             result = gate * (activation.alpha * gate).sigmoid() * (up.clamp(-activation.limit, activation.limit) + 1)
         elif activation.kind == "limited":
             result = functional.silu(gate.clamp(max=activation.limit)) * up.clamp(-activation.limit, activation.limit)
+        elif activation.kind == "situ":
+            result = _soft_cap(gate, activation.limit) * gate.sigmoid() * _soft_cap(up, activation.alpha)
         elif activation.kind == "gelu":
             result = functional.gelu(gate, approximate="tanh") * up
         else:
@@ -65,6 +67,10 @@ class RopeAndCache(Backend):
         write_pages(cache.keys, cache.key_scales, k, batch)
         write_pages(cache.values, cache.value_scales, v, batch)
         return torch.flatten(q, 1).to(qkv.dtype)
+
+
+def _soft_cap(x: Tensor, cap: float) -> Tensor:
+    return cap * (x / cap).tanh()
 
 
 def normalise(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:

@@ -42,7 +42,7 @@ static void norm_run(const Norm *op, i64 task, i64 tasks) {
     }
 }
 
-enum { SILU, GELU, CLAMPED, LIMITED }; /* the kinds of `Activation` in batch.py */
+enum { SILU, GELU, CLAMPED, LIMITED, SITU }; /* the kinds of `Activation` in batch.py */
 
 typedef struct {
     const float *gate_up;
@@ -54,10 +54,14 @@ typedef struct {
 
 static i64 silu_mul_tasks(const SiluMul *op, i64 threads) { return CEIL_DIV(op->tokens, TASK_TOKENS); }
 
+/* Returns cap * tanh(x / cap). */
+INLINE Floats soft_cap(Floats x, float cap) { return times_sigmoid(splat(2 * cap), 2 / cap * x) - cap; }
+
 INLINE Floats activate(const int kind, Floats gate, Floats up, float limit, float alpha) {
     if (kind == SILU) return times_sigmoid(gate, gate) * up;
     /* GELU's (1 + tanh(u)) / 2 is sigmoid(2u), and 1.596 is 2 * sqrt(2 / pi). */
     if (kind == GELU) return times_sigmoid(gate, 1.59576912f * gate * (1.f + 0.044715f * gate * gate)) * up;
+    if (kind == SITU) return times_sigmoid(soft_cap(gate, limit), gate) * soft_cap(up, alpha);
     gate = smaller(splat(limit), gate);
     up = larger(splat(-limit), smaller(splat(limit), up));
     if (kind == LIMITED) return times_sigmoid(gate, gate) * up;
@@ -83,6 +87,7 @@ static void silu_mul_run(const SiluMul *op, i64 task, i64 tasks) {
     if (op->kind == SILU) activate_rows(SILU, op, task);
     else if (op->kind == GELU) activate_rows(GELU, op, task);
     else if (op->kind == LIMITED) activate_rows(LIMITED, op, task);
+    else if (op->kind == SITU) activate_rows(SITU, op, task);
     else activate_rows(CLAMPED, op, task);
 }
 
