@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from typing import Annotated, Any
 
 from msgspec import Meta, structs
@@ -43,10 +42,14 @@ class KimiLinearConfig(MixedConfig, frozen=True):
 def block(build: layers.Builder, name: str, config: KimiLinearConfig, index: int) -> layers.PreNormBlock:
     mixer: layers.MlaAttention | layers.DeltaNet
     if config.layer_types[index] == "full_attention":
-        mixer = layers.MlaAttention(build, f"{name}.self_attn", structs.replace(config, rope=_NO_ROPE))
+        mixer = layers.MlaAttention(build, f"{name}.self_attn", without_rope(config))
     else:
         mixer = delta_attention(build, f"{name}.self_attn", config)
     return layers.PreNormBlock(build, name, config, mixer, _mlp(build, name, config, index))
+
+
+def without_rope(config: KimiLinearConfig) -> KimiLinearConfig:
+    return structs.replace(config, rope=_NO_ROPE)
 
 
 def delta_attention(build: layers.Builder, name: str, config: KimiLinearConfig) -> layers.DeltaNet:
@@ -67,7 +70,6 @@ def delta_attention(build: layers.Builder, name: str, config: KimiLinearConfig) 
 def _mlp(build: layers.Builder, layer: str, config: KimiLinearConfig, index: int) -> layers.GatedMlp | layers.Experts:
     """Moonshot calls a dense layer `mlp`, and a mixture `block_sparse_moe`. transformers saves both under one name."""
     hidden = config.hidden_size
-    inner = config.moe_intermediate_size
     name = f"{layer}.block_sparse_moe"
     if index < config.first_k_dense_replace:
         gate = layers.Piece(f"{name}.gate_proj.weight", (config.intermediate_size, hidden))
@@ -75,14 +77,26 @@ def _mlp(build: layers.Builder, layer: str, config: KimiLinearConfig, index: int
         return layers.GatedMlp(build, name, hidden, config.intermediate_size)
     if build.is_stored(f"{layer}.mlp.gate.weight"):
         name = f"{layer}.mlp"
-    names = layers.ExpertNames.find(build, name, bias=f"{name}.gate.e_score_correction_bias")
-    if names.up:  # each expert has its own tensors
-        expert = f"{name}.experts.{{}}"
-        names = replace(names, gate=f"{expert}.w1.weight", up=f"{expert}.w3.weight", down=f"{expert}.w2.weight")
-    shared = None
-    if config.n_shared_experts:
-        shared = layers.GatedMlp(build, f"{name}.shared_experts", hidden, config.n_shared_experts * inner)
-    routing = layers.Routing(
+    shared = shared_experts(build, name, config, layers.Activation())
+    shape = config.num_local_experts, hidden, config.moe_intermediate_size
+    return layers.Experts(build, expert_names(build, name), shape, routing(config), shared=shared)
+
+
+def expert_names(build: layers.Builder, name: str) -> layers.ExpertNames:
+    return layers.ExpertNames.find(build, name, bias=f"{name}.gate.e_score_correction_bias", numbered=True)
+
+
+def shared_experts(
+    build: layers.Builder, name: str, config: KimiLinearConfig, activation: layers.Activation
+) -> layers.GatedMlp | None:
+    inner = config.n_shared_experts * config.moe_intermediate_size
+    if not inner:
+        return None
+    return layers.GatedMlp(build, f"{name}.shared_experts", config.hidden_size, inner, activation=activation)
+
+
+def routing(config: KimiLinearConfig) -> layers.Routing:
+    return layers.Routing(
         config.num_experts_per_tok,
         sigmoid=True,
         scale=config.routed_scaling_factor,
@@ -90,10 +104,9 @@ def _mlp(build: layers.Builder, layer: str, config: KimiLinearConfig, index: int
         groups=config.n_group,
         top_groups=config.topk_group,
     )
-    return layers.Experts(build, names, (config.num_local_experts, hidden, inner), routing, shared=shared)
 
 
-def _derive(values: Values) -> Values:
+def derive(values: Values) -> Values:
     derived = {field: values[key] for key, field in _SPELLINGS.items() if key in values}
     linear = values.get("linear_attn_config")
     if isinstance(linear, dict):
@@ -115,7 +128,7 @@ def _layer_types(linear: dict[str, Any]) -> list[str]:
     return [layer_type for _, layer_type in numbered] if is_whole else []
 
 
-def _problem(config: KimiLinearConfig, values: Values) -> str | None:
+def problem(config: KimiLinearConfig, values: Values) -> str | None:
     linear = values.get("linear_attn_config", {})
     if not isinstance(linear, dict):
         return "linear_attn_config should be an object"
@@ -132,6 +145,15 @@ def _problem(config: KimiLinearConfig, values: Values) -> str | None:
     return layer_types_problem(config, "linear_attention") or deepseek.layers_problem(config, values)
 
 
+ONLY_VALUES = {
+    "attention_bias": False,
+    "dsa_config": None,  # Kimi K3.1's indexer
+    "mla_use_nope": True,
+    "moe_layer_freq": 1,
+    "moe_router_activation_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "use_grouped_topk": True,
+}
 FAMILIES = [
     Family(
         "kimi_linear",
@@ -151,18 +173,10 @@ FAMILIES = [
             "n_shared_experts": 1,
             "routed_scaling_factor": 2.446,
         },
-        only_values={
-            "attention_bias": False,
-            "mla_use_nope": True,
-            "moe_layer_freq": 1,
-            "moe_router_activation_func": "sigmoid",
-            "use_grouped_topk": True,
-            # Kimi K3's text model has the same `model_type`, and uses these.
-            "attn_res_block_size": None,
-            "mla_use_output_gate": False,
-            "routed_expert_hidden_size": None,
-        },
-        derive=_derive,
-        problem=_problem,
+        # Kimi K3's text model has the same `model_type`, and uses these three.
+        only_values=ONLY_VALUES
+        | {"attn_res_block_size": None, "mla_use_output_gate": False, "routed_expert_hidden_size": None},
+        derive=derive,
+        problem=problem,
     )
 ]

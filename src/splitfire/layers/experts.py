@@ -8,7 +8,9 @@ from torch import Tensor
 from splitfire.kernels.batch import SILU, Activation, Batch, FixedExperts, Routes, Routing
 from splitfire.kernels.specs import ActivationSpec, RoutingSpec
 from splitfire.layers.builder import Builder
+from splitfire.layers.linear import RowParallelLinear
 from splitfire.layers.mlp import NUMBERED_NAMES, USUAL_NAMES, GatedMlp
+from splitfire.layers.norm import RmsNorm
 from splitfire.weights.formats import Vector
 from splitfire.weights.pieces import Piece, unpaired
 
@@ -79,11 +81,12 @@ class Experts:
         activation: Activation = SILU,
         weighs_inputs: bool = False,  # whether the router's weight scales the input, not the result; needs top_k of 1
         vocab_size: int = 0,  # needed only with `names.table`
+        router_size: int = 0,  # of the router's inputs, if that is not the experts' hidden size
     ) -> None:
         count, hidden, inner = shape
         down = Piece(names.down, shape, transposed=names.transposed)
         experts, units = build.mesh.share_experts(count, inner, build.input_granule(down))
-        self._router = build.router(Piece(names.router, (count, hidden)))
+        self._router = build.router(Piece(names.router, (count, router_size or hidden)))
         self._router_bias = build.vector(Piece(names.router_bias, (count,)), exact=True) if names.router_bias else None
         self._bias = build.vector(Piece(names.bias, (count,)), exact=True) if names.bias else None
         self._scales = build.vector(Piece(names.scales, (count,)), exact=True) if names.scales else None
@@ -124,12 +127,12 @@ class Experts:
         routed_width = routing.top_k * (len(units) + max(2 * len(units), down_width) + 12)
         if weighs_inputs:
             routed_width += hidden
-        shared_width = 2 * hidden + shared.peak_activations if shared else 0
+        shared_width = 2 * (router_size or hidden) + shared.peak_activations if shared else 0
         router_width = 12 * count
         self.peak_activations = max(self._replicas * routed_width, shared_width, self._replicas * router_width)
 
     def __call__(self, x: Tensor, batch: Batch, router_inputs: Tensor | None = None) -> Tensor:
-        out = self._collectives.combine(self._routed(x, batch, router_inputs), batch)
+        out = self._partial_sum(x, batch, router_inputs)
         if self._shared:
             shared = self._shared.partial_sum(x)
             if self._shared_gate:
@@ -141,6 +144,10 @@ class Experts:
         """Return the expected bytes of the experts that no token chooses, if each replica has that many tokens."""
         chance_unchosen = math.pow(1 - self._routing.top_k / self._count, self._replicas * tokens)
         return (self._gate_up.nbytes + self._down.nbytes) * chance_unchosen
+
+    def _partial_sum(self, x: Tensor, batch: Batch, router_inputs: Tensor | None) -> Tensor:
+        """Return this rank's contribution to the routed experts' result for the replica's own tokens."""
+        return self._collectives.combine(self._routed(x, batch, router_inputs), batch)
 
     def _routed(self, x: Tensor, batch: Batch, router_inputs: Tensor | None) -> Tensor:
         """Return this rank's part of the weighted sum of the chosen experts, for each token of each replica."""
@@ -180,6 +187,43 @@ class Experts:
         if len(local) == self._count:
             return routes
         return replace(routes, starts=routes.starts[local.start : local.stop + 1], partial=True)
+
+
+class LatentExperts(Experts):
+    """The routed experts work on a narrow projection of the hidden state. The router and the shared expert do not.
+
+    Each rank makes all of that projection, which spares a collective. The ranks divide the projection back.
+    """
+
+    def __init__(
+        self,
+        build: Builder,
+        names: ExpertNames,
+        shape: tuple[int, int, int],  # experts, latent size, inner size
+        routing: Routing,
+        *,
+        hidden: int,
+        projections: tuple[str, str],  # the modules that lead to the latents, and back
+        norm: RmsNorm | None,  # of the experts' weighted sum
+        shared: GatedMlp | None,
+        activation: Activation,
+    ) -> None:
+        super().__init__(build, names, shape, routing, shared=shared, activation=activation, router_size=hidden)
+        latent = shape[1]
+        narrow, widen = projections
+        self._columns = build.mesh.share(latent, "latent units of the experts")
+        self._narrow = build.matrix(Piece(f"{narrow}.weight", (latent, hidden)))
+        self._widen = RowParallelLinear(build, widen, hidden, latent, self._columns, bias=False)
+        self._norm = norm
+        self.peak_activations += latent
+
+    def _partial_sum(self, x: Tensor, batch: Batch, router_inputs: Tensor | None) -> Tensor:
+        latents = self._collectives.all_reduce(super()._partial_sum(self._narrow.multiply(x), batch, x))
+        if self._norm:
+            latents = self._norm(latents)
+        if len(self._columns) < latents.shape[1]:
+            latents = self._kernels.join([latents[:, self._columns.start : self._columns.stop]])
+        return self._widen.partial_sum(latents)
 
 
 def _gate_and_up(names: ExpertNames, shape: tuple[int, int, int], experts: range, units: range) -> list[Piece]:

@@ -16,7 +16,7 @@ from splitfire.layers.linear import ColumnParallelLinear, RowParallelLinear
 from splitfire.layers.norm import RmsNorm
 from splitfire.weights.pieces import Piece
 
-_EPS = 1e-6  # for the query norm and the latent norm, whatever the config says for the model's other norms
+_EPS = 1e-6  # for the query norm and the latent norm, in most families whatever the config says for other norms
 
 
 class MlaAttention:
@@ -25,7 +25,16 @@ class MlaAttention:
     A query or key head has a "nope" part, which rope leaves alone, followed by a rope part.
     """
 
-    def __init__(self, build: Builder, name: str, config: ModelConfig, *, inputs: int | None = None) -> None:
+    def __init__(
+        self,
+        build: Builder,
+        name: str,
+        config: ModelConfig,
+        *,
+        inputs: int | None = None,
+        gated: bool = False,  # whether the sigmoid of another projection multiplies the heads' results
+        eps: float = _EPS,
+    ) -> None:
         all_heads = config.num_attention_heads
         query_rank = config.q_lora_rank  # 0 if the queries are projected directly
         latent = config.kv_lora_rank
@@ -48,16 +57,21 @@ class MlaAttention:
         self._query_norm: RmsNorm | None = None
         self._query_up: ColumnParallelLinear | None = None
         if query_rank:
-            self._query_norm = RmsNorm(build, f"{name}.q_a_layernorm", query_rank, _EPS)
+            self._query_norm = RmsNorm(build, f"{name}.q_a_layernorm", query_rank, eps)
             self._query_up = ColumnParallelLinear(build, {f"{name}.q_b_proj": queries}, query_rank, bias=False)
         self._norm = build.vector(Piece(f"{name}.kv_a_layernorm.weight", (latent,)))
         up_outputs, local_up_outputs = by_head(nope + value)
         self._up = build.plain(Piece(f"{name}.kv_b_proj.weight", (up_outputs, latent), (local_up_outputs,)))
+        self._gates: ColumnParallelLinear | None = None
+        if gated:
+            gates = {f"{name}.g_proj": by_head(value)}
+            self._gates = ColumnParallelLinear(build, gates, inputs or config.hidden_size, bias=False)
         self._out = RowParallelLinear(build, f"{name}.o_proj", config.hidden_size, *by_head(value), bias=False)
         self._kernels = build.kernels
         self._rope = build.rope(config.rope, rope)
         self._heads = len(heads)
         self._nope_size = nope
+        self._eps = eps
         self._kv_width = latent + rope
 
         yarn_stretch = 0.0
@@ -70,7 +84,7 @@ class MlaAttention:
         self.peak_activations = len(heads) * (nope + rope + 2 * latent + value)  # activations alive at once, per token
 
     def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
-        return self._attend(self.write_kv(x, batch, cache), batch, cache)
+        return self._attend(self.write_kv(x, batch, cache), batch, cache, x)
 
     def write_kv(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         """Write the tokens' latents, and return their queries as [tokens, heads, size]."""
@@ -85,10 +99,14 @@ class MlaAttention:
         q = down[:, : -self._kv_width]
         return self._query_norm(q, None) if self._query_norm else q, down[:, -self._kv_width :]
 
-    def _attend(self, q: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def _attend(self, q: Tensor, batch: Batch, cache: LayerCache, gate_inputs: Tensor | None = None) -> Tensor:
         up = self._up.tensor.unflatten(0, (self._heads, -1))
         backend = self._kernels.backend(self.spec.operation)
-        return self._out(backend(self.spec, q, up, batch, cache, self._scale).flatten(1))
+        results = backend(self.spec, q, up, batch, cache, self._scale).flatten(1)
+        if self._gates:
+            assert gate_inputs is not None
+            results = self._kernels.gate(results, self._gates(gate_inputs))
+        return self._out(results)
 
     def _write_latents(self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         if self._query_up:
@@ -96,5 +114,5 @@ class MlaAttention:
         q = q.view(len(q), self._heads, -1)
         q_rope = q[..., self._nope_size :]
         backend = self._kernels.backend(self.spec.operation)
-        backend.rope_and_cache(q_rope, latents, batch, cache, self._rope.table, self._norm.tensor, _EPS)
+        backend.rope_and_cache(q_rope, latents, batch, cache, self._rope.table, self._norm.tensor, self._eps)
         return q
