@@ -16,19 +16,21 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from splitfire.kernels.base import Kernels
-from splitfire.protocol.request import ReasoningBudget, Request, Sampling, Sources, Tenant, TokenRules
+from splitfire.protocol.request import Image, ReasoningBudget, Request, Sampling, Sources, Tenant, TokenRules
 from splitfire.text.model import TextModel
 from splitfire.training.fit import Trainer
 from splitfire.training.publish import publish
 from splitfire.training.settings import TrainingSettings
 from splitfire.training.student import Student
 from splitfire.training.target import Example, Target
+from splitfire.weights.inventory import Inventory
 
 from support.checkpoints import EOS, VOCAB, oracle_logits
 from support.engines import HAS_GPU, make_engine, make_kernels, run
 from support.mooncake import one_client
 from support.pairs import cover, every_pair
 from support.peers import evict_all, on_network
+from support.pictures import saved, shapes
 from support.ranks import ThreadLauncher, rank_group_of
 from support.shortage import running_out
 
@@ -151,6 +153,22 @@ def workload(grammar):
     return [replace(request, logprobs=2) for request in requests]
 
 
+def with_images(requests, vision):
+    """Put images into the long prompts: one in the first page, and one across the end of the pages that they share.
+
+    The scored prompt has the same tokens as the others, but another second image.
+    """
+
+    def image(seed, *, start=None, end=None):
+        picture = shapes(100, 40, seed)
+        layout = vision.layout(*picture.size)
+        return Image(bytes([seed]), saved(picture), [(start or end - layout.tokens, layout.tokens)], layout.columns)
+
+    shared = [image(0, start=1), image(1, end=69)]
+    images = {"greedy": shared, "sampled": shared, "scored": [shared[0], image(2, end=69)]}
+    return [replace(request, images=images.get(request.id, [])) for request in requests]
+
+
 def scripted_guess(features, known):
     """Good drafts are the known answer. Wrong ones are noise, or with both, the answer spoilt here and there."""
     rng = random.Random(1)
@@ -175,6 +193,10 @@ def generate(folder, kernels, features, plain=None, head=None, **ranks):
 
 def generate_within(network, folder, kernels, features, plain, head, ranks):
     requests, rng = workload(has_grammar(features)), random.Random(2)
+    small_chunk = 7
+    if vision := Inventory.read(folder).vision:
+        requests = with_images(requests, vision)
+        small_chunk += requests[0].images[0].tokens * vision.attends_both_ways
     sources = [name for name in ("forced", "suffix", "eagle3") if f"{name} drafts" in features]
     if head == OWN_MTP_LAYER:
         sources = ["mtp" if name == "eagle3" else name for name in sources]
@@ -196,7 +218,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
             folder,
             kernels,
             depth=3 if "depth 3" in features else 2 if "depth 2" in features else 1,
-            step_tokens=7 if "small chunks" in features else 256,
+            step_tokens=small_chunk if "small chunks" in features else 256,
             kv_tokens=256 if "scarce pages" in features else 2048,
             slots=1 if "one at a time" in features else 4 if "tenants" in features else 8,
             guess=scripted_guess(features, plain and plain[has_grammar(features)]),

@@ -1,0 +1,99 @@
+"""The binding test for prompts with images: no feature changes a single token.
+
+By default each of `GROUPS` runs on one model in one layout. Every pair and every layout run with `--exhaustive`.
+"""
+
+import functools
+import itertools
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from support import replicas
+from support.binding import (
+    EVERYTHING,
+    GROUPS,
+    RUNS,
+    as_parameter,
+    assert_same_tokens,
+    generate,
+    has_grammar,
+    pair_name,
+    plain_answers,
+    ranks_for,
+    train_head,
+    workload,
+)
+from support.engines import make_engine, make_kernels, run
+from support.ranks import LAYOUTS
+from support.vision import VISION_MODELS
+
+# The first has plain attention, the second rope by rows and columns and recurrent layers, and the third windows in
+# which an image's tokens attend both ways.
+MODELS = ["idefics3", "qwen3_5", "gemma4"]
+ALL_LAYOUTS = {"one rank": None, **LAYOUTS, "dp2": replicas.LAYOUTS["dp2"]}
+DEFAULT_RUNS = [  # for each of `GROUPS`
+    ("qwen3_5", "one rank"),
+    ("idefics3", "pp2"),
+    ("gemma4", "one rank"),
+    ("gemma4", "one rank"),
+    ("gemma4", "tp2"),
+    ("qwen3_5", "one rank"),
+    ("idefics3", "one rank"),
+]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @functools.cache
+    def prepare(name):
+        folder = VISION_MODELS[name](tmp_path_factory.mktemp(name))
+        return folder, plain_answers(folder)
+
+    return prepare
+
+
+@functools.cache
+def head_for(model, name):
+    folder, plain = model(name)
+    (folder / "head").mkdir()
+    return train_head(folder, plain, folder / "head")
+
+
+def assert_binds(model, name, features, layout=None):
+    folder, plain = model(name)
+    features = features - {"lossless weights"}  # these checkpoints are not BF16
+    head = head_for(model, name) if "eagle3 drafts" in features else None
+    ranks = ranks_for(layout, features) if layout else {}
+    kernels = make_kernels("torch", torch.float64)
+    with replicas.beside_replicas(workload(has_grammar(features))) if layout and layout.dp > 1 else nullcontext():
+        answers = generate(folder, kernels, features, plain, head, **ranks)
+    assert_same_tokens(answers, plain, features)
+
+
+def layout_runs():
+    by_default = [(*one, features) for one, features in zip(DEFAULT_RUNS, GROUPS, strict=True)]
+    for name, layout, features in itertools.product(MODELS, ALL_LAYOUTS, [*GROUPS, EVERYTHING]):
+        marks = [] if (name, layout, features) in by_default else [pytest.mark.exhaustive]
+        if layout not in ("ep2", "dp2") or name == "gemma4":  # the others have no experts
+            yield pytest.param(
+                name, ALL_LAYOUTS[layout], features, id=f"{name}-{pair_name(features)}-{layout}", marks=marks
+            )
+
+
+@pytest.mark.parametrize(("name", "layout", "features"), list(layout_runs()))
+def test_same_tokens_in_each_layout(model, name, layout, features):
+    assert_binds(model, name, features, layout)
+
+
+@pytest.mark.parametrize("features", [as_parameter(run, pytest.mark.exhaustive) for run in RUNS], ids=pair_name)
+@pytest.mark.parametrize("name", MODELS)
+def test_same_tokens_under_every_pair(model, name, features):
+    assert_binds(model, name, features)
+
+
+def test_the_images_change_the_answers(model):
+    folder, plain = model("idefics3")
+    without = run(make_engine(folder, make_kernels("torch", torch.float64)), workload(grammar=False))
+    assert {name for name, answer in plain[0].items() if answer.tokens != without[name].tokens} >= {"greedy", "sampled"}
