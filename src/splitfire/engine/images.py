@@ -75,7 +75,7 @@ class ImageEncoder:
             return []
         picture = decode(encoding.image.data)
         if self._vision.layout(*picture.size).tokens != encoding.image.tokens:
-            raise ValueError("its size is not the one in its header")
+            raise ValueError("is damaged, since its size is not the one in its header")
         return [np.array(tile) for tile in self._vision.tiles(picture)]
 
     def _work_toward(self, wanted: Encoding) -> float:
@@ -122,4 +122,5 @@ def _key(encoding: Encoding) -> tuple[str, bytes]:
 
 
 def _describe(image: Image, error: BaseException) -> str:
-    return f"the image at {image.origin} cannot be decoded: {error}"
+    reason = str(error) if isinstance(error, ValueError) else f"cannot be decoded: {error!r}"
+    return f"the image at {image.origin} {reason}"
