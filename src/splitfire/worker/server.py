@@ -148,8 +148,7 @@ class Worker:
             for link in self.gateways.take_uninformed():
                 self._report([], self.kv_transfers.take_changes())  # these changes are in the contents too
                 self.gateways.inform(link, _shorten(self.kv_transfers.list_contents()), self.ready.identity)
-            exports = self.kv_transfers.exports
-            events = [event for event in self.engine.turn() if not (event.error and exports.refuse(event.id))]
+            events = self.kv_transfers.exports.without_failures(self.engine.turn())
             self.kv_transfers.dispatch()
             self._turned_s = time.monotonic()
             self._report(events, self.kv_transfers.take_changes())

@@ -11,6 +11,7 @@ from splitfire.kv.memory import Fence, wait_for
 from splitfire.kv.snapshot_task import Loan, SnapshotTask
 from splitfire.kv.tier import FetchTask
 from splitfire.protocol.peers import PageQuestion, Prefill, ReadCached, ReadSnapshot
+from splitfire.protocol.request import Event
 from splitfire.scheduler.scheduler import Scheduler
 from splitfire.scheduler.transfers import Offer
 
@@ -87,11 +88,14 @@ class KvExports:
         else:
             self._post(self._scheduler.cache.settle, offer)
 
-    def refuse(self, name: str) -> bool:
-        """Tell a peer that its prefill has failed, so that it computes the prompt. Return whether that was a peer's."""
-        if name in self._open:
+    def without_failures(self, events: list[Event]) -> list[Event]:
+        """Take out the failures of peers' prefills, and tell those peers, which then compute the prompts themselves."""
+        if not self._open:
+            return events
+        failed = {event.id for event in events if event.error and event.id in self._open}
+        for name in failed:
             self._open[name].offers.put(None)
-        return name in self._open
+        return [event for event in events if event.id not in failed]
 
     def _begin(self, export: KvExport, question: PageQuestion) -> None:
         # Flush pending offers first, so that those for an earlier export of the same name do not reach this export.
