@@ -14,6 +14,7 @@ from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
 from support.spread import exhaustive_only
 from support.vision import (
     VISION_MODELS,
+    VISION_VARIANTS,
     VISION_VOCAB,
     images_in,
     oracle_inputs,
@@ -27,7 +28,7 @@ PARTS = ["Compare this ", FILES[0], " with the next two, and say what has change
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return functools.cache(lambda name: VISION_MODELS[name](tmp_path_factory.mktemp(name)))
+    return functools.cache(lambda name: (VISION_MODELS | VISION_VARIANTS)[name](tmp_path_factory.mktemp(name)))
 
 
 def assert_matches_transformers(folder, engine, parts=PARTS, count=4):
@@ -44,7 +45,7 @@ def assert_matches_transformers(folder, engine, parts=PARTS, count=4):
 
 
 @pytest.mark.parametrize(("kernels", "step_tokens"), [("native", 37), exhaustive_only("torch", 256)])
-@pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.parametrize("name", VISION_MODELS | VISION_VARIANTS)
 def test_logits_match_transformers(checkpoint, name, kernels, step_tokens):
     folder = checkpoint(name)
     engine = make_engine(folder, make_kernels(kernels, torch.float32), step_tokens=step_tokens, vocab_size=VISION_VOCAB)
@@ -58,7 +59,7 @@ def test_logits_match_transformers_on_triton(checkpoint, name):
     assert_matches_transformers(checkpoint(name), engine, PARTS[:3], count=2)
 
 
-@pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4", *map(exhaustive_only, ["idefics3", "kimi_k25", "llama4"])])
 def test_logits_match_transformers_on_four_ranks(checkpoint, name):
     ranks = {"layout": LAYOUTS["tp2 x pp2"], "rank_group": rank_group_of(4, ThreadLauncher)}
     engine = make_engine(checkpoint(name), make_kernels("torch", torch.float64), vocab_size=VISION_VOCAB, **ranks)
@@ -77,3 +78,4 @@ def test_an_image_of_any_shape_is_written_as_transformers_writes_it(checkpoint, 
         ids = tokenizer.encode(text, add_special_tokens=False)
         assert ids == oracle_inputs(folder, [saved(shapes(*size))])["input_ids"][0].tolist()
         assert ids.count(vision.token_id) == layout.tokens <= vision.most_tokens
+    assert 9 <= vision.layout(100, 40).tokens <= 30

@@ -20,6 +20,7 @@ class Tower:
 
     smallest_tile: int  # the side, in pixels, of a square tile that the tower can encode
     peak_activations: int  # the most values that are alive at once while the largest tile is encoded
+    pixel_dtype = torch.float32  # in which the pixels are normalised
 
     def __init__(self, build: Builder, vision: Vision) -> None:
         self.weights = build.weights
@@ -45,6 +46,6 @@ class Tower:
 
     def _normalise(self, tile: NDArray[np.uint8]) -> Tensor:
         vision = self._vision
-        mean, deviation = self.upload(np.array([vision.image_mean, vision.image_std], np.float32))
-        pixels = self.upload(tile).float().mul_(vision.rescale_factor).sub_(mean).div_(deviation)
+        mean, deviation = self.upload(np.array([vision.image_mean, vision.image_std], np.float32)).to(self.pixel_dtype)
+        pixels = self.upload(tile).to(self.pixel_dtype).mul_(vision.rescale_factor).sub_(mean).div_(deviation)
         return pixels.to(self.kernels.activation_dtype)

@@ -1,5 +1,6 @@
 """The transformer inside every vision tower. Each patch attends to all patches of its tile."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -23,9 +24,9 @@ Rotate = Callable[[Tensor, slice], Tensor]
 
 
 class Sublayer(Protocol):
-    size: int  # the multiply-adds for each patch
+    size: int  # the multiply-adds for each row of its result
 
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor, /) -> Tensor: ...
 
 
 @dataclass
@@ -54,8 +55,7 @@ class EncoderLayer:
 
 def run_layers(layers: Sequence[EncoderLayer], x: Tensor, rotate: Rotate | None = None) -> Work:
     """Run the layers over [patches, size] values, in place."""
-    count = _CPU_PATCHES if x.device.type == "cpu" else _GPU_PATCHES
-    portions = [slice(start, min(start + count, len(x))) for start in range(0, len(x), count)]
+    portions = _portions(x)
     qkv = None
     for layer in layers:
         for portion in portions:
@@ -75,6 +75,29 @@ def run_layers(layers: Sequence[EncoderLayer], x: Tensor, rotate: Rotate | None 
             layer.finish(x[portion], mixed[0].transpose(0, 1).flatten(1))
             yield mixed.shape[2] * (2 * k.numel() + layer.out.size + layer.mlp.size)
     return x
+
+
+def in_portions(sublayer: Sublayer, x: Tensor) -> Work:
+    """Apply a sublayer to [patches, size] values, or to [squares, patches of a square, size] values."""
+    results = []
+    for portion in _portions(x):
+        results.append(sublayer(x[portion]))
+        yield len(results[-1]) * sublayer.size
+    return torch.cat(results)
+
+
+def _portions(x: Tensor) -> list[slice]:
+    patches = _CPU_PATCHES if x.device.type == "cpu" else _GPU_PATCHES
+    count = max(1, patches // math.prod(x.shape[1:-1]))
+    return [slice(start, min(start + count, len(x))) for start in range(0, len(x), count)]
+
+
+def tile_activations(patches: int, side: int, size: int, inner: int) -> int:
+    """Return `Tower.peak_activations` for a tower with rope, whose patches have `side` pixels a side."""
+    pixels = 3 * patches * side**2
+    angles = patches * size // 4  # their cosines and sines in float32, if there are eight heads or more
+    # At first, the pixels are also held in float32.
+    return pixels + max(2 * pixels, encoder_activations(patches, size, inner) + angles)
 
 
 def encoder_activations(patches: int, size: int, inner: int) -> int:

@@ -1,12 +1,11 @@
 """The tower of Idefics3 and SmolVLM: a SigLIP encoder, whose patches are joined in squares and projected."""
 
 from torch import Tensor
-from torch.nn import functional
 
 from splitfire.layers.builder import Builder
 from splitfire.towers.base import Tower, Work
-from splitfire.towers.encoder import EncoderLayer, encoder_activations, run_layers
-from splitfire.towers.parts import LayerNorm, Linear, Mlp, merge_squares, patches_of
+from splitfire.towers.encoder import EncoderLayer, encoder_activations, in_portions, run_layers
+from splitfire.towers.parts import LayerNorm, Linear, Mlp, PatchFilters, merge_squares, patches_of
 from splitfire.vision.idefics3 import Idefics3Vision
 from splitfire.weights.pieces import Piece
 
@@ -20,8 +19,7 @@ class Idefics3Tower(Tower):
         patches = (vision.image_size // side) ** 2
         self._side = side
         self._square = vision.scale_factor
-        self._filters = build.vector(Piece(f"{name}.embeddings.patch_embedding.weight", (size, 3, side, side)))
-        self._bias = build.vector(Piece(f"{name}.embeddings.patch_embedding.bias", (size,)))
+        self._filters = PatchFilters(build, f"{name}.embeddings.patch_embedding", (size, 3, side, side))
         self._places = build.vector(Piece(f"{name}.embeddings.position_embedding.weight", (patches, size)))
         self._layers = [
             _layer(build, f"{name}.encoder.layers.{index}", vision) for index in range(vision.num_hidden_layers)
@@ -34,9 +32,9 @@ class Idefics3Tower(Tower):
         self.peak_activations = 12 * vision.image_size**2 + encoder_activations(patches, size, vision.intermediate_size)
 
     def encode_tile(self, pixels: Tensor) -> Work:
-        grid = functional.linear(patches_of(pixels, self._side), self._filters.tensor.flatten(1), self._bias.tensor)
-        x = yield from run_layers(self._layers, grid.flatten(0, 1).add_(self._places.tensor))
-        return self._projection(merge_squares(self._norm(x).view(grid.shape), self._square).flatten(1))
+        x = yield from in_portions(self._filters, patches_of(pixels, self._side))
+        yield from run_layers(self._layers, x.add_(self._places.tensor))
+        return self._projection(merge_squares(self._norm(x), len(pixels) // self._side, self._square).flatten(1))
 
 
 def _layer(build: Builder, name: str, vision: Idefics3Vision) -> EncoderLayer:

@@ -12,7 +12,8 @@ from splitfire.checkpoint.files import typed
 from splitfire.errors import SplitfireError
 from splitfire.sizes import cdiv
 from splitfire.vision.base import Dimension, ImageLayout, Resampling, Vision
-from splitfire.vision.settings import pixel_scaling, require
+from splitfire.vision.cutting import square_tiles
+from splitfire.vision.settings import picked, pixel_scaling, require
 
 _LONGEST_EDGE = 4096  # the most that the preprocessor's own setting may be
 _FENCE = "<fake_token_around_image>"
@@ -66,9 +67,7 @@ class Idefics3Vision(Vision, frozen=True, kw_only=True):
         picture = picture.resize((columns * side, rows * side), self.resample)
         if rows * columns == 1:
             return [picture]
-        corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
-        parts = [picture.crop((left, top, left + side, top + side)) for left, top in corners]
-        return [*parts, picture.resize((side, side), self.resample)]
+        return [*square_tiles(picture, side, columns, rows), picture.resize((side, side), self.resample)]
 
     def _stretched(self, width: int, height: int) -> tuple[int, int]:
         longest = self.size.longest_edge
@@ -93,7 +92,7 @@ def read(config: Values, settings: Values, path: Path) -> Vision:
     tower = config["vision_config"]
     require(tower | settings, {"hidden_act": "gelu_pytorch_tanh", "num_channels": 3, "do_resize": True}, path)
     values = tower | pixel_scaling(settings)
-    values |= {key: settings[key] for key in ("size", "do_image_splitting", "resample") if key in settings}
+    values |= picked(settings, "size", "do_image_splitting", "resample")
     values |= {"token_id": config.get("image_token_id", 128257), "scale_factor": config.get("scale_factor", 2)}
     vision = typed(values, Idefics3Vision, path)
     require(settings, {"max_image_size": {"longest_edge": vision.image_size}}, path)

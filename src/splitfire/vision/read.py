@@ -8,7 +8,14 @@ from splitfire.errors import SplitfireError
 from splitfire.vision.base import Vision
 
 # For each `model_type`, the file in this package whose `read` takes the config and the preprocessor's settings.
-_KINDS = {"idefics3": "idefics3"}
+_KINDS = {
+    "gemma4": "gemma4",
+    "idefics3": "idefics3",
+    "kimi_k25": "kimi_k25",
+    "llama4": "llama4",
+    "qwen3_5": "qwen3_5",
+    "qwen3_5_moe": "qwen3_5",
+}
 
 
 def read_vision(config_path: Path, *, assumes_defaults: bool = False) -> Vision | None:
