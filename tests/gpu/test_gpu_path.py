@@ -100,7 +100,7 @@ def test_the_memory_plan_matches_what_is_allocated(dry_run):
     assert 0.75 * planned["step"] < measured["step"] <= 1.01 * planned["step"]
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-27B", *map(exhaustive_only, ["gemma-4-26B-A4B", "Kimi-Linear"])])
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", *map(exhaustive_only, ["gemma-4-26B-A4B", "Kimi-Linear", "Kimi-K3"])])
 def test_hybrid_models_at_their_real_widths_run_from_graphs_within_their_plan(dry_runner, name):
     report = dry_runner(f"90 {name} bfloat16 1 1 1")
     test_steps_neither_wait_for_the_device_nor_compile_nor_capture_after_the_warm_up(report)

@@ -15,6 +15,7 @@ SOME_PROBES = (
     "Qwen3.5's rope",
     "gelu",
     "clamped",
+    "attention residuals",
     "decoding, FP8 KV",
     "rope, FP8 KV",
     "sparse decoding",

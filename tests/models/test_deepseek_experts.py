@@ -89,7 +89,7 @@ def test_a_rank_that_gives_up_a_pass_still_sends_its_ids():
     batch = SimpleNamespace(ids=torch.arange(3).int(), shape=SimpleNamespace(tokens=3), replica_sizes=(3, 5))
     collectives.log = []
     assert collectives.dispatch_ids(batch).shape == (8,)
-    collectives.take_part_in(list(collectives.log), batch, HIDDEN)
+    collectives.take_part_in(list(collectives.log), batch)
     assert [(local.tolist(), gathered.dtype) for local, gathered in sent] == [([0, 1, 2], torch.int32)] * 2
 
 

@@ -18,6 +18,7 @@ from splitfire.kernels.specs import (
     CompressedSpec,
     HyperSpec,
     IndexerSpec,
+    MixSumsSpec,
     MlaSpec,
     NgramSpec,
     RopeSpec,
@@ -74,6 +75,13 @@ PROBES = {
     "V4's router": (RoutingSpec(Routing(6, sqrt_softplus=True), 384, 4096, biased=True), [DECODE]),
     "hash routing": (RoutingSpec(Routing(6, sqrt_softplus=True), 256, 4096, biased=False, hashed=True), [DECODE]),
     "n-grams": (NgramSpec(4, 3, 256, 5120), [DECODE]),
+    "situ": (ActivationSpec(3072, Activation("situ", 4.0, 25.0)), [DECODE]),
+    "attention residuals": (MixSumsSpec(9, 7168), [DECODE]),
+    "Kimi K3's router": (
+        RoutingSpec(Routing(16, sigmoid=True), 896, 3584, biased=True),
+        [DECODE, Workload(((0, 4096),))],
+    ),
+    "Kimi K3 on eight ranks": (MlaSpec(12, 512, 64, 128, 128), EVERY_MLA_TILE),
     "gelu": (ActivationSpec(15360, Activation("gelu")), [DECODE]),
     "clamped": (ActivationSpec(2880, Activation("clamped", 7.0, 1.702)), [DECODE]),
 }

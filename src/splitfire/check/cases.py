@@ -19,13 +19,14 @@ from splitfire.layers.builder import Builder
 from splitfire.models import build_model
 
 _TWO_LEVELS = specs.IndexerSpec(512, 32, 128, 64, rope_start=64, ratio=2, candidate_blocks=2048, block_size=8)
-# No built-in model has these operations. They have the shapes of GLM-5, DeepSeek V4 and V4.1 on one of eight ranks.
+# No built-in model has these operations. Their shapes are GLM-5's, DeepSeek's and Kimi K3's on one of eight ranks.
 _OTHER_OPERATIONS: list[Spec] = [
     specs.SparseMlaSpec(8, 512, 64, 192, 256, indexer=specs.IndexerSpec(2048, 32, 128, 64)),
     specs.CompressedSpec(8, 512, 64, 128, 4, True, specs.IndexerSpec(512, 64, 128, 64, rope_start=64, ratio=4)),
     specs.CompressedSpec(8, 512, 64, 128, 2, False, _TWO_LEVELS, norms_queries=False, shares_entries=True),
     specs.NgramSpec(longest=4, heads=3, head_size=256, hidden_size=5120),
     specs.HyperSpec(streams=4, size=4096, norm_eps=1e-6, eps=1e-6, iterations=20),
+    specs.MixSumsSpec(sums=9, size=7168),
 ]
 
 
@@ -155,6 +156,8 @@ def describe_spec(spec: Spec) -> str:
             parts = [f"{spec.routing.top_k} of {spec.experts} experts"]
         case specs.NormSpec() | specs.ActivationSpec():
             parts = [str(spec.size)]
+        case specs.MixSumsSpec():
+            parts = [f"{spec.sums} sums of {spec.size}"]
         case specs.RopeSpec() | specs.AttentionSpec():
             parts = [f"{spec.heads} and {spec.kv_heads} heads of {spec.head_size}"]
             parts += [name for name in ("normed", "nope_scaling", "chunk", "window") if getattr(spec, name, None)]

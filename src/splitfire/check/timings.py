@@ -40,6 +40,8 @@ def least_work(spec: specs.Spec, workload: Workload, kernels: Kernels) -> tuple[
             return tokens * (spec.experts * exact + (spec.routing.top_k + 1) * spec.hidden_size * activation), 0
         case specs.NormSpec():  # it reads the residual and an update, and writes their sum and its norm
             return 4 * tokens * spec.size * activation, 0
+        case specs.MixSumsSpec():  # it reads the sums and an update, and writes the last sum and the mix
+            return (spec.sums + 3) * tokens * spec.size * activation, 0
         case specs.ActivationSpec():
             return 3 * tokens * spec.size * activation, 0
         case specs.RopeSpec():

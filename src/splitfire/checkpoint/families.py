@@ -81,9 +81,10 @@ def text_values(values: Values) -> Values:
 
 def unsupported_feature(raw: Values) -> str | None:
     """Name the first setting in a result of `text_values` that is not implemented, or return None."""
-    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
+    only_values = families()[raw["model_type"]].only_values
+    if "hidden_act" not in only_values and raw.get("hidden_act", "silu") not in ("silu", "swish"):
         return f"hidden_act {raw['hidden_act']!r}"
-    for key, only_value in families()[raw["model_type"]].only_values.items():
+    for key, only_value in only_values.items():
         if raw.get(key, only_value) != only_value:
             return f"{key} {raw[key]!r}"
     return None

@@ -18,6 +18,7 @@ from splitfire.kernels.reference.delta import DeltaRule
 from splitfire.kernels.reference.hyper import HyperConnections
 from splitfire.kernels.reference.matmul import DenseMatmul, ExpertMatmul, LosslessMatmul, QuantizedMatmul
 from splitfire.kernels.reference.ngrams import Ngrams
+from splitfire.kernels.reference.residuals import MixSums
 from splitfire.kernels.reference.routing import Router
 from splitfire.kernels.reference.rowwise import AddRmsNorm, RopeAndCache, SiluMul
 from splitfire.kernels.reference.sampling import Mask, Sample
@@ -63,6 +64,7 @@ class Kernels:
         self.lossless = LosslessMatmul(precision)
         self.routing = Router(precision)
         self.rms_norm = AddRmsNorm(precision)
+        self.mix_sums = MixSums(precision)
         self.silu_mul = SiluMul(precision)
         self.rope_and_cache = RopeAndCache(precision)
         self.attention = PagedAttention(precision)

@@ -15,6 +15,7 @@ from splitfire.kernels.probe_inputs import Probe, ProbeInputs, Workload, written
 from splitfire.kernels.probe_matmuls import matmul_probe, routing_probe
 from splitfire.kernels.probe_ngrams import ngram_probe
 from splitfire.kernels.probe_sparse import compressed_probe, hyper_probe, sparse_mla_probe
+from splitfire.kernels.reference.residuals import MixWeights
 from splitfire.sizes import cdiv
 
 _EPS = 1e-5
@@ -36,6 +37,8 @@ def make_probe(
             return routing_probe(spec, kernels, inputs)
         case specs.NormSpec():
             return _norm(spec, kernels, inputs)
+        case specs.MixSumsSpec():
+            return _mix_sums(spec, kernels, inputs)
         case specs.ActivationSpec():
             return _activation(spec, kernels, inputs)
         case specs.RopeSpec():
@@ -72,6 +75,20 @@ def _norm(spec: specs.NormSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
         kernels.rms_norm(residual, None, exact_weight, _EPS),
         kernels.rms_norm(residual, update, weight, _EPS, 0.5),
         residual,
+    ]
+
+
+def _mix_sums(spec: specs.MixSumsSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
+    sums = inputs.rows(spec.sums, spec.size, scale=3)
+    update = inputs.rows(spec.size)
+    weights = MixWeights(*(inputs.normal(spec.size, scale=scale) for scale in (1, spec.size**-0.5, 1)))
+    if inputs.timed:
+        return lambda: [kernels.mix_sums(sums, update, weights, _EPS)]
+    return lambda: [
+        kernels.mix_sums(sums[:, :1], None, weights, _EPS),
+        kernels.mix_sums(sums[:, :2], None, weights, _EPS),
+        kernels.mix_sums(sums, update, weights, _EPS),
+        sums,
     ]
 
 

@@ -153,6 +153,15 @@ class HyperSpec:
 
 
 @dataclass(frozen=True)
+class MixSumsSpec:
+    """Attention residuals: a sublayer reads a mix of several sums of earlier results."""
+
+    operation: ClassVar[str] = "mix_sums"
+    sums: int  # at the model's end; earlier sublayers have fewer
+    size: int
+
+
+@dataclass(frozen=True)
 class DeltaSpec:
     operation: ClassVar[str] = "delta_rule"
     key_heads: int
@@ -228,6 +237,7 @@ Spec = (
     | ActivationSpec
     | RopeSpec
     | HyperSpec
+    | MixSumsSpec
     | NgramSpec
     | MixerSpec
     | SampleSpec

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from splitfire.kernels.batch import Activation, Batch, NopeScaling, Routing
-    from splitfire.kernels.specs import CompressedSpec, HyperSpec, IndexerSpec
+    from splitfire.kernels.specs import CompressedSpec, HyperSpec, IndexerSpec, MixSumsSpec
     from splitfire.layers.attention import Attention
     from splitfire.layers.block import Block, Cache, PreNormBlock, Residual
     from splitfire.layers.builder import Builder
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from splitfire.layers.delta_net import DeltaNet
     from splitfire.layers.dspark import BlockAttention, DsparkLayers
     from splitfire.layers.embedding import VocabParallelEmbedding
-    from splitfire.layers.experts import ExpertNames, Experts
+    from splitfire.layers.experts import ExpertNames, Experts, LatentExperts
     from splitfire.layers.hyper import HyperBlock, HyperConnection, HyperMtpLayer, HyperStreams
     from splitfire.layers.lagged import LaggedStreams
     from splitfire.layers.mla import MlaAttention
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from splitfire.layers.mtp import MtpLayer
     from splitfire.layers.ngrams import NgramBlock, NgramMemory, NgramShape
     from splitfire.layers.norm import RmsNorm
+    from splitfire.layers.residuals import SumBlock, SumScorer, SumStreams
     from splitfire.layers.shared_attention import SharedAttention
     from splitfire.layers.sparse_mla import SparseMlaAttention
     from splitfire.weights.pieces import Piece
@@ -51,6 +52,8 @@ __all__ = [
     "HyperStreams",
     "IndexerSpec",
     "LaggedStreams",
+    "LatentExperts",
+    "MixSumsSpec",
     "MlaAttention",
     "MtpLayer",
     "NgramBlock",
@@ -64,6 +67,9 @@ __all__ = [
     "Routing",
     "SharedAttention",
     "SparseMlaAttention",
+    "SumBlock",
+    "SumScorer",
+    "SumStreams",
     "VocabParallelEmbedding",
 ]
 
@@ -79,6 +85,7 @@ _MODULES = (
     "layers.ngrams",
     "layers.shared_attention",
     "layers.mtp",
+    "layers.residuals",
     "layers.sparse_mla",
 )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,12 @@ from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import Batch
 from splitfire.parallel.mesh import Mesh
 
-Collective = Literal["all-reduce", "dispatch", "dispatch ids", "combine"]
+Kind = Literal["all-reduce", "dispatch", "dispatch ids", "combine"]
+
+
+class Collective(NamedTuple):
+    kind: Kind
+    width: int  # the number of values for each token
 
 
 class Collectives:
@@ -42,14 +47,14 @@ class Collectives:
         """Add up the partial sums of the replica's ranks and return the total. `partial_sum` may be overwritten."""
         if self._mesh.size > 1:
             self._kernels.apply(self._mesh.all_reduce, partial_sum)
-            self._note("all-reduce")
+            self._note("all-reduce", partial_sum)
         return partial_sum
 
     def dispatch(self, x: Tensor, batch: Batch) -> Tensor:
         """Return the tokens of all replicas, end to end. The result is good until the next call."""
         if self._mesh.replicas.size == 1:
             return x
-        return self._gather("dispatch", x, self._gathered, batch)
+        return self._gather("dispatch", x, self._buffer(x.shape[1]), batch)
 
     def dispatch_ids(self, batch: Batch) -> Tensor:
         """Return the ids of the tokens that `dispatch` returns."""
@@ -64,30 +69,38 @@ class Collectives:
             return results
         sizes = self._segment_sizes(batch)
         self._kernels.apply(partial(replicas.reduce_scatter, sizes), results)
-        self._note("combine")
+        self._note("combine", results)
         return results.narrow(0, sum(sizes[: replicas.rank]), sizes[replicas.rank])
 
-    def take_part_in(self, collectives: Sequence[Collective], batch: Batch, width: int) -> None:
-        """Join the collectives without contributing to them. Each is of `width` values for each token."""
+    def take_part_in(self, collectives: Sequence[Collective], batch: Batch) -> None:
+        """Join the collectives without contributing to them."""
         kernels = self._kernels
-        zeros = torch.zeros((batch.shape.tokens, width), dtype=kernels.activation_dtype, device=kernels.device)
-        for collective in collectives:
-            if collective == "all-reduce":
+        tokens = batch.shape.tokens
+        widest = max(collective.width for collective in collectives)
+        room = torch.zeros(tokens * widest, dtype=kernels.activation_dtype, device=kernels.device)
+        for kind, width in collectives:
+            zeros = room[: tokens * width].view(tokens, width)
+            if kind == "all-reduce":
                 self.all_reduce(zeros)
-            elif collective == "dispatch":
+            elif kind == "dispatch":
                 self.dispatch(zeros, batch)
-            elif collective == "dispatch ids":
+            elif kind == "dispatch ids":
                 self.dispatch_ids(batch)
             else:
-                gathered = self._gathered[: sum(self._segment_sizes(batch))]
+                gathered = self._buffer(width)[: sum(self._segment_sizes(batch))]
                 self.combine(gathered.zero_(), batch)
 
-    def _gather(self, collective: Collective, local: Tensor, buffer: Tensor, batch: Batch) -> Tensor:
+    def _gather(self, kind: Kind, local: Tensor, buffer: Tensor, batch: Batch) -> Tensor:
         sizes = self._segment_sizes(batch)
         gathered = buffer[: sum(sizes)]
         self._kernels.apply(partial(self._mesh.replicas.all_gather, sizes), local, gathered)
-        self._note(collective)
+        self._note(kind, local)
         return gathered
+
+    def _buffer(self, width: int) -> Tensor:
+        """View the receiving buffer as adjacent rows, which may be narrower than hidden states."""
+        rows = len(self._gathered)
+        return self._gathered.view(-1)[: rows * width].view(rows, width)
 
     def _buffer_rows(self, tokens: int) -> int:
         replicas = self._mesh.replicas.size
@@ -96,6 +109,6 @@ class Collectives:
     def _segment_sizes(self, batch: Batch) -> Sequence[int]:
         return batch.replica_sizes or [batch.shape.tokens] * self._mesh.replicas.size
 
-    def _note(self, collective: Collective) -> None:
+    def _note(self, kind: Kind, values: Tensor) -> None:
         if self.log is not None:
-            self.log.append(collective)
+            self.log.append(Collective(kind, values.shape[1:].numel()))

@@ -16,7 +16,7 @@ class RmsNorm:
         """`weight` is the name of a norm in the checkpoint, or else a vector that has been declared."""
         self._kernels = build.kernels
         self.weight = norm_weight(build, weight, size) if isinstance(weight, str) else weight
-        self._eps = eps
+        self.eps = eps
         build.needs(NormSpec(size))
 
     @classmethod
@@ -27,7 +27,7 @@ class RmsNorm:
 
     def __call__(self, residual: Tensor, update: Tensor | None = None, scale: float = 1) -> Tensor:
         """Add `scale` times `update` to `residual` in place, and return the sum normalised."""
-        return self._kernels.rms_norm(residual, update, self.weight.tensor, self._eps, scale)
+        return self._kernels.rms_norm(residual, update, self.weight.tensor, self.eps, scale)
 
 
 def norm_weight(build: Builder, name: str, size: int, offset: int = 0) -> Vector:

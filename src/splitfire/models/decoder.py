@@ -108,9 +108,10 @@ class Decoder:
         widest_sublayer = max([widest_sublayer, *memories])
         # The activations that are alive at once, per token. A block with two MLPs keeps the results of both.
         self.peak_activations = 3 * config.hidden_size * max(len(block.mlps) for block in blocks) + widest_sublayer
-        streams = self._streams.count(self.layers.stop)
+        streams = self._streams.count(config.num_hidden_layers)  # every stage has room for as many as the last
         if streams > 1:  # a later stage has them twice, as they arrive and as it works on them
-            self.peak_activations += (streams + (0 if self.is_first else streams)) * config.hidden_size
+            arriving = 0 if self.is_first else self._streams.count(self.layers.start)
+            self.peak_activations += (streams + arriving) * config.hidden_size
 
         # Where a stage's bytes lie in a whole page depends on the other stages' layers too.
         self.mixers = mixers or [self._mixer(index) for index in range(config.num_hidden_layers)]
@@ -233,12 +234,6 @@ class Decoder:
     def draft_block_size(self) -> int:
         """How many tokens the draft head guesses for a row in one pass over its layers, or 0 if one at a time."""
         return self.head.block_size if isinstance(self.head, DsparkHead) else 0
-
-    @property
-    def head_hidden_size(self) -> int:
-        """The width of the draft head's own layers, which may be less than that of its states."""
-        assert self.head
-        return self.head.width // max(1, self._head_streams, self.draft_block_size)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Write the logits of each final hidden state to `out`."""

@@ -58,7 +58,7 @@ class DraftRunner:
         self._aux_hidden_states = zeros((_input_count(model), slots.shapes.max_tokens, model.config.hidden_size))
         self._pending: list[Tensor] = []  # [aux layers, rows, hidden] for each step that the head's KV has yet to cover
         self._pending_slots: list[int] = []
-        self._guard = OomGuard(model, model.head_hidden_size)
+        self._guard = OomGuard(model)
         extend_shapes = list(dict.fromkeys(map(_without_attention, slots.shapes.batches)))
         draft_shapes = [shape for shape in slots.shapes.batches if shape.max_width == 1 and not shape.shared]
         self._extend_graphs = Graphs("the draft head's KV", model, extend_shapes, self._make_extend_program)

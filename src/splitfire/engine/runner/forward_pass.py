@@ -41,7 +41,7 @@ class ForwardPass:
         buffers = torch.zeros(shape, dtype=kernels.activation_dtype, device=kernels.device)
         self._outputs, self._inputs = buffers.tensor_split([model.output_count])
         model.collectives.allocate(_most_tokens(model, slots.shapes), config.hidden_size)
-        self._guard = OomGuard(model, config.hidden_size)
+        self._guard = OomGuard(model)
         self.graphs = Graphs("the forward pass", model, slots.shapes.batches, self._make_program, _traits)
         self.eager_steps: Counter[str] = Counter()  # by cause
         self.allocate_pages(capacity.pages)

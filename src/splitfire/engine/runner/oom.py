@@ -13,11 +13,10 @@ T = TypeVar("T")
 
 
 class OomGuard:
-    """Guards one kind of pass, which always has the same collectives, each of `width` values for each token."""
+    """Guards one kind of pass, which always has the same collectives."""
 
-    def __init__(self, model: Decoder, width: int) -> None:
+    def __init__(self, model: Decoder) -> None:
         self._collectives = model.collectives
-        self._width = width
         self._whole_pass: list[Collective] | None = None  # the warm-up shows which they are
 
     def attempt(self, run_pass: Callable[[], T], batch: Batch) -> T | None:
@@ -36,5 +35,5 @@ class OomGuard:
             self._collectives.log = None
         # Only here, outside the handler, has the exception let go of the pass's activations.
         if missing := self._whole_pass[len(launched) :]:
-            self._collectives.take_part_in(missing, batch, self._width)
+            self._collectives.take_part_in(missing, batch)
         return None

@@ -20,6 +20,7 @@ from splitfire.kernels.gpu.lossless import TritonLossless
 from splitfire.kernels.gpu.matmuls import offer_matmuls
 from splitfire.kernels.gpu.mla import TritonMla
 from splitfire.kernels.gpu.ngrams import TritonNgrams
+from splitfire.kernels.gpu.residuals import TritonMixSums
 from splitfire.kernels.gpu.rowwise import TritonRmsNorm, TritonRopeAndCache, TritonSiluMul
 from splitfire.kernels.gpu.sampling import TritonMask, TritonSample
 from splitfire.kernels.gpu.shapes import GpuShapes
@@ -59,6 +60,7 @@ class GpuKernels(GpuShapes):
         self.offer(
             lossless=TritonLossless(precision, self.card),
             rms_norm=TritonRmsNorm(precision),
+            mix_sums=TritonMixSums(precision),
             silu_mul=TritonSiluMul(precision),
             rope_and_cache=TritonRopeAndCache(precision),
             attention=TritonAttention(precision, self.card),

@@ -1,0 +1,73 @@
+"""The binding test for Kimi K3, whose stages pass on several sums and whose experts exchange narrow latents.
+
+By default it has one run with a handoff, and one that runs out of memory. The rest run with `--exhaustive`.
+"""
+
+import contextlib
+import functools
+import itertools
+
+import pytest
+import torch
+
+from splitfire.kernels.reference.rowwise import SiluMul
+
+from support import replicas
+from support.binding import (
+    EVERYTHING,
+    GROUPS,
+    RUNS,
+    assert_same_tokens,
+    generate,
+    has_grammar,
+    pair_name,
+    plain_answers,
+    ranks_for,
+    train_head,
+    workload,
+)
+from support.engines import make_kernels, run
+from support.kimi_k3 import write_k3
+from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
+from support.shortage import running_out
+
+ALL_LAYOUTS = {"one rank": None, **LAYOUTS, **{name: replicas.LAYOUTS[name] for name in ("dp2", "dp2 x tp2")}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """The folder, its plain answers, and a function that returns a trained EAGLE-3 head."""
+    folder = tmp_path_factory.mktemp("k3")
+    write_k3(folder)
+    plain = plain_answers(folder)
+    return folder, plain, functools.cache(lambda: train_head(folder, plain, tmp_path_factory.mktemp("head")))
+
+
+def runs():
+    groups = [*map(frozenset, GROUPS), EVERYTHING]
+    for layout, features in [*itertools.product(ALL_LAYOUTS, groups), *(("one rank", pair) for pair in RUNS)]:
+        marks = [] if (layout, features) == ("one rank", GROUPS[4]) else [pytest.mark.exhaustive]
+        yield pytest.param(ALL_LAYOUTS[layout], features, id=f"{pair_name(features)}-{layout}", marks=marks)
+
+
+@pytest.mark.parametrize(("layout", "features"), list(runs()))
+def test_same_tokens_in_float64(model, layout, features):
+    folder, plain, trained_head = model
+    head = trained_head() if "eagle3 drafts" in features else None
+    ranks = ranks_for(layout, features) if layout else {}
+    has_replicas = layout and layout.dp > 1
+    with replicas.beside_replicas(workload(has_grammar(features))) if has_replicas else contextlib.nullcontext():
+        answers = generate(folder, make_kernels("torch", torch.float64), features, plain, head, **ranks)
+    assert_same_tokens(answers, plain, features)
+
+
+def test_a_rank_that_runs_out_of_memory_joins_collectives_of_both_widths(model):
+    folder, plain, _ = model
+    layout = ALL_LAYOUTS["dp2 x tp2"]
+    kernels = make_kernels("torch", torch.float64)
+    both = replicas.Replicas(folder, kernels, layout, rank_group_of(layout.ranks, ThreadLauncher), step_tokens=64)
+    with running_out(SiluMul, "__call__", lambda before, *_: before == 0) as failures:
+        answers = run(both.engine, workload(grammar=False)[:1])
+        both.finish()
+    assert failures and both.engine.scheduler.load().out_of_memory_steps == 1
+    assert_same_tokens(answers, plain, set())
