@@ -28,11 +28,13 @@ from support.binding import (
 from support.deepseek_v4 import write_deepseek_v4
 from support.deepseek_v41 import write_v41
 from support.engines import make_kernels
+from support.glm5_next import write_glm5_next
 from support.large import write_deepseek_with_mtp
 from support.ranks import LAYOUTS
 
 MODELS = {
     "glm-5.2": lambda folder: write_deepseek_with_mtp(folder, "glm-5.2-fp8", like_layer=2)[0],
+    "glm-5.3-flash": lambda folder: write_glm5_next(folder)[0],
     "deepseek-v4": lambda folder: write_deepseek_v4(folder, mtp=True)[0],
     "deepseek-v4.1": lambda folder: write_v41(folder) and folder,
 }
@@ -66,6 +68,8 @@ def layout_runs():
     usual = list(itertools.zip_longest(DEFAULT_LAYOUTS, GROUPS, fillvalue="one rank"))
     for name, layout, features in itertools.product(MODELS, ALL_LAYOUTS, [*GROUPS, EVERYTHING]):
         by_default = usual[1:2] if name == "deepseek-v4.1" else usual  # it caches as V4 does, but drafts otherwise
+        if name == "glm-5.3-flash":  # it adds only its pools to what other models cache
+            by_default = [("one rank", EVERYTHING)]
         marks = [] if (layout, features) in by_default else [pytest.mark.exhaustive]
         yield pytest.param(
             name, ALL_LAYOUTS[layout], features, id=f"{name}-{pair_name(features)}-{layout}", marks=marks

@@ -100,15 +100,17 @@ def test_the_memory_plan_matches_what_is_allocated(dry_run):
     assert 0.75 * planned["step"] < measured["step"] <= 1.01 * planned["step"]
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-27B", *map(exhaustive_only, ["gemma-4-26B-A4B", "Kimi-Linear", "Kimi-K3"])])
+@pytest.mark.parametrize(
+    "name", ["Qwen3.5-27B", *map(exhaustive_only, ["gemma-4-26B-A4B", "Kimi-Linear", "Kimi-K3", "GLM-5.3-Flash"])]
+)
 def test_hybrid_models_at_their_real_widths_run_from_graphs_within_their_plan(dry_runner, name):
     report = dry_runner(f"90 {name} bfloat16 1 1 1")
     test_steps_neither_wait_for_the_device_nor_compile_nor_capture_after_the_warm_up(report)
     assert all(kernel["shared_bytes"] <= SHARED_MEMORY[90] for kernel in report["kernels"])
     planned, measured = report["planned"], report["measured"]
     assert (measured["weights"], measured["resident"]) == (planned["weights"], planned["resident"])
-    # The plan adds the delta rule's scratch to the widest activations, which in Kimi Linear are those of an MLA layer.
-    least = 0.6 if name == "Kimi-Linear" else 0.7
+    # The plan adds the delta rule's scratch to the widest activations, which in these two are those of an MLA layer.
+    least = 0.6 if name in ("Kimi-Linear", "GLM-5.3-Flash") else 0.7
     assert least * planned["step"] < measured["step"] <= planned["step"]
 
 

@@ -16,6 +16,7 @@ from support.engines import CPU, TRITON_DEVICE, TRITON_HALF, make_kernels
 from support.spread import exhaustive_only
 
 SPEC = SparseMlaSpec(3, 24, 8, 16, 16, indexer=IndexerSpec(40, 5, 24, 8))
+POOLED = SparseMlaSpec(3, 24, 0, 16, 16, indexer=IndexerSpec(10, 5, 24, 0, ratio=4))
 DECODING = Workload(((700, 1), (39, 1), (40, 1)), padding=1)
 MIXED = Workload(((170, 3), (0, 2), (36, 7)))
 
@@ -74,6 +75,21 @@ def test_triton_matches_the_reference(workload, dtype, fp8_kv, adjacent_pairs):
     kernels.card.processors = 16
     kernels.sparse_mla.score_bytes = 5 * 4 * 192  # so that the tokens are scored a few at a time
     compare(replace(SPEC, indexer=replace(SPEC.indexer, adjacent_pairs=adjacent_pairs)), kernels, workload)
+
+
+@pytest.mark.parametrize(
+    ("workload", "dtype", "fp8_kv", "ratio"),
+    [
+        (MIXED, TRITON_HALF, True, 4),
+        exhaustive_only(MIXED, torch.float32, False, 2),
+        exhaustive_only(DECODING, TRITON_HALF, False, 4),
+        exhaustive_only(Workload(((703, 1), (60, 5), (0, 1)), padding=1), torch.float32, True, 32),
+    ],
+)
+def test_triton_matches_the_reference_with_pools(workload, dtype, fp8_kv, ratio):
+    kernels = triton_kernels(dtype, fp8_kv)
+    kernels.card.processors = 16
+    compare(replace(POOLED, indexer=replace(POOLED.indexer, ratio=ratio)), kernels, workload)
 
 
 def test_a_single_wrong_choice_fails_the_comparison(monkeypatch):

@@ -41,7 +41,8 @@ def tiny_tokenizer():
     return tokenizer
 
 
-def write_checkpoint(folder, family="llama", dtype=torch.float32, seed=0, shard_size="1GB", **overrides):
+def write_checkpoint(folder, family="llama", dtype=torch.float32, seed=0, shard_size="1GB", build=None, **overrides):
+    """`build` makes a model from its settings, for a family that transformers has only together with a vision part."""
     settings = {
         "vocab_size": EMBEDDING_ROWS,
         "hidden_size": 72,
@@ -56,8 +57,11 @@ def write_checkpoint(folder, family="llama", dtype=torch.float32, seed=0, shard_
         "tie_word_embeddings": False,
     }
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **settings | overrides)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    settings |= overrides
+    if build:
+        model = build(settings)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **settings))
     # The defaults leave biases at 0, norms at 1 and attention flat, which would hide most mistakes.
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.2)
@@ -74,7 +78,10 @@ def edit_json(path, remove=(), **values):
 
 @cache
 def oracle(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    config = transformers.AutoConfig.from_pretrained(folder)
+    has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    loader = transformers.AutoModelForCausalLM if has_text_class else transformers.AutoModelForImageTextToText
+    return loader.from_pretrained(folder, dtype=torch.float32).eval()
 
 
 @torch.no_grad()

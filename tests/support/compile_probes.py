@@ -31,6 +31,7 @@ from support import dry_run
 DECODE = Workload(((100, 1),))
 EVERY_TILE = [DECODE, Workload(((100, 5), (100, 5), (0, 100)), shared_pages=1)]
 EVERY_MLA_TILE = [*EVERY_TILE, Workload(((0, 1000),))]
+POOLED_INDEXER = IndexerSpec(512, 32, 128, 0, ratio=4)
 GLM_INDEXER = IndexerSpec(2048, 32, 128, 64)
 DEEPSEEK_INDEXER = IndexerSpec(2048, 64, 128, 64, adjacent_pairs=False)
 V4_INDEXER = IndexerSpec(512, 64, 128, 64, rope_start=64, ratio=4)
@@ -53,6 +54,8 @@ PROBES = {
     "DeepSeek on one rank": (MlaSpec(128, 512, 64, 128, 128), EVERY_MLA_TILE),
     "GLM-5 on one rank": (SparseMlaSpec(64, 512, 64, 192, 256, indexer=GLM_INDEXER), EVERY_TILE),
     "GLM-5 on eight ranks, FP8 KV": (SparseMlaSpec(8, 512, 64, 192, 256, indexer=GLM_INDEXER), EVERY_TILE),
+    "GLM-5.3 Flash on one rank": (SparseMlaSpec(64, 512, 0, 256, 256, indexer=POOLED_INDEXER), EVERY_TILE),
+    "GLM-5.3 Flash, FP8 KV": (SparseMlaSpec(8, 512, 0, 256, 256, indexer=POOLED_INDEXER), EVERY_TILE),
     "DeepSeek-V3.2, FP8 KV": (SparseMlaSpec(128, 512, 64, 128, 128, indexer=DEEPSEEK_INDEXER), EVERY_TILE),
     "DeepSeek V4's indexed layers": (CompressedSpec(64, 512, 64, 128, 4, True, V4_INDEXER), EVERY_TILE),
     "DeepSeek V4's indexed layers, FP8 KV": (CompressedSpec(8, 512, 64, 128, 4, True, V4_INDEXER), EVERY_TILE),

@@ -184,6 +184,14 @@ FULL_SIZE |= {
         },
     },
 }
+GLM_FLASH = {  # GLM-5.3 Flash, whose other settings are the family's defaults
+    "model_type": "glm5_next",
+    **_shape(heads=64, kv_heads=64, layers=45, width=4096),
+    "intermediate_size": 12288,
+    "index_kpool": 4,
+    "num_nextn_predict_layers": 1,
+    "vocab_size": 154880,
+}
 KIMI_LINEAR = {  # Kimi-Linear-48B-A3B-Instruct
     "model_type": "kimi_linear",
     **_shape(heads=32, kv_heads=32, layers=27, width=2304),

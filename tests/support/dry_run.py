@@ -46,7 +46,7 @@ from splitfire.scheduler.step import DEVICE_DRAFT, Outcome, PassSize, Step, Step
 from splitfire.weights.loader import Stored
 
 from support import kimi_k3
-from support.configs import FULL_SIZE, KIMI_LINEAR
+from support.configs import FULL_SIZE, GLM_FLASH, KIMI_LINEAR
 from support.deepseek_v41 import V41_FLASH, published_config
 from support.drafts import Scripted
 
@@ -189,7 +189,11 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
             **ranks,
             **experts,
         )
-    published = FULL_SIZE | {"Kimi-Linear": KIMI_LINEAR, "DeepSeek-V4.1": published_config(V41_FLASH | V41_FEWER)}
+    published = FULL_SIZE | {
+        "Kimi-Linear": KIMI_LINEAR,
+        "GLM-5.3-Flash": GLM_FLASH,
+        "DeepSeek-V4.1": published_config(V41_FLASH | V41_FEWER),
+    }
     published["Kimi-K3"] = kimi_k3.published_config(kimi_k3.FULL_SIZE | {"num_experts": 112})  # one rank's of eight
     if family in published:
         config = with_layers(model_config(published[family], Path(family)), 4 if "Qwen" in family else 6)

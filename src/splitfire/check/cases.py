@@ -22,6 +22,7 @@ _TWO_LEVELS = specs.IndexerSpec(512, 32, 128, 64, rope_start=64, ratio=2, candid
 # No built-in model has these operations. Their shapes are GLM-5's, DeepSeek's and Kimi K3's on one of eight ranks.
 _OTHER_OPERATIONS: list[Spec] = [
     specs.SparseMlaSpec(8, 512, 64, 192, 256, indexer=specs.IndexerSpec(2048, 32, 128, 64)),
+    specs.SparseMlaSpec(8, 512, 0, 256, 256, indexer=specs.IndexerSpec(512, 32, 128, 0, ratio=4)),
     specs.CompressedSpec(8, 512, 64, 128, 4, True, specs.IndexerSpec(512, 64, 128, 64, rope_start=64, ratio=4)),
     specs.CompressedSpec(8, 512, 64, 128, 2, False, _TWO_LEVELS, norms_queries=False, shares_entries=True),
     specs.NgramSpec(longest=4, heads=3, head_size=256, hidden_size=5120),

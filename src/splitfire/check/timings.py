@@ -125,7 +125,7 @@ def _sparse_work(
         window, ratio, products = spec.window, spec.ratio, 2 * spec.size
     else:
         planes = head_planes(spec.latent + spec.rope, spec.latent, kernels.kv_dtype, kernels.fp8_kv)
-        window, ratio, products = 0, 1, 2 * spec.latent + spec.rope
+        window, ratio, products = 0, spec.indexer.ratio, 2 * spec.latent + spec.rope
     moved = 0.0
     flops = 0.0
     for past, width in workload.rows:
@@ -137,6 +137,8 @@ def _sparse_work(
             flops += 2 * scored.sum() * indexer.heads * indexer.size
             entries = np.minimum(entries, indexer.top_k)
         seen = entries + np.minimum(lengths, window)
+        if isinstance(spec, specs.SparseMlaSpec):  # an entry is a pool of tokens
+            seen = entries * ratio + lengths % ratio
         moved += seen[-1] * token_bytes(planes)
         flops += 2 * seen.sum() * spec.heads * products
     return float(moved), float(flops)

@@ -263,7 +263,8 @@ def _contradiction(config: ModelConfig) -> str | None:
     """Describe the first way in which the config's values do not fit together, or return None."""
     if config.num_attention_heads % config.kv_heads:
         return "num_attention_heads must be a multiple of num_key_value_heads"
-    if config.rope_size % 2 or not config.rope_size:
+    has_no_rope = families()[config.model_type].only_values.get("qk_rope_head_dim") == 0
+    if config.rope_size % 2 or not (config.rope_size or has_no_rope):
         field = "qk_rope_head_dim" if config.kv_lora_rank else "head_dim"
         return f"{field} must be even, and so must the part of it that RoPE rotates"
     if config.rope.rope_type == "yarn" and config.rope.rope_theta == 1:

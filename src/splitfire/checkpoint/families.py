@@ -15,7 +15,7 @@ Values = dict[str, Any]
 NESTED_PREFIX = "model.language_model."  # where recent checkpoints with a vision part keep their text model
 _SYNONYMS = {"num_experts": "num_local_experts", "n_routed_experts": "num_local_experts"}
 # For these keys, a null turns the feature off instead of asking for the default.
-_NULL_MEANS_NONE = ("q_lora_rank", "attention_chunk_size", "sliding_window")
+_NULL_MEANS_NONE = ("q_lora_rank", "attention_chunk_size", "sliding_window", "linear_lower_bound")
 
 
 @dataclass(frozen=True)

@@ -36,11 +36,14 @@ def mtp(
     )
 
 
-def mlp(build: layers.Builder, name: str, config: ModelConfig, index: int) -> layers.GatedMlp | layers.Experts:
+def mlp(
+    build: layers.Builder, name: str, config: ModelConfig, index: int, activation: layers.Activation | None = None
+) -> layers.GatedMlp | layers.Experts:
+    activation = activation or layers.Activation()
     hidden = config.hidden_size
     inner = config.moe_intermediate_size
     if index < config.first_k_dense_replace:
-        return layers.GatedMlp(build, name, hidden, config.intermediate_size)
+        return layers.GatedMlp(build, name, hidden, config.intermediate_size, activation=activation)
     routing = layers.Routing(
         config.num_experts_per_tok,
         sigmoid=True,
@@ -52,8 +55,10 @@ def mlp(build: layers.Builder, name: str, config: ModelConfig, index: int) -> la
     names = layers.ExpertNames.find(build, name, bias=f"{name}.gate.e_score_correction_bias")
     shared = None
     if config.n_shared_experts:
-        shared = layers.GatedMlp(build, f"{name}.shared_experts", hidden, config.n_shared_experts * inner)
-    return layers.Experts(build, names, (config.num_local_experts, hidden, inner), routing, shared=shared)
+        shared_inner = config.n_shared_experts * inner
+        shared = layers.GatedMlp(build, f"{name}.shared_experts", hidden, shared_inner, activation=activation)
+    shape = config.num_local_experts, hidden, inner
+    return layers.Experts(build, names, shape, routing, shared=shared, activation=activation)
 
 
 def derive_mtp(values: Values) -> Values:

@@ -17,7 +17,7 @@ from splitfire.checkpoint.families import Family, Values
 from splitfire.checkpoint.files import typed
 from splitfire.families import deepseek, glm4_moe
 
-_MAX_LAYERS = 4096  # a damaged config must not make `_derive` build a huge list
+_MAX_LAYERS = 4096  # a damaged config must not make `derive` build a huge list
 
 
 class SparseConfig(ModelConfig, frozen=True):
@@ -50,14 +50,18 @@ class _Schedule(Struct):
     index_skip_topk_offset: int = 2
 
 
-def _derive(values: Values) -> Values:
+def layer_count(values: Values) -> int:
+    return min(typed(values, _Schedule, Path("config.json")).num_hidden_layers, _MAX_LAYERS)
+
+
+def derive(values: Values) -> Values:
     derived = deepseek.derive_layers(values)
     if "indexer_types" in values:
         return derived
     schedule = typed(values, _Schedule, Path("config.json"))
     kinds = schedule.index_topk_pattern
     if kinds is None:
-        indices = range(min(schedule.num_hidden_layers, _MAX_LAYERS))
+        indices = range(layer_count(values))
         distances = (max(index - schedule.index_skip_topk_offset + 1, 0) for index in indices)
         kinds = ["S" if distance % max(schedule.index_topk_freq, 1) else "F" for distance in distances]
     return derived | {"indexer_types": [{"F": "full", "S": "shared"}.get(kind, kind) for kind in kinds]}
@@ -85,7 +89,7 @@ FAMILIES = [
         config=SparseConfig,
         defaults=defaults,
         only_values=deepseek.ONLY_VALUES,
-        derive=_derive,
+        derive=derive,
         problem=_problem,
         mtp=partial(deepseek.mtp, block=block),
     )

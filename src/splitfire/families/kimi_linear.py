@@ -136,6 +136,10 @@ def problem(config: KimiLinearConfig, values: Values) -> str | None:
         return f"linear_attn_config.{unknown[0]} is not supported"
     if len(config.layer_types) != config.num_hidden_layers:
         return "layer_types, or else kda_layers and full_attn_layers in linear_attn_config, should name each layer once"
+    return shapes_problem(config, values)
+
+
+def shapes_problem(config: KimiLinearConfig, values: Values) -> str | None:
     if "full_attention" not in config.layer_types:
         return "a model without any full_attention layer is not supported"
     if config.first_k_dense_replace > config.num_hidden_layers:

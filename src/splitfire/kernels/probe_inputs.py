@@ -147,5 +147,5 @@ class ProbeInputs:
 def written_pages(cache: LayerCache, pages: int) -> list[Tensor]:
     """Return the cache's planes. Padding tokens all write to one place, in any order, so their page is left out."""
     planes = [cache.keys, cache.values, cache.key_scales, cache.value_scales]
-    present = [plane[: pages - 1] for plane in planes if plane is not None]
+    present = [plane[: pages - 1] for plane in planes if plane is not None and plane.numel()]
     return [plane.view(torch.float8_e4m3fn) if plane.dtype == FP8_CODES else plane for plane in present]

@@ -12,6 +12,7 @@ from splitfire.kernels.base import Kernels
 from splitfire.kernels.batch import Batch, Compressor, LayerCache
 from splitfire.kernels.kv_format import FP8_CODES, plane_bytes, row_planes
 from splitfire.kernels.probe_inputs import Probe, ProbeInputs, written_pages
+from splitfire.kernels.reference.compressed import with_table
 from splitfire.kernels.reference.hyper import GateWeights
 from splitfire.kernels.reference.indexer import key_places
 from splitfire.kernels.specs import CompressedSpec, HyperSpec, IndexerSpec, SparseMlaSpec
@@ -23,14 +24,17 @@ _EPS = 1e-5
 def sparse_mla_probe(spec: SparseMlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
     backend = kernels.sparse_mla
     batch, pages = inputs.batch()
-    cache = inputs.empty_cache(pages, 1, spec.latent + spec.rope, spec.latent, spec.indexer.size)
+    is_pooled = spec.indexer.ratio > 1
+    cache = inputs.empty_cache(pages, 1, spec.latent + spec.rope, spec.latent, 0 if is_pooled else spec.indexer.size)
     inputs.fill(cache, batch)
+    if is_pooled:
+        pools = _row_cache(kernels, pages, spec.indexer.size, spec.indexer.ratio, kernels.fp8_kv)
+        cache = replace(cache, index_keys=pools.keys, index_scales=pools.key_scales)
     index_q, head_weights, whole_cos_sin = _indexer_inputs(spec.indexer, kernels, inputs, batch, cache)
     q = inputs.rows(spec.heads, spec.nope + spec.rope, scale=2)
     up = inputs.normal(spec.heads, spec.nope + spec.value, spec.latent, scale=spec.latent**-0.5)
     cos_sin = inputs.cos_sin(spec.rope)
-    new_keys = inputs.rows(spec.indexer.size, scale=2) + 1
-    key_norm = inputs.normal(spec.indexer.size), inputs.normal(spec.indexer.size)
+    write_index_keys = _index_keys_probe(spec, kernels, inputs, batch, cache, cos_sin)
     latents = inputs.rows(spec.latent + spec.rope)
     weight = inputs.normal(spec.latent)
     batch = replace(batch, plans={spec: backend.prepare(spec, batch)})
@@ -40,9 +44,8 @@ def sparse_mla_probe(spec: SparseMlaSpec, kernels: Kernels, inputs: ProbeInputs)
         out = backend(spec, q, up, batch, cache, (spec.nope + spec.rope) ** -0.5)
         if inputs.timed:
             return [out]
-        backend.cache_index_keys(spec, new_keys, batch, cache, cos_sin, *key_norm)
         backend.rope_and_cache(q[..., spec.nope :], latents, batch, cache, cos_sin, weight, _EPS)
-        return [out.flatten(1), *written_pages(cache, pages), *written_pages(_index_cache(cache), pages)]
+        return [out.flatten(1), *written_pages(cache, pages), *write_index_keys()]
 
     return run
 
@@ -52,8 +55,7 @@ def compressed_probe(spec: CompressedSpec, kernels: Kernels, inputs: ProbeInputs
     backend = kernels.compressed_attention
     batch, pages = inputs.batch()
     batch = replace(batch, plans={spec: backend.prepare(spec, batch)})
-    # The windows have the batch's pages in another order, so that a backend cannot mistake one table for the other.
-    window_table = torch.where(batch.page_table == pages - 1, pages - 1, pages - 2 - batch.page_table)
+    window_table = _window_table(batch, pages)
     window = replace(_row_cache(kernels, pages, spec.size, 1, kernels.fp8_kv), page_table=window_table)
     _fill(kernels, inputs, window_table, window, ratio=1, scale=0.5)
     q = inputs.rows(spec.heads, spec.size, scale=2)
@@ -109,6 +111,37 @@ def hyper_probe(spec: HyperSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe
         return [*results, streams]
 
     return run
+
+
+def _index_keys_probe(
+    spec: SparseMlaSpec, kernels: Kernels, inputs: ProbeInputs, batch: Batch, cache: LayerCache, cos_sin: Tensor
+) -> Probe:
+    backend = kernels.sparse_mla
+    size = spec.indexer.size
+    pages = len(cache.keys) - 1
+    keys = inputs.rows(size, scale=2) + 1
+    key_norm = inputs.normal(size), inputs.normal(size)
+    gates = inputs.rows(size)
+    bias = inputs.normal(spec.indexer.ratio, size, dtype=kernels.exact_dtype)
+    target = cache
+    if spec.indexer.ratio > 1:
+        window_table = _window_table(batch, pages)
+        target = replace(_row_cache(kernels, pages, size, 1, fp8=False, index_size=size), page_table=window_table)
+        for plane in (target, _index_cache(target)):
+            _fill(kernels, inputs, window_table, plane, ratio=1, scale=0.5)
+
+    def run() -> list[Tensor]:
+        backend.cache_index_keys(spec, keys, with_table(batch, target), target, cos_sin, *key_norm)
+        if target is not cache:
+            backend.pool_index_keys(spec, gates, bias, batch, target, cache)
+        return written_pages(_index_cache(cache), pages)
+
+    return run
+
+
+def _window_table(batch: Batch, pages: int) -> Tensor:
+    """Return the batch's pages in another order, so that a backend cannot mistake one table for the other."""
+    return torch.where(batch.page_table == pages - 1, pages - 1, pages - 2 - batch.page_table)
 
 
 def _compress_probe(

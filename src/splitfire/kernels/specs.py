@@ -115,7 +115,10 @@ class IndexerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class SparseMlaSpec(MlaSpec):
-    """Latent attention in which a token sees only the positions that an indexer has chosen."""
+    """Latent attention in which a token sees only the positions that an indexer has chosen.
+
+    If the indexer has a `ratio`, it chooses whole pools of that many tokens. A token also sees its own unfinished pool.
+    """
 
     operation: ClassVar[str] = "sparse_mla"
     indexer: IndexerSpec

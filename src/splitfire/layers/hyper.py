@@ -37,7 +37,7 @@ class HyperConnection:
 
 
 class HyperResidual:
-    """The streams of a pass. `ending` is the connection that joins them after the last block."""
+    """The streams of a pass. `ending` is the connection that joins them at the end, or None for their mean."""
 
     def __init__(self, kernels: Kernels, spec: HyperSpec, streams: Tensor, ending: HyperConnection | None) -> None:
         self.copies: list[Tensor] = []
@@ -55,8 +55,7 @@ class HyperResidual:
         self._backend.write(self._spec, self.streams, self._gates, update)
 
     def normed(self, norm: RmsNorm) -> Tensor:
-        assert self._ending
-        return self.read(self._ending, norm)
+        return self.read(self._ending, norm) if self._ending else norm(self.settled())
 
     def keep_copy(self) -> None:
         self.copies.append(self.settled())
@@ -74,7 +73,7 @@ class HyperStreams:
 
     kernels: Kernels
     spec: HyperSpec
-    ending: HyperConnection | None  # None in a stage before the last
+    ending: HyperConnection | None  # None in a stage before the last, or if the model takes the streams' mean
 
     def count(self, layer: int) -> int:
         return self.spec.streams

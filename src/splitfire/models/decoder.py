@@ -85,6 +85,7 @@ class Decoder:
         self.head_has_experts = False
         self.vision: Vision | None = None  # set on every rank if the model reads images
         self.tower: Tower | None = None  # only on the leader, which is the first rank of the last stage
+        self.head_cache_count = 0  # how many of a page's last layers are the draft head's
         self._head_streams = 0  # how many of the final streams an MTP layer reads
         self.aux_layers: tuple[int, ...] = ()  # the layers whose inputs the draft head reads
         self._build = build
@@ -315,7 +316,9 @@ class Decoder:
         return layer if scratch.dtypes is None or all(scratch.is_stored(piece.name) for piece in pieces) else None
 
     def _add_head_kv(self, head: EagleHead | MtpHead | DsparkHead) -> None:
-        self.kv_spec = replace(self.kv_spec, parts=(*self.kv_spec.parts, head.kv_part))
+        parts = [head.kv_part, *(head.more_kv_parts if isinstance(head, MtpHead) else ())]
+        self.head_cache_count = sum(part.layers for part in parts)
+        self.kv_spec = replace(self.kv_spec, parts=(*self.kv_spec.parts, *parts))
         self.peak_activations = max(self.peak_activations, head.peak_activations)
 
     def _block(self, index: int) -> Block:
@@ -339,4 +342,7 @@ class Decoder:
 
 def _kv_parts(mixer: Mixer) -> list[KvPart | StatePart]:
     """Return what a layer caches, in the order in which it takes its caches."""
-    return [mixer.kv_part, *(mixer.more_kv_parts if isinstance(mixer, CompressedAttention) else ())]
+    return [
+        mixer.kv_part,
+        *(mixer.more_kv_parts if isinstance(mixer, CompressedAttention | SparseMlaAttention) else ()),
+    ]

@@ -7,13 +7,15 @@ from typing import Any
 from torch import Tensor
 
 from splitfire.checkpoint.files import weight_files
-from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.kernels.batch import Batch
+from splitfire.layers.block import Cache
 from splitfire.layers.builder import Builder
 from splitfire.layers.delta_net import DeltaNet
 from splitfire.layers.embedding import VocabParallelEmbedding
 from splitfire.layers.experts import Experts
 from splitfire.layers.hyper import HyperMtpLayer
 from splitfire.layers.mtp import MtpLayer
+from splitfire.layers.sparse_mla import SparseMlaAttention
 from splitfire.weights.loader import load_weights
 
 
@@ -51,18 +53,20 @@ class MtpHead:
         self.mesh = build.mesh
         self.attention_spec = attention.spec
         self.kv_part = replace(attention.kv_part, kind="draft", window=0)
+        more_parts = attention.more_kv_parts if isinstance(attention, SparseMlaAttention) else ()
+        self.more_kv_parts = [replace(part, kind="draft", window=0) for part in more_parts]
         self.peak_activations = 6 * self.width + attention.peak_activations  # alive at once in `extend_kv`, per token
 
     def load(self, model_folder: Path, *, quiet: bool) -> None:
         load_weights(self.weights, weight_files(model_folder), self._kernels.streams, quiet=quiet)
 
-    def extend_kv(self, batch: Batch, *model_states: Tensor, cache: LayerCache) -> list[Tensor]:
+    def extend_kv(self, batch: Batch, *model_states: Tensor, cache: Cache) -> list[Tensor]:
         """Write the KV of tokens that the target has seen, and return their states. `batch.ids` are the next tokens."""
         states = self._kernels.join(model_states) if len(model_states) > 1 else model_states[0]
         self._attention.write_kv(self._layer.block.mixer_inputs(self._start(batch, states)), batch, cache)
         return [states]
 
-    def forward(self, batch: Batch, states: Tensor, *, cache: LayerCache) -> list[Tensor]:
+    def forward(self, batch: Batch, states: Tensor, *, cache: Cache) -> list[Tensor]:
         """Run one draft step, and return the next states and this rank's logits."""
         batch = self._kernels.prepare(batch, [self.attention_spec])
         stream = self._start(batch, states)

@@ -19,6 +19,7 @@ from splitfire.engine.runner.sampling_pass import SamplingPass
 from splitfire.engine.runner.slots import PackedBatch, Slots
 from splitfire.kernels.base import Program
 from splitfire.kernels.batch import Batch, BatchShape, Ints, LayerCache
+from splitfire.layers.block import Cache
 from splitfire.models.decoder import Decoder
 from splitfire.models.dspark import DsparkHead
 from splitfire.scheduler.capacity import Capacity
@@ -47,6 +48,7 @@ class DraftRunner:
         self._head = model.head
         self._has_experts = model.head_has_experts
         self._kernels = kernels
+        self._cache_count = model.head_cache_count
         self._target = target
         self._slots = slots
         self._sampler = sampler
@@ -161,11 +163,16 @@ class DraftRunner:
             self._head.extend_kv(batch, *aux_hidden_states, caches=self._head_caches())
             return
         self._kernels.apply(partial(self._slots.fill_next_ids, batch))
-        (states,) = self._head.extend_kv(batch, *aux_hidden_states, cache=self._target.memory.layers[-1])
+        (states,) = self._head.extend_kv(batch, *aux_hidden_states, cache=self._head_cache())
         self._kernels.apply(partial(self._keep_last_states, batch), states)
 
     def _head_caches(self) -> list[LayerCache]:
-        return self._target.memory.layers[-self._head.kv_part.layers :]
+        return self._target.memory.layers[-self._cache_count :]
+
+    def _head_cache(self) -> Cache:
+        """Return the head's caches as a layer takes them: in a list only if there are several."""
+        caches = self._head_caches()
+        return caches if len(caches) > 1 else caches[0]
 
     def _keep_last_states(self, batch: Batch, states: Tensor) -> None:
         """Keep the state of each row's last accepted token.
@@ -181,7 +188,7 @@ class DraftRunner:
         self._kernels.apply(partial(self._gather, batch), states)
         if is_first and isinstance(self._head, DsparkHead):
             states = self._head.first_states(batch, self._head_caches())
-        results = self._head.forward(batch, states, cache=self._target.memory.layers[-1])
+        results = self._head.forward(batch, states, cache=self._head_cache())
         self._kernels.apply(partial(self._draw, batch, controls, seeds), *results)
 
     def _gather(self, batch: Batch, states: Tensor) -> None:

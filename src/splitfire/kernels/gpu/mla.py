@@ -99,7 +99,7 @@ def rope_and_cache_latents(
         q, latents, cache.values, cache.keys, cos_sin, weight, batch.slots, batch.positions, batch.page_table,
         *q.stride()[:2], latents.stride(0), cache.values.stride(0), cache.keys.stride(0),
         batch.page_table.stride(0), eps, cache.values.stride(2), cache.keys.stride(2),
-        *sizes, *map(triton.next_power_of_2, sizes), cache.keys.shape[2],
+        *sizes, *(triton.next_power_of_2(max(1, size)) for size in sizes), cache.keys.shape[2],
         num_warps=1,  # one warp, so that no thread reads a query that another has rotated
     )  # fmt: skip
 

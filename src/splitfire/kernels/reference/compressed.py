@@ -39,10 +39,10 @@ class CompressedAttention(PagedBackend[CompressedSpec]):
         angles = cos_sin[batch.positions]
         q.copy_(_rotate_end(normalise(q.to(exact), 1.0, eps) if spec.norms_queries else q.to(exact), angles))
         keys = _rotate_end(normalise(kv[:, None].to(exact), weight, eps), angles)
-        write_pages(window.keys, window.key_scales, keys, _with_table(batch, window))
+        write_pages(window.keys, window.key_scales, keys, with_table(batch, window))
 
     def cache_inputs(self, values: Tensor, batch: Batch, inputs: LayerCache) -> None:
-        write_pages(inputs.keys, None, values[:, None], _with_table(batch, inputs))
+        write_pages(inputs.keys, None, values[:, None], with_table(batch, inputs))
 
     def compress(
         self,
@@ -167,7 +167,7 @@ def _ending_tokens(spec: CompressedSpec, batch: Batch) -> Tensor:
     return ((real_positions + 1) % spec.ratio == 0).nonzero()[:, 0]
 
 
-def _with_table(batch: Batch, cache: LayerCache) -> Batch:
+def with_table(batch: Batch, cache: LayerCache) -> Batch:
     return replace(batch, page_table=window_table(batch, cache))
 
 
