@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar, overload
@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar, overload
 from splitfire.api.body import convert
 from splitfire.api.chat.request import ConversationBody, read_request
 from splitfire.api.completions import read_prompts
+from splitfire.api.images import with_images
 from splitfire.api.job import Alternatives, Choice, Job, Limit, Options, Prompt, Usage
 from splitfire.checkpoint.hub import locate
 from splitfire.errors import RequestError, SplitfireError
@@ -90,6 +91,8 @@ class LLM:
         pp: int | None = None,
         ep: int | None = None,
         dp: int | None = None,
+        language_model_only: bool = False,
+        allowed_media_domains: Sequence[str] = (),
     ) -> None:
         name = os.fspath(model)
         draft_name = None if draft is None else os.fspath(draft)
@@ -105,16 +108,18 @@ class LLM:
             tiers=tiers,
             weights=weights,
             kv_dtype=kv_dtype,
+            language_model_only=language_model_only,
         )
         options = with_ranks(options, tp=tp, pp=pp, ep=ep, dp=dp)
+        media_hosts = [allowed_media_domains] if isinstance(allowed_media_domains, str) else allowed_media_domains
         supervisor = Supervisor(["both"])
         # The gateway is asynchronous, so it runs on an event loop in a background thread.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=_run_loop, args=[self._loop], name="splitfire", daemon=True).start()
         self._close = weakref.finalize(self, _shut_down, supervisor, self._loop)
         try:
-            text_model = TextModel(locate(name), token_reuse=token_reuse)
-            self._gateway = Gateway(name, text_model, Fleet(Limits()))
+            text_model = TextModel(locate(name), token_reuse=token_reuse, images=options.images)
+            self._gateway = Gateway(name, text_model, Fleet(Limits()), media_hosts=media_hosts)
             start = start_message(self._gateway.model, options)
             self._run(supervisor.start(self._gateway.fleet, start))
         except BaseException:
@@ -143,13 +148,14 @@ class LLM:
         """Answer a conversation of OpenAI-style messages. A list of conversations gives a list of results."""
         is_batch = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations = messages if is_batch else [messages]
-        results = self._run(self._complete([_chat_job(conversation, options) for conversation in conversations]))
+        jobs = [self._chat_job(conversation, options) for conversation in conversations]
+        results = self._run(self._complete(jobs))
         return results if is_batch else results[0]
 
     def stream(self, prompt: str | list[int] | Messages, **options: Any) -> Iterator[str]:
         """Yield the text that `generate` or, for messages, `chat` would give. Leaving the loop stops the request."""
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-            jobs = [_chat_job(prompt, options)]
+            jobs = [self._chat_job(prompt, options)]
         else:
             jobs = _prompt_jobs(prompt, options)
         if len(jobs) * jobs[0].options.n > 1:
@@ -163,6 +169,7 @@ class LLM:
         """Stop the worker and free its memory. With a disk cache, first wait until the worker has saved its pages."""
         if self._close.alive:
             self._run(self._gateway.fleet.saved())
+            self._run(self._gateway.close())
         self._close()
 
     def __enter__(self) -> Self:
@@ -170,6 +177,10 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _chat_job(self, messages: object, options: dict[str, Any]) -> Job:
+        body, images = self._gateway.take_images({"messages": messages})
+        return with_images(_chat_job(body["messages"], options), images)
 
     def _stream(self, generation: Generation) -> Iterator[str]:
         """Yield a generation's text on the caller's thread, while the generation itself runs on the event loop."""

@@ -1,15 +1,19 @@
 """Turns the parts of a message into text. The chat-like APIs share this, because clients mix their kinds of parts."""
 
+import secrets
+
 from msgspec import Struct
 
 from splitfire.api.exchange import Json
 from splitfire.errors import RequestError
 
-_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+# The type of a part whose text is an image's tag. No client can guess it.
+TAKEN_IMAGE = secrets.token_hex(16)
+_TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text", TAKEN_IMAGE)
 _REASONING_TYPES = ("thinking", "reasoning", "reasoning_content")
 # For each type of part that a text-only model cannot read, what the model is told that the part was.
 _MEDIA = {
-    **dict.fromkeys(("image", "image_url", "image_file", "image_embeds", "input_image"), "An image"),
+    **dict.fromkeys(("image", "image_url", "image_pil", "image_file", "image_embeds", "input_image"), "An image"),
     **dict.fromkeys(("computer_screenshot", "browser_state"), "A view of the screen"),
     **dict.fromkeys(("audio", "audio_url", "audio_embeds", "input_audio", "output_audio"), "An audio clip"),
     **dict.fromkeys(("video", "video_url", "input_video", "input_video_reference"), "A video"),
@@ -57,18 +61,26 @@ Content = str | list[Part] | Json | None
 
 
 def text(content: Content, separator: str, param: str) -> str:
-    """Join the text of some content. Raises RequestError, which names `param`, for a part of an unknown type."""
+    """Join the text of some content. Raises RequestError, which names `param`, for a part of an unknown type.
+
+    No separator stands beside an image, because the model's template decides what surrounds one.
+    """
     if isinstance(content, dict):
         raise RequestError("A part's content should be text or a list of parts.", param=param)
     if not isinstance(content, list):
         return content or ""
     texts = []
+    gap = ""
     for part in content:
         part_text = _part_text(part, param)
         if part_text is None:
             raise RequestError(f"Message parts of type {part.type:.40} are not supported.", param=param)
+        is_image = part.type == TAKEN_IMAGE
+        if gap and not is_image:
+            texts.append(gap)
         texts.append(part_text)
-    return separator.join(texts)
+        gap = "" if is_image else separator
+    return "".join(texts)
 
 
 def answer_text(content: str | list[Part] | None, param: str) -> str:

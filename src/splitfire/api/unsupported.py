@@ -33,6 +33,11 @@ GENERATION_FIELDS = {
     "vllm_xargs": Unsupported(),
     "watermarking": Unsupported(),
 }
+# These are refused only in a request that has images.
+IMAGE_FIELDS = {
+    "media_io_kwargs": Unsupported("convert the images in the client"),
+    "mm_processor_kwargs": Unsupported("resize the images in the client"),
+}
 CONVERSATION_FIELDS = PROMPT_FIELDS | {
     "function_call": Unsupported("use tool_choice", harmless=("auto", "none")),
     "functions": Unsupported("use tools"),

@@ -11,6 +11,9 @@ from splitfire.errors import SplitfireError
 _VARIABLES = {"--api-key": "SPLITFIRE_API_KEY", "--secret": "SPLITFIRE_SECRET"}
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face hub name or a folder.")]
+LanguageModelOnly = Annotated[
+    bool, Option("--language-model-only", help="Leave out the model's vision tower, and read no images.")
+]
 
 # Flags for a gateway.
 Host = Annotated[str, Option(help="The address to listen on.")]
@@ -35,6 +38,10 @@ GatewayProcesses = Annotated[
 ]
 OtlpTracesEndpoint = Annotated[
     str | None, Option(metavar="URL", help="Send OpenTelemetry spans to this collector, over OTLP/HTTP.")
+]
+AllowedMediaDomains = Annotated[
+    list[str] | None,
+    Option(metavar="HOST", help="Fetch images' URLs from this host. Repeat it for more. Default: only data URLs."),
 ]
 Secret = Annotated[
     str | None,

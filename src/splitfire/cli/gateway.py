@@ -24,6 +24,8 @@ def gateway(
     ssl_keyfile: flags.SslKeyfile = None,
     otlp_traces_endpoint: flags.OtlpTracesEndpoint = None,
     token_reuse: flags.TokenReuse = True,
+    language_model_only: flags.LanguageModelOnly = False,
+    allowed_media_domains: flags.AllowedMediaDomains = None,
 ) -> None:
     """Serve the APIs for workers that join from any machine. It needs no GPU, and downloads no weights."""
     api_key = flags.server_secret("--api-key", api_key)
@@ -49,6 +51,8 @@ def gateway(
         traces_endpoint=otlp_traces_endpoint,
         secret=secret,
         starts_workers=False,
+        images=not language_model_only,
+        media_hosts=allowed_media_domains or [],
     )
     front = Front(settings, host, port, api_key, key_file)
 

@@ -35,6 +35,7 @@ def plan(
     draft: flags.Draft = None,
     step_tokens: flags.StepTokens = None,
     weights: flags.Weights = "auto",
+    language_model_only: flags.LanguageModelOnly = False,
 ) -> None:
     """Compare the ways to divide a model among GPUs. It needs only the config: no weights, and no GPU."""
     gpu_count, gpu_bytes = _read_gpus(gpus)
@@ -48,6 +49,7 @@ def plan(
         step_tokens=step_tokens,
         weights=weights,
         kv_dtype=kv_dtype,
+        language_model_only=language_model_only,
     )
 
     from splitfire.checkpoint.hub import locate_config, locate_draft

@@ -61,6 +61,8 @@ def serve(
     ssl_keyfile: flags.SslKeyfile = None,
     otlp_traces_endpoint: flags.OtlpTracesEndpoint = None,
     token_reuse: flags.TokenReuse = True,
+    language_model_only: flags.LanguageModelOnly = False,
+    allowed_media_domains: flags.AllowedMediaDomains = None,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs, with workers on this machine."""
     tiers = tier_options(host_cache, disk_cache, disk_cache_size, mooncake_store, mooncake_memory, mooncake_ssd)
@@ -76,6 +78,7 @@ def serve(
         tiers=tiers,
         weights=weights,
         kv_dtype=kv_dtype,
+        language_model_only=language_model_only,
     )
     options = with_ranks(options, tp=tp, pp=pp, ep=ep, dp=dp, ray=ray)
     roles = _roles(workers, prefill, decode, role)
@@ -90,6 +93,8 @@ def serve(
         traces_endpoint=otlp_traces_endpoint,
         secret=secrets.token_hex() if gateway_processes > 1 else None,
         starts_workers=True,
+        images=not language_model_only,
+        media_hosts=allowed_media_domains or [],
     )
     front = Front(settings, host, port, api_key, key_file)
     _run(front, model, options, roles, auto_role=role == "auto")

@@ -64,6 +64,7 @@ def worker(
     ep: flags.Ep = None,
     dp: flags.Dp = None,
     ray: flags.Ray = None,
+    language_model_only: flags.LanguageModelOnly = False,
 ) -> None:
     """Run a model for gateways. SIGTERM moves its requests to other workers, and then it leaves."""
     tiers = tier_options(host_cache, disk_cache, disk_cache_size, mooncake_store, mooncake_memory, mooncake_ssd)
@@ -79,6 +80,7 @@ def worker(
         tiers=tiers,
         weights=weights,
         kv_dtype=kv_dtype,
+        language_model_only=language_model_only,
     )
     options = with_ranks(options, tp=tp, pp=pp, ep=ep, dp=dp, ray=ray)
     if role not in (*get_args(Role), "auto"):
@@ -105,7 +107,7 @@ def worker(
         from splitfire.worker.join import run_worker
 
     timings.end("imports")
-    start = start_message(TextModel(locate(model)), options)
+    start = start_message(TextModel(locate(model), images=options.images), options)
     timings.end("finding the model")
     worker_id = f"{socket.gethostname()}-{secrets.token_hex(3)}"
     first_role = "both" if role == "auto" else cast(Role, role)

@@ -27,6 +27,8 @@ class GatewaySettings(Struct, frozen=True):
     traces_endpoint: str | None
     secret: str | None  # that workers join with; None if they cannot join
     starts_workers: bool  # true for `serve`
+    images: bool = True  # whether a model that has a vision tower is shown images
+    media_hosts: list[str] = []  # those from which an image's URL may be fetched
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ def worker_options(
     tiers: TierOptions | None = None,
     weights: str = "auto",
     kv_dtype: str = "auto",
+    language_model_only: bool = False,
 ) -> WorkerOptions:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
         raise SplitfireError(f"--device {device!r} is unknown: use auto, cpu, cuda or cuda:N")
@@ -64,6 +65,7 @@ def worker_options(
         tiers=tiers or TierOptions(),
         weights=weights,
         fp8_kv=kv_dtype.lower() != "auto",
+        images=not language_model_only,
     )
 
 

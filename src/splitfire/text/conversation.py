@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from splitfire.text.image_parts import ImagePart
+
 Role = Literal["system", "user", "assistant", "tool"]
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # of reasoning, from least to most
 
@@ -33,7 +35,7 @@ class CallPiece:
 @dataclass(slots=True, unsafe_hash=True)
 class Message:
     role: Role
-    content: str = ""
+    content: str = ""  # has a tag for each of its images
     reasoning: str | None = None
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # the call that a tool message answers
@@ -74,6 +76,7 @@ class Conversation:
     choice: ToolChoice = ToolChoice()
     prefill: str = ""  # the start of the answer, which the model carries on
     add_generation_prompt: bool = True  # whether the prompt opens the assistant's turn; a prefill always opens it
+    images: tuple[ImagePart, ...] = ()  # in the order of the request
 
     @property
     def callable_tools(self) -> list[Tool]:

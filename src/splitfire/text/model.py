@@ -1,24 +1,31 @@
 """Loads all that the gateway needs from a model's folder."""
 
+import logging
 from pathlib import Path
 
 from splitfire.checkpoint.config import read_eos_ids, read_generation_config, read_model_config
+from splitfire.errors import SplitfireError
 from splitfire.text.calls.dialect import Dialect
 from splitfire.text.calls.formats import END_MESSAGE
 from splitfire.text.controls import Controls
 from splitfire.text.encoder import PromptEncoder
 from splitfire.text.grammar_sandbox import GrammarSandbox
+from splitfire.text.image_tokens import ImageTokens
 from splitfire.text.prompt import Prompter
 from splitfire.text.resume_places import PlaceFinder
 from splitfire.text.template import ChatTemplate
 from splitfire.text.tokenizer import Tokenizer
 from splitfire.text.turn_end import find_turn_end
+from splitfire.vision.read import read_vision
+
+log = logging.getLogger(__name__)
 
 
 class TextModel:
     """A model without its weights: its tokenizer, chat template, tool-call format and generation defaults."""
 
-    def __init__(self, folder: Path, *, token_reuse: bool = True) -> None:
+    def __init__(self, folder: Path, *, token_reuse: bool = True, images: bool = False) -> None:
+        """With `images`, also find out how the model writes an image, if it reads any."""
         config = read_model_config(folder)
         self.max_context = config.max_context
         self.folder = folder
@@ -28,7 +35,9 @@ class TextModel:
         template = ChatTemplate(folder, tokenizer)
         self.dialect = Dialect(template, tokenizer)
         controls = Controls(tokenizer, template.source, self.dialect.spellings)
-        self.prompter = Prompter(template, self.dialect, controls)
+        self.image_tokens = _read_image_tokens(folder, tokenizer, controls) if images else None
+        vision = self.image_tokens.vision if self.image_tokens else None
+        self.prompter = Prompter(template, self.dialect, controls, vision)
         self.places = PlaceFinder(self.prompter, controls)
         self.encoder = PromptEncoder(tokenizer, controls, token_reuse)
         self.sandbox = GrammarSandbox()
@@ -40,3 +49,12 @@ class TextModel:
         if self.dialect.format.is_harmony:  # A config may name the token that ends each of an answer's messages.
             eos_ids.discard(tokenizer.added_ids[END_MESSAGE])
         self.eos_ids = frozenset(token for token in eos_ids if token is not None and 0 <= token < self.vocab_size)
+
+
+def _read_image_tokens(folder: Path, tokenizer: Tokenizer, controls: Controls) -> ImageTokens | None:
+    try:
+        vision = read_vision(folder / "config.json")
+        return ImageTokens(vision, tokenizer, controls) if vision else None
+    except SplitfireError as error:
+        log.warning("The model will read only text, because its images cannot be prepared: %s", error)
+        return None

@@ -1,6 +1,7 @@
 """Writes a conversation as a prompt, with the model's template and with a fallback for what the template lacks."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -19,9 +20,12 @@ from splitfire.text.calls.formats import FINAL
 from splitfire.text.calls.splices import AS_WRITTEN, TEXT_BEFORE, splice
 from splitfire.text.controls import Controls
 from splitfire.text.conversation import Conversation, Message, ToolCall, mend_surrogates
+from splitfire.text.image_parts import IMAGE_TAG, ImagePart
+from splitfire.text.image_template import ImageTemplate
 from splitfire.text.results import as_user_text, client_id, in_call_order, strictly_paired
 from splitfire.text.simpler import simpler_forms, with_one_system, with_system_in_last_user
 from splitfire.text.template import ChatTemplate, Plain
+from splitfire.vision.base import Vision
 
 # Small models are sensitive to this wording. Told "Do not call a tool", Granite tries to call one all the same.
 _NO_CALLS = "You cannot use any function now. Answer in words, or explain why you cannot."
@@ -29,18 +33,40 @@ _PREFILL_PLACE = "PLACE_OF_THE_PREFILL"
 _CALLS_BYTES = 64 << 20
 _NOT_JSON: Plain = {}  # stands for past arguments that are not a JSON object
 
+_Template = ChatTemplate | ImageTemplate
+
 
 class Prompter:
     """Adapts a conversation to what the model's template can show, and renders it."""
 
-    def __init__(self, template: ChatTemplate, dialect: Dialect, controls: Controls) -> None:
+    def __init__(
+        self, template: ChatTemplate, dialect: Dialect, controls: Controls, vision: Vision | None = None
+    ) -> None:
         self._template = template
         self._dialect = dialect
         self._controls = controls
         self._past_calls = BuildCache(_CALLS_BYTES)
+        self._image_template = vision and ImageTemplate(template, dialect, controls, vision)
 
     def render(self, conversation: Conversation, salt: str = "") -> str:
         """Return the prompt, with the client's control-token text still shielded. `salt` is the cache salt."""
+        return self.render_with_images(conversation, salt)[0]
+
+    def render_with_images(self, conversation: Conversation, salt: str) -> tuple[str, list[ImagePart]]:
+        """Like `render`, but also return the image that each of the prompt's placeholders stands for."""
+        if not conversation.images:
+            return self._write(self._template, conversation, salt), []
+        assert self._image_template, "images are taken only for a model that reads them"
+        if IMAGE_TAG.search(conversation.prefill):
+            raise RequestError("An answer that is prefilled cannot have an image.", param="messages")
+        text, tags = self._image_template.untag(self._write(self._image_template, conversation, salt))
+        # The copies of one image have the same tag, and differ only in their origins.
+        copies: defaultdict[str, deque[ImagePart]] = defaultdict(deque)
+        for image in conversation.images:
+            copies[image.tag].append(image)
+        return text, [copies[tag].popleft() if len(copies[tag]) > 1 else copies[tag][0] for tag in tags]
+
+    def _write(self, template: _Template, conversation: Conversation, salt: str) -> str:
         dialect = self._dialect
         options = dialect.with_effort(conversation.template_options)
         shield = self._controls.shield
@@ -65,10 +91,10 @@ class Prompter:
             options = options | {"tools_ts_str": typescript.declare([tool["function"] for tool in tools])}
 
         if conversation.prefill:
-            text = self._before_prefill(messages, tools, options, conversation.prefill)
+            text = self._before_prefill(template, messages, tools, options, conversation.prefill)
             text += shield(conversation.prefill, but_markers=True)
         else:
-            text = self._render(messages, tools, options, opens_answer=conversation.add_generation_prompt)
+            text = self._render(template, messages, tools, options, opens_answer=conversation.add_generation_prompt)
         return text if text.isascii() else mend_surrogates(text)
 
     def adds_note(self, conversation: Conversation) -> bool:
@@ -88,12 +114,14 @@ class Prompter:
         opens_answer = conversation.add_generation_prompt or bool(conversation.prefill)
         return strictly_paired(conversation.messages, one_by_one=call_format.is_harmony, opens_answer=opens_answer)
 
-    def _before_prefill(self, messages: list[Plain], tools: list[Plain], options: Plain, prefill: str) -> str:
+    def _before_prefill(
+        self, template: _Template, messages: list[Plain], tools: list[Plain], options: Plain, prefill: str
+    ) -> str:
         """Return the prompt up to a prefill, which is what the template writes before the text of a last answer.
 
         The usual opener serves instead if the template would drop that answer, or would rewrite the history for it.
         """
-        opened = self._render(messages, tools, options, opens_answer=True)
+        opened = self._render(template, messages, tools, options, opens_answer=True)
         if self._dialect.format.is_harmony:
             return opened + FINAL
         tags = self._dialect.tags
@@ -103,33 +131,38 @@ class Prompter:
 
         answer = {"role": "assistant", "content": _PREFILL_PLACE}
         with suppress(RequestError):
-            unopened = self._render(messages, tools, options, opens_answer=False)  # may end with an end token
+            # This may end with an end token.
+            unopened = self._render(template, messages, tools, options, opens_answer=False)
             history = commonprefix([opened, unopened])  # noqa: RUF071
-            answered = self._render([*messages, answer], tools, options, opens_answer=False)
+            answered = self._render(template, [*messages, answer], tools, options, opens_answer=False)
             before, found, _ = answered.rpartition(_PREFILL_PLACE)
             if found and before.startswith(history):
                 return before
         return opened + tags.end if opens_reasoning else opened
 
-    def _render(self, messages: list[Plain], tools: list[Plain], options: Plain, *, opens_answer: bool) -> str:
+    def _render(
+        self, template: _Template, messages: list[Plain], tools: list[Plain], options: Plain, *, opens_answer: bool
+    ) -> str:
         """Render the messages, and if the template refuses them, try simpler forms.
 
         Some templates want roles to alternate, at most one system message or none, or a description of every tool.
         """
         try:
-            return self._render_once(messages, tools, options, opens_answer)
+            return self._render_once(template, messages, tools, options, opens_answer)
         except RequestError as error:
             refusal = error
         for simpler_messages, simpler_tools in simpler_forms(messages, tools):
             with suppress(RequestError):
-                return self._render_once(simpler_messages, simpler_tools, options, opens_answer)
-        raise RequestError(self._controls.unshield(str(refusal)), param=refusal.param)
+                return self._render_once(template, simpler_messages, simpler_tools, options, opens_answer)
+        raise RequestError(IMAGE_TAG.sub("", self._controls.unshield(str(refusal))), param=refusal.param)
 
-    def _render_once(self, messages: list[Plain], tools: list[Plain], options: Plain, opens_answer: bool) -> str:
+    def _render_once(
+        self, template: _Template, messages: list[Plain], tools: list[Plain], options: Plain, opens_answer: bool
+    ) -> str:
         call_format = self._dialect.format
         if self._dialect.drops_system and messages and messages[-1]["role"] != "user":
             messages = with_system_in_last_user(messages)
-        rendered = self._template.render(messages, tools or None, options, add_generation_prompt=opens_answer)
+        rendered = template.render(messages, tools or None, options, add_generation_prompt=opens_answer)
         if opens_answer:
             rendered += call_format.answer_opening
         return splice(rendered, messages, call_format) if call_format.is_strict else rendered

@@ -25,6 +25,7 @@ from splitfire.text.tokenizer import Tokenizer
 
 Plain = dict[str, Any]
 
+_SAMPLE = "SAMPLE_TEXT"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_FACTS = frozenset(("first", "last", "index", "index0", "length"))  # numbers and truth values
 _OPEN_TYPES = (LoopContext, Namespace, str)  # The sandbox allows every public attribute of these.
@@ -54,6 +55,9 @@ class ChatTemplate:
             }
         except jinja2.TemplateSyntaxError as error:
             raise SplitfireError(f"the chat template in {folder} is broken on line {error.lineno}: {error}") from None
+        self._needs_parts = False
+        if "image" in self.source:  # Some vision models' templates drop a content that is a string.
+            self._needs_parts = not self._shows(_SAMPLE) and self._shows(_as_parts(_SAMPLE))
 
     def render(
         self, messages: list[Plain], tools: list[Plain] | None, options: Plain, *, add_generation_prompt: bool = True
@@ -63,6 +67,8 @@ class ChatTemplate:
         template = self._templates.get(name, self._templates.get("default"))
         if template is None:
             raise RequestError("This model has no chat template: send a prompt to /v1/completions.", param="messages")
+        if self._needs_parts:
+            messages = [message | {"content": _as_parts(message["content"])} for message in messages]
         try:
             return template.render(
                 options | self._fixed, messages=messages, tools=tools, add_generation_prompt=add_generation_prompt
@@ -73,6 +79,16 @@ class ChatTemplate:
             raise RequestError(
                 f"The chat template refused the messages: {first_line(error)}", param="messages"
             ) from None
+
+    def _shows(self, content: str | list[Plain]) -> bool:
+        try:
+            return _SAMPLE in self.render([{"role": "user", "content": content}], None, {})
+        except RequestError:
+            return False
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class _Environment(ImmutableSandboxedEnvironment):

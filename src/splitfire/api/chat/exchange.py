@@ -13,6 +13,7 @@ from splitfire.api.openai import ChoicesExchange, CommonBody, prompt_logprobs
 from splitfire.errors import RequestError
 from splitfire.text.calls.parser import Part
 from splitfire.text.conversation import CallPiece, Conversation, ToolCall
+from splitfire.text.image_parts import IMAGE_TAG
 
 
 class _Body(CommonBody, kw_only=True):
@@ -125,7 +126,7 @@ class ChatExchange(ChoicesExchange):
 def _echo(conversation: Conversation) -> str:
     """Return what `echo` puts before the answer: the last message, if that is the assistant's."""
     last = conversation.messages[-1]
-    return conversation.prefill or (last.content if last.role == "assistant" else "")
+    return conversation.prefill or (IMAGE_TAG.sub("", last.content) if last.role == "assistant" else "")
 
 
 def _logprob(entry: TokenLogprob) -> Json:

@@ -6,7 +6,7 @@ import logging
 import secrets
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -16,6 +16,7 @@ from splitfire.gateway.routing.affinity import AffinityTable, KeyChain
 from splitfire.gateway.routing.worker_state import WorkerState, new_index
 from splitfire.protocol.messages import Identity, Ready, Role, Welcome
 from splitfire.protocol.notes import Note
+from splitfire.protocol.request import Image
 from splitfire.sockets import is_loopback
 
 log = logging.getLogger(__name__)
@@ -68,6 +69,8 @@ class Fleet:
         self.departed: deque[Departure] = deque(maxlen=_DEPARTURES_KEPT)  # the latest of them, the oldest first
         self.context: int | None = None  # the shortest context of any worker
         self.needs_snapshots = False  # whether any worker's cache hits need a snapshot as well as KV pages
+        # Whether any worker has read images. It stays set, or losing that worker would turn images into notes.
+        self.has_had_vision = False
         self.leaving = False  # the gateway is about to close, and asks load balancers to send no more requests
         self.closing = False
         self.limits = limits
@@ -106,7 +109,20 @@ class Fleet:
         if self.requests and len(self.requests) + count > limit:
             raise RequestError("The queue is full: try again shortly.", code="overloaded", status=429)
 
-    def chain(self, tokens: list[int], salt: str, earlier: KeyChain | None = None) -> KeyChain:
+    def check_vision(self, vision: str) -> None:
+        """Raise RequestError unless a worker takes requests whose images were laid out for that `Ready.vision`."""
+        self.check_health()
+        offered = {worker.ready.vision for worker in self.workers.values() if worker.accepting}
+        if vision in offered:
+            return
+        message = "No worker that reads images is healthy: start one, or give the gateway --language-model-only."
+        if any(offered):
+            message = "The workers prepare images otherwise than the gateway: give them the same release and MODEL."
+        raise RequestError(message, code="unavailable", status=503)
+
+    def chain(
+        self, tokens: list[int], salt: str, images: Sequence[Image] = (), earlier: KeyChain | None = None
+    ) -> KeyChain:
         """Return the page keys of `tokens`, extending the `earlier` chain if there is one. Any thread may call this.
 
         The chain is empty if there is no choice of worker, since only the router needs keys.
@@ -115,7 +131,7 @@ class Fleet:
         if not settings:
             return KeyChain()
         namespace, page_size = settings
-        return (earlier or KeyChain()).extended(tokens, salt, namespace, page_size)
+        return (earlier or KeyChain()).extended(tokens, salt, namespace, page_size, images)
 
     def admit(self, ready: Ready, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> WorkerLink:
         """Add a worker. Raises SplitfireError, with the reason, if the worker does not match the fleet."""
@@ -134,6 +150,7 @@ class Fleet:
                 link.replicas.append(link)
                 break
         self.workers[ready.id] = link
+        self.has_had_vision |= bool(ready.vision)
         link.send(Welcome())
         peers = [worker.ready.peer for worker in self._connected() if worker.ready.peer]
         if len({is_loopback(peer.host) for peer in peers}) > 1:

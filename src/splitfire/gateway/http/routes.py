@@ -5,6 +5,7 @@ import dataclasses
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 from aiohttp import web
@@ -14,6 +15,7 @@ from splitfire.api.body import convert, decode_for
 from splitfire.api.chat import ChatExchange, read_conversation
 from splitfire.api.completions import CompletionsExchange
 from splitfire.api.exchange import Exchange, Json
+from splitfire.api.images import with_images
 from splitfire.api.job import Job, Options
 from splitfire.api.messages import request as messages
 from splitfire.api.messages.exchange import MessagesExchange
@@ -29,10 +31,12 @@ from splitfire.gateway.http.request_log import KEY, TRACE, request_log
 from splitfire.gateway.http.streaming import stream
 from splitfire.gateway.keys.api_keys import ApiKey
 from splitfire.gateway.keys.quotas import Ticket
+from splitfire.gateway.requests.images import images_to_fetch
 from splitfire.gateway.requests.prepare import leading_ids, tokenize
 from splitfire.gateway.service import Gateway
 from splitfire.protocol.messages import JOIN_PATH
 from splitfire.text.conversation import Conversation
+from splitfire.text.image_parts import ImagePart
 
 _READ_BUFFER_BYTES = 1 << 16  # aiohttp stops reading a body that waits for room when it holds twice this much.
 _APIS: dict[str, type[Exchange]] = {
@@ -46,6 +50,13 @@ _APIS: dict[str, type[Exchange]] = {
 class _TokenizeBody(msgspec.Struct):
     prompt: str
     add_special_tokens: bool = True
+
+
+class _Counting(NamedTuple):
+    """A request that asks only for its prompt's tokens."""
+
+    job: Job
+    describe: Callable[[list[int]], Json]  # makes the reply from those tokens
 
 
 def build_app(
@@ -90,6 +101,7 @@ async def _run_ticks(gateway: Gateway, app: web.Application) -> AsyncIterator[No
     task = asyncio.create_task(gateway.keep_ticking())
     yield
     task.cancel()
+    await gateway.close()
 
 
 class _Routes:
@@ -105,6 +117,7 @@ class _Routes:
             "created": self._created,
             "owned_by": "splitfire",
             "max_model_len": self._gateway.context,
+            "input_modalities": ["text", "image"] if self._gateway.reads_images else ["text"],
         }
 
     def generate(self, api: type[Exchange]) -> Handler:
@@ -112,7 +125,7 @@ class _Routes:
         return partial(self._generate, api=api)
 
     async def count_tokens(self, request: web.Request) -> web.Response:
-        return await self._reply_from_thread(request, self._count_tokens)
+        return await self._count(request, self._read_count_tokens)
 
     async def models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": list(map(self._model_card, self._gateway.names))})
@@ -123,7 +136,7 @@ class _Routes:
         return json_response(self._model_card(name))
 
     async def tokenize(self, request: web.Request) -> web.Response:
-        return await self._reply_from_thread(request, self._tokenize)
+        return await self._count(request, self._read_tokenize)
 
     async def health(self, request: web.Request) -> web.Response:
         self._gateway.fleet.check_ready()
@@ -169,57 +182,75 @@ class _Routes:
                 return await stream(request, exchange, generation)
             return json_response(exchange.whole(await generation.read_all()))
 
-    async def _reply_from_thread(self, request: web.Request, answer: Callable[[ApiKey, Json], Json]) -> web.Response:
+    async def _count(self, request: web.Request, read: Callable[[ApiKey, Json], _Counting]) -> web.Response:
+        """Answer a route that tokenises. One thread reads the body and replies, unless there are images to fetch."""
         key = request[KEY]
         with self._intake.open(request):
             async with self._intake.read(request) as body:
-                pool = self._gateway.pools.for_body(body.size)
-                reply = await pool.run(
-                    key.name, key.options.weight, lambda: decode_for(partial(answer, key), body.take())
-                )
+
+                def read_and_try() -> tuple[_Counting, Json | None]:
+                    counting = decode_for(partial(read, key), body.take())
+                    return counting, None if images_to_fetch(counting.job) else self._reply(counting)
+
+                run = partial(self._gateway.pools.for_body(body.size).run, key.name, key.options.weight)
+                counting, reply = await run(read_and_try)
+                if reply is None:
+                    await self._gateway.fetch_images(counting.job)
+                    return json_response(await run(partial(self._reply, counting)))
         return json_response(reply)
 
     def _read_exchange(self, request: web.Request, api: type[Exchange], body: Json) -> Exchange:
         """Read a request. Its reply will carry the name that it asks for, or else the model's main name."""
+        images: tuple[ImagePart, ...] = ()
         if api is CompletionsExchange:
             hopeless.refuse_long_ids(body, self._gateway.context)
         else:
             hopeless.refuse_many_messages(body, "input" if api is ResponsesExchange else "messages")
+            body, images = self._gateway.take_images(body)
         names = self._gateway.names
         asked = body.get("model")
         exchange = api(body, asked if asked in names else names[0])
-        exchange.job = _bound_to_key(exchange.job, request[KEY])
+        exchange.job = _bound_to_key(with_images(exchange.job, images), request[KEY])
         request[TRACE].id = exchange.id
         self._check_model(exchange.model)
         hopeless.refuse_long_text(exchange.job.prompts, self._gateway.model.tokenizer)
         return exchange
 
-    def _tokenize(self, key: ApiKey, body: Json) -> Json:
-        model = self._gateway.model
+    def _read_tokenize(self, key: ApiKey, body: Json) -> _Counting:
         self._check_model(body.get("model"))
-        if "messages" in body:
-            hopeless.refuse_many_messages(body)
-            conversation = read_conversation(body)
-            hopeless.refuse_long_text([conversation], model.tokenizer)
-            options = convert(body, Options)
-            tokens = leading_ids(options, model) + tokenize(conversation, model, key.salt(options.cache_salt))
-        else:
+        describe = partial(self._describe_tokens, with_texts=bool(body.get("return_token_strs")))
+        if "messages" not in body:
             params = convert(body, _TokenizeBody)
-            tokens = model.tokenizer.encode(params.prompt, add_bos=params.add_special_tokens)
-        reply: Json = {"count": len(tokens), "max_model_len": self._gateway.context, "tokens": tokens}
-        if body.get("return_token_strs"):
-            reply["token_strs"] = [model.tokenizer.piece(token).decode(errors="replace") for token in tokens]
-        return reply
-
-    def _count_tokens(self, key: ApiKey, body: Json) -> Json:
+            return _Counting(Job([params.prompt], Options(add_special_tokens=params.add_special_tokens)), describe)
         hopeless.refuse_many_messages(body)
+        body, images = self._gateway.take_images(body)
+        job = Job([read_conversation(body)], convert(body, Options))
+        return _Counting(_bound_to_key(with_images(job, images), key), describe)
+
+    def _read_count_tokens(self, key: ApiKey, body: Json) -> _Counting:
+        hopeless.refuse_many_messages(body)
+        body, images = self._gateway.take_images(body)
         params, job = messages.read_request(body)
         self._check_model(params.model)
-        conversation = job.prompts[0]
-        assert isinstance(conversation, Conversation)
+        return _Counting(_bound_to_key(with_images(job, images), key), lambda tokens: {"input_tokens": len(tokens)})
+
+    def _reply(self, counting: _Counting) -> Json:
         model = self._gateway.model
-        hopeless.refuse_long_text([conversation], model.tokenizer)
-        return {"input_tokens": len(tokenize(conversation, model, key.salt(params.cache_salt)))}
+        (prompt,) = counting.job.prompts
+        options = counting.job.options
+        if isinstance(prompt, str):
+            return counting.describe(model.tokenizer.encode(prompt, add_bos=bool(options.add_special_tokens)))
+        assert isinstance(prompt, Conversation)
+        hopeless.refuse_long_text([prompt], model.tokenizer)
+        tokens = tokenize(prompt, model, options.cache_salt, self._gateway.image_reader)
+        return counting.describe(leading_ids(options, model) + tokens)
+
+    def _describe_tokens(self, tokens: list[int], *, with_texts: bool) -> Json:
+        reply: Json = {"count": len(tokens), "max_model_len": self._gateway.context, "tokens": tokens}
+        if with_texts:
+            tokenizer = self._gateway.model.tokenizer
+            reply["token_strs"] = [tokenizer.piece(token).decode(errors="replace") for token in tokens]
+        return reply
 
     def _check_model(self, name: object) -> None:
         if name and name not in self._gateway.names:

@@ -20,6 +20,7 @@ _LOAD_SERIES = {
     "worker_out_of_memory_steps_total": ("out_of_memory_steps", "Steps that ran out of GPU memory and were redone."),
     "kv_received_pages_total": ("received_pages", "Pages from other workers."),
     "worker_prefilled_tokens_total": ("prefilled_tokens", "Prompt tokens computed."),
+    "worker_encoded_images_total": ("encoded_images", "Images that went through the vision tower."),
     "worker_generated_tokens_total": ("generated_tokens", "Tokens sampled."),
 }
 

@@ -129,7 +129,8 @@ if __name__ == "__main__":
         signal.signal(number, lambda *_: None)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("splitfire").setLevel(logging.INFO)
-    for name in ("splitfire.gateway.fleet", "splitfire.gateway.http.join"):  # the main process logs the same events
+    # The main process logs the same events.
+    for name in ("splitfire.gateway.fleet", "splitfire.gateway.http.join", "splitfire.text.model"):
         logging.getLogger(name).setLevel(logging.ERROR)
     control_socket, public_socket, private_socket = (socket.socket(fileno=int(argument)) for argument in sys.argv[1:])
     try:

@@ -21,7 +21,8 @@ def assemble(settings: GatewaySettings, folder: Path, keys: ApiKeys, *, is_main:
         limits = replace(limits, requests=cdiv(limits.requests, settings.processes))
     fleet = Fleet(limits)
     main_name, *other_names = settings.names
-    gateway = Gateway(main_name, TextModel(folder, token_reuse=settings.token_reuse), fleet, keys, other_names)
+    model = TextModel(folder, token_reuse=settings.token_reuse, images=settings.images)
+    gateway = Gateway(main_name, model, fleet, keys, other_names, settings.media_hosts)
     join_handler = None
     if not settings.starts_workers:
         join_handler = JoinHandler(fleet, folder, settings.secret or "", settings.processes)

@@ -12,6 +12,7 @@ import struct
 import threading
 import zlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -19,8 +20,10 @@ from cachetools import LRUCache
 
 from splitfire.api.job import CacheMiss
 from splitfire.gateway.requests.page_holders import PageHolder, Route
+from splitfire.protocol.request import Image
 from splitfire.text.conversation import Conversation, Message
 from splitfire.text.encoder import shared_length
+from splitfire.text.image_parts import IMAGE_TAG
 from splitfire.text.results import in_call_order
 
 MEMORY_BYTES = 64 << 20
@@ -71,6 +74,7 @@ class _Turn:
     dialogue: tuple[int, ...]  # the same hashes, without those of the system messages
     instruction_characters: int  # the size of the tools and the system messages
     has_note: bool  # whether the prompt ended with a note that forbids calls
+    images: tuple[tuple[int, int], ...] = ()  # the first token of each image, and the hash of its digest
     blocks: _Blocks = field(default_factory=_Blocks)  # of the prompt and, once the turn has ended, of the answer
     answers: tuple[tuple[int, int], ...] = ()  # the message index and first token of each answer generated here
     answer: int = 0  # the hash of this turn's answer, once the turn has ended
@@ -97,7 +101,9 @@ class TurnHistory:
         self._lock = threading.Lock()
         self._by_anchor: LRUCache[tuple[str, int], _Turn] = LRUCache(MEMORY_BYTES, _size)
 
-    def begin(self, conversation: Conversation, ids: "array[int]", salt: str, *, has_note: bool) -> "OpenTurn":
+    def begin(
+        self, conversation: Conversation, ids: "array[int]", salt: str, *, has_note: bool, images: Sequence[Image] = ()
+    ) -> "OpenTurn":
         """Hash a new turn and look for its predecessor."""
         if not _has_results_in_order(conversation.messages):
             conversation = replace(conversation, messages=in_call_order(conversation.messages))  # as in the prompt
@@ -112,12 +118,15 @@ class TurnHistory:
             dialogue=tuple([one for one, message in zip(hashes, messages, strict=True) if message.role != "system"]),
             instruction_characters=len(tools) + system_characters,
             has_note=has_note,
+            images=tuple([(image.start, hash(image.digest)) for image in images]),
         )
         previous = self._find_previous(turn, messages, salt)
         # A prompt usually starts with all of the last turn's tokens, whose blocks need not be hashed again.
         known = previous.blocks if previous and previous.blocks.is_start_of(ids) else turn.blocks
         turn = replace(turn, blocks=known.extended(ids[known.tokens :]))
-        return OpenTurn(history=self, salt=salt, conversation=conversation, ids=ids, turn=turn, previous=previous)
+        return OpenTurn(
+            history=self, salt=salt, conversation=conversation, ids=ids, turn=turn, previous=previous, images=images
+        )
 
     def remember(self, salt: str, anchors: list[int], turn: _Turn) -> None:
         if _size(turn) <= self._by_anchor.maxsize:
@@ -168,6 +177,7 @@ class OpenTurn:
     ids: "array[int]"
     turn: _Turn
     previous: _Turn | None
+    images: Sequence[Image]
 
     def explain(self, hits: dict[str, int], route: Route, matched_tokens: int = 0) -> CacheMiss | None:
         """Return why the turn reused much less than it could have, or None. `hits` counts cached tokens by tier.
@@ -178,7 +188,9 @@ class OpenTurn:
         previous = self.previous
         if not previous or previous.blocks.tokens - cached < route.page_size:
             return None
-        shared_tokens = shared_length(previous.blocks.hashes, self.turn.blocks.hashes) * _BLOCK_TOKENS
+        shared_tokens = self._shared_tokens(previous)
+        if image := self._changed_image(previous):  # Another image of the same size has the same tokens.
+            shared_tokens = min(shared_tokens, image.start)
         reusable = min(max(shared_tokens, self._tokens_computed_before(previous)), len(self.ids))
         matched = max(cached, min(matched_tokens, reusable))
 
@@ -232,6 +244,20 @@ class OpenTurn:
         cause, why = route.why_absent(previous.holder, matched, skipped_turns=skipped_turns)
         return cause, None, why
 
+    def _shared_tokens(self, previous: _Turn) -> int:
+        return shared_length(previous.blocks.hashes, self.turn.blocks.hashes) * _BLOCK_TOKENS
+
+    def _changed_image(self, previous: _Turn) -> Image | None:
+        """Return the image that stands where the previous turn had another, if nothing before it has changed."""
+        for (start, digest), (earlier_start, earlier_digest), image in zip(
+            self.turn.images, previous.images, self.images, strict=False
+        ):
+            if start != earlier_start:
+                break
+            if digest != earlier_digest:
+                return image if start < self._shared_tokens(previous) + 2 * _BLOCK_TOKENS else None
+        return None
+
     def _tokens_computed_before(self, previous: _Turn) -> int:
         """Return how many tokens the conversation's last turn is sure to have computed, whichever gateway served it."""
         all_tokens = previous.blocks.tokens
@@ -255,11 +281,14 @@ class OpenTurn:
     def _tokens_through_last_answer(self) -> int:
         """Return a lower bound on the prompt's tokens up to the end of its last answer. A token has a byte at least."""
         later_tokens = len(self.conversation.prefill.encode()) + _MAX_NOTE_TOKENS * self.turn.has_note
+        later_images = 0
         for message in reversed(self.conversation.messages):
             later_tokens += _MESSAGE_MARKUP_TOKENS
             if message.role == "assistant":
-                return len(self.ids) - later_tokens
+                images = self.images[max(0, len(self.images) - later_images) :]
+                return len(self.ids) - later_tokens - sum(image.end - image.start for image in images)
             later_tokens += len(message.content.encode())
+            later_images += len(IMAGE_TAG.findall(message.content))
         return 0
 
     def _find_edit(self, previous: _Turn) -> _Blame | None:
@@ -268,6 +297,8 @@ class OpenTurn:
             return "tools_changed", "tools", "the tool list changed since the last turn"
         if previous.options != self.turn.options:
             return "template_changed", None, "the template's options, such as thinking, changed"
+        if image := self._changed_image(previous):
+            return "image_changed", image.origin, f"the image at {image.origin} changed since the last turn"
         changed = self._first_change(previous)
         if changed is None:
             return None
@@ -345,4 +376,4 @@ def _answer_hash(message: Message) -> int:
 
 def _size(turn: _Turn) -> int:
     """Estimate the bytes of memory that a remembered turn takes."""
-    return 900 + 8 * len(turn.blocks.hashes) + 48 * len(turn.messages) + 64 * len(turn.answers)
+    return 900 + 8 * len(turn.blocks.hashes) + 48 * len(turn.messages) + 64 * len(turn.answers) + 128 * len(turn.images)

@@ -29,6 +29,7 @@ class RequestGroup:
 
     chain: KeyChain = field(default_factory=KeyChain)
     session: Session = field(default_factory=Session)
+    vision: str = ""  # if the prompt has images, the `Ready.vision` that its workers must have
     worker: str | None = None  # the worker that a choice was last placed on
     # The id and pid of each worker that went down while running a choice.
     lost_workers: set[tuple[str, int]] = field(default_factory=set)
@@ -114,7 +115,8 @@ class RoutedRequest:
         self._place()
 
     def _find_eligible_worker(self) -> WorkerLink | None:
-        return next((link for link in self._fleet.workers.values() if can_take(link, self._longest)), None)
+        links = self._fleet.workers.values()
+        return next((link for link in links if can_take(link, self._longest, self._group.vision)), None)
 
     def _place(self) -> None:
         """Start an attempt if any worker can take the request. Otherwise wait, for at most PATIENCE_S."""
@@ -122,7 +124,8 @@ class RoutedRequest:
         if not eligible:
             if not self._give_up_timer:
                 loop = asyncio.get_running_loop()
-                self._give_up_timer = loop.call_later(WORKER_WAIT_S, self.fail, "no worker is left to run it")
+                kind = "worker that reads images" if self._group.vision else "worker"
+                self._give_up_timer = loop.call_later(WORKER_WAIT_S, self.fail, f"no {kind} is left to run it")
             return
         if self._give_up_timer:
             self._give_up_timer.cancel()
@@ -135,7 +138,7 @@ class RoutedRequest:
         request = self._request
         workers = list(fleet.workers.values())
         tokens = request.prompt + self._generated if self._generated else request.prompt
-        self._chain = fleet.chain(tokens, request.salt, self._chain)
+        self._chain = fleet.chain(tokens, request.salt, request.images, self._chain)
         turn = (self._group.session, request.salt, request.prompt, self._chain.short_keys, page_size)
         # A prompt that is scored must be computed in full by the worker that answers.
         score_prompt = request.score_prompt and not self._generated
@@ -148,6 +151,7 @@ class RoutedRequest:
             divisible=not score_prompt,
             group_worker=self._group.worker,
             resume_points=request.resume_points,
+            vision=self._group.vision,
         )
         placement = route(demand, workers)
         self._placement = placement

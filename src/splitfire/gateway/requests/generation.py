@@ -49,6 +49,7 @@ class Generation:
         """`groups` has a RequestGroup for each prompt."""
         self.prompt_ids = prepared.prompt_ids
         self.groups = groups
+        self.has_images = bool(prepared.requests[0].images)
         self.first_token_s: float | None = None  # when the job's first token arrived, on the monotonic clock
         self.queued_s = 0.0  # how long the choice with that token waited on its worker
         self._finish_reasons: set[str] = set()
@@ -139,6 +140,17 @@ class Generation:
         deltas = list(self._unread.values())
         self._unread = {}
         return deltas
+
+    async def wait_for_start(self, most_s: float) -> None:
+        """Wait that long at most for the first output. Raises RequestError if the job fails before it has a token."""
+        if not self._unread and not self._error:
+            self._reader = asyncio.get_running_loop().create_future()
+            try:
+                await asyncio.wait([self._reader], timeout=most_s)
+            finally:
+                self._reader = None
+        if self._error and self.first_token_s is None:
+            raise self._error
 
     def wake(self) -> None:
         """Make a waiting `read` return, even if there is nothing new."""

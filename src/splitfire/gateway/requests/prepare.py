@@ -13,9 +13,10 @@ from splitfire.api.output_format import OutputFormat, output_format
 from splitfire.errors import RequestError
 from splitfire.fair_pool import stop_if_cancelled
 from splitfire.gateway.requests.cache_misses import OpenTurn, TurnHistory
+from splitfire.gateway.requests.images import ImageReader
 from splitfire.gateway.requests.token_rules import token_rules
 from splitfire.protocol.keys import OPENER_TOKENS
-from splitfire.protocol.request import Request, Sampling
+from splitfire.protocol.request import Image, Request, Sampling
 from splitfire.text.calls.grammar import answer_grammar
 from splitfire.text.calls.plan import AnswerPlan, plan_answer
 from splitfire.text.conversation import Conversation
@@ -51,6 +52,7 @@ class Chat:
     encoded: EncodedPrompt
     turn: OpenTurn
     resume_points: list[int]
+    images: list[Image]
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,18 @@ class Prepared:
     chat: Chat | None
 
 
-def prepare(job: Job, model: TextModel, turns: TurnHistory, context: int, needs_snapshots: bool = False) -> Prepared:
-    """Check and tokenise a job, and build its requests. Raises RequestError for a job that cannot run."""
+def prepare(
+    job: Job,
+    model: TextModel,
+    turns: TurnHistory,
+    context: int,
+    needs_snapshots: bool = False,
+    reader: ImageReader | None = None,
+) -> Prepared:
+    """Check and tokenise a job, and build its requests. Raises RequestError for a job that cannot run.
+
+    Only a job with images needs a `reader`.
+    """
     options = job.options
     if len(job.prompts) * options.n > MAX_CHOICES:
         raise RequestError(f"Prompts times n should be at most {MAX_CHOICES}.", param="prompt")
@@ -79,7 +91,8 @@ def prepare(job: Job, model: TextModel, turns: TurnHistory, context: int, needs_
     chat = None
     prompt_ids = []
     if job.prompts and isinstance(job.prompts[0], Conversation):
-        chat, ids = _prepare_chat(job.prompts[0], wanted_format, options, model, turns, context, needs_snapshots)
+        conversation = job.prompts[0]
+        chat, ids = _prepare_chat(conversation, wanted_format, options, model, turns, context, needs_snapshots, reader)
         prompt_ids.append(ids)
         plan = chat.plan
         grammar = model.sandbox.builds.get(plan.key, lambda: answer_grammar(plan))
@@ -121,6 +134,7 @@ def prepare(job: Job, model: TextModel, turns: TurnHistory, context: int, needs_
                 tenant=job.tenant,
                 priority=options.priority,
                 resume_points=chat.resume_points if chat else [],
+                images=chat.images if chat else [],
             )
             requests.append(request)
     echoes = []
@@ -144,6 +158,7 @@ def _prepare_chat(
     turns: TurnHistory,
     context: int,
     needs_snapshots: bool,
+    reader: ImageReader | None,
 ) -> tuple[Chat, list[int]]:
     """Render and tokenise a conversation, and plan its answer. Return the chat's state and the prompt's tokens."""
     if conversation.prefill and (wanted_format or conversation.choice.mode == "required"):
@@ -151,19 +166,33 @@ def _prepare_chat(
     content, param = wanted_format or (None, "response_format")
     if isinstance(content, TextFormat):
         content.grammar(model.sandbox)  # This refuses a format that cannot be enforced.
-    text = model.prompter.render(conversation, options.cache_salt)
+    text, image_parts = model.prompter.render_with_images(conversation, options.cache_salt)
     _check_text_length(text, model, context)
+    checked = reader.check(image_parts, options.cache_salt, options.n) if reader else []
     places = model.places.find(conversation, text, options.cache_salt) if needs_snapshots else ()
     encoded = model.encoder.encode(text, options.cache_salt, context, places)
+    images: list[Image] = []
+    if reader and checked:
+        encoded, images = reader.place(checked, encoded, context)
     ids = encoded.ids.tolist()
-    ids[:0] = leading_ids(options, model)
+    leading = leading_ids(options, model)
+    ids[:0] = leading
     _check_prompt(ids, options, context, "messages")
     if model.tokenizer.size > model.vocab_size:  # Otherwise the model knows every token that text can have.
         _check_ids(ids, model, "messages")
     has_budget = options.thinking_token_budget is not None and options.thinking_token_budget >= 0
     plan = plan_answer(conversation, text, content, model.dialect, model.sandbox, options.cache_salt, param, has_budget)
-    turn = turns.begin(conversation, encoded.ids, options.cache_salt, has_note=model.prompter.adds_note(conversation))
-    return Chat(plan, encoded, turn, _resume_points(encoded, len(ids)) if places else []), ids
+    has_note = model.prompter.adds_note(conversation)
+    turn = turns.begin(conversation, encoded.ids, options.cache_salt, has_note=has_note, images=images)
+    resume_points = _resume_points(encoded, len(ids)) if places else []
+    return Chat(plan, encoded, turn, resume_points, _moved(images, len(leading))), ids
+
+
+def _moved(images: list[Image], tokens: int) -> list[Image]:
+    """Return the images as they stand once that many tokens have been put before the prompt."""
+    if not tokens:
+        return images
+    return [replace(image, runs=[(start + tokens, count) for start, count in image.runs]) for image in images]
 
 
 def _resume_points(encoded: EncodedPrompt, prompt_tokens: int) -> list[int]:
@@ -177,8 +206,13 @@ def _resume_points(encoded: EncodedPrompt, prompt_tokens: int) -> list[int]:
     return sorted(point for point in points if point <= prompt_tokens - OPENER_TOKENS)
 
 
-def tokenize(conversation: Conversation, model: TextModel, salt: str) -> list[int]:
-    return model.encoder.encode(model.prompter.render(conversation, salt), salt).ids.tolist()
+def tokenize(conversation: Conversation, model: TextModel, salt: str, reader: ImageReader | None = None) -> list[int]:
+    """Return a conversation's tokens, even if they do not fit the context."""
+    text, image_parts = model.prompter.render_with_images(conversation, salt)
+    encoded = model.encoder.encode(text, salt)
+    if reader and image_parts:  # Images may have as many tokens as text may have characters.
+        encoded, _ = reader.place(reader.check(image_parts, salt), encoded, model.tokenizer.most_characters)
+    return encoded.ids.tolist()
 
 
 def leading_ids(options: Options, model: TextModel) -> list[int]:

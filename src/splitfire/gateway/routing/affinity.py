@@ -10,7 +10,8 @@ import msgspec
 from cachetools import LRUCache, cached
 
 from splitfire.fair_pool import stop_if_cancelled
-from splitfire.protocol.keys import OPENER_TOKENS, extend_keys, root_key, short_key
+from splitfire.protocol.keys import OPENER_TOKENS, extend_keys, image_marks, root_key, short_key
+from splitfire.protocol.request import Image
 
 _SESSION_HEADERS = ("x-session-affinity", "x-session-id", "thread-id", "session-id", "session_id")
 # Some clients send a session's id in this header, and others a single request's, so it is tried last.
@@ -45,36 +46,44 @@ class KeyChain:
     keys: list[bytes] = field(default_factory=list)
     short_keys: list[int] = field(default_factory=list)
 
-    def extended(self, tokens: Sequence[int], salt: str, namespace: bytes, page_size: int) -> "KeyChain":
+    def extended(
+        self, tokens: Sequence[int], salt: str, namespace: bytes, page_size: int, images: Sequence[Image] = ()
+    ) -> "KeyChain":
         """Return the chain for `tokens`, which must begin with the tokens that this chain covers."""
         if namespace != self.namespace:
-            return KeyChain(namespace).extended(tokens, salt, namespace, page_size)
+            return KeyChain(namespace).extended(tokens, salt, namespace, page_size, images)
         if len(self.keys) == len(tokens) // page_size:
             return self
         keys = self.keys.copy()
         short_keys = self.short_keys.copy()
+        marks = image_marks(images, page_size)
         run_tokens = _RUN_PAGES * page_size
         for start in range(len(keys) * page_size, len(tokens) - page_size + 1, run_tokens):
             stop_if_cancelled()
             parent = keys[-1] if keys else root_key(namespace, salt)
             run = tokens[start : start + run_tokens]
             hash_run = _remembered_run if len(run) == run_tokens else _hash_run
-            run_keys, run_short_keys = hash_run(parent, run, page_size)
+            run_marks = marks and {
+                page: marks[len(keys) + page] for page in range(_RUN_PAGES) if len(keys) + page in marks
+            }
+            run_keys, run_short_keys = hash_run(parent, run, page_size, run_marks)
             keys += run_keys
             short_keys += run_short_keys
         return KeyChain(namespace, keys, short_keys)
 
 
-def _hash_run(parent: bytes, tokens: Sequence[int], page_size: int) -> tuple[list[bytes], list[int]]:
+def _hash_run(
+    parent: bytes, tokens: Sequence[int], page_size: int, marks: dict[int, bytes]
+) -> tuple[list[bytes], list[int]]:
     """Return the keys and short keys of the full pages of `tokens`, which follow the page or root `parent`."""
     keys: list[bytes] = []
-    extend_keys(keys, parent, tokens, page_size)
+    extend_keys(keys, parent, tokens, page_size, marks)
     return keys, list(map(short_key, keys))
 
 
-def _run_digest(parent: bytes, tokens: Sequence[int], page_size: int) -> bytes:
+def _run_digest(parent: bytes, tokens: Sequence[int], page_size: int, marks: dict[int, bytes]) -> bytes:
     """Return a digest of all that `_hash_run` reads. The parent's key covers the salt."""
-    return hashlib.sha256(msgspec.msgpack.encode((parent, tokens, page_size), enc_hook=list)).digest()
+    return hashlib.sha256(msgspec.msgpack.encode((parent, tokens, page_size, marks), enc_hook=list)).digest()
 
 
 # A conversation's next turn repeats its pages, and one digest of a run is far quicker than a key for each page.

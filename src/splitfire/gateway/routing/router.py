@@ -47,6 +47,7 @@ class Demand:
     divisible: bool = True  # whether one worker can prefill the request for another
     group_worker: str | None = None  # the worker that runs the other choices of the same prompt
     resume_points: Sequence[int] = ()  # as in `Request`
+    vision: str = ""  # if the request has images, the `Ready.vision` that they were laid out for
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,14 @@ class Placement(Generic[W]):
     decoding: Reservation  # the load on `worker` from the first token on
 
 
-def can_take(worker: Candidate, longest: int) -> bool:
-    """Whether a worker accepts requests and has the context for `longest` tokens."""
-    return worker.accepting and worker.ready.context >= longest
+def can_take(worker: Candidate, longest: int, vision: str = "") -> bool:
+    """Whether a worker accepts requests, has the context for `longest` tokens, and can read any images."""
+    return worker.accepting and worker.ready.context >= longest and _has_vision(worker, vision)
 
 
 def route(demand: Demand, fleet: Iterable[W]) -> Placement[W] | None:
     """Choose the workers that decode a request, prefill it and supply its prefix. Return None if none can take it."""
-    fleet = list(fleet)
+    fleet = [worker for worker in fleet if _has_vision(worker, demand.vision)]
     eligible = [worker for worker in fleet if can_take(worker, demand.longest)]
     if not eligible:
         return None
@@ -158,6 +159,11 @@ def _coming_keys(worker: Ready, demand: Demand, hit: int, resume_points: Sequenc
 def _last_snapshot(worker: Ready, demand: Demand) -> int:
     """Return the position of the last snapshot that a worker makes within a prompt."""
     return min(position_before(demand.tokens - OPENER_TOKENS, worker.page_size), len(demand.keys))
+
+
+def _has_vision(worker: Candidate, vision: str) -> bool:
+    """A worker of an earlier release would ignore a request's images, and cache KV that was computed without them."""
+    return not vision or worker.ready.vision == vision
 
 
 def _kind(worker: Candidate) -> bool:

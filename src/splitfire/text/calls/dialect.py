@@ -81,7 +81,7 @@ class Dialect:
         self.declares_tools = bool(known) and "DECLARED" in self._render([_QUESTION])
         # This is None if the template would spoil past calls, and the prompter then writes them as text.
         self.past_call_style = self._find_past_call_style(known) if known else None
-        self.shows_results = bool(known) and "RESULT" in self._render(self._one_call(""))
+        self.shows_results = bool(known) and "RESULT" in self._render(self.one_call(""))
         # A template that shows none of the three system messages has refused them, or has no such role.
         shown = self._render([_RULE, _RULE, _QUESTION, _RULE, _QUESTION]).count("RULE")
         self.shows_every_system = shown not in (1, 2)
@@ -100,7 +100,7 @@ class Dialect:
         if not self.format.is_strict or self.format.is_xtml:
             return False
         before_calls = rf"CONTENT\s*{re.escape(self.format.forms[0].lead[:4])}"
-        return not re.search(before_calls, self._render(self._one_call("CONTENT")))
+        return not re.search(before_calls, self._render(self.one_call("CONTENT")))
 
     @cached_property
     def drops_reasoning(self) -> bool:
@@ -110,7 +110,7 @@ class Dialect:
     @cached_property
     def drops_system(self) -> bool:
         """Whether the template shows the system prompt only in a last message that is the user's."""
-        in_loop = self._render([_RULE, *self._one_call("")]) if self.format.is_strict else ""
+        in_loop = self._render([_RULE, *self.one_call("")]) if self.format.is_strict else ""
         return bool(in_loop) and "RULE" not in in_loop
 
     def begins_with_reasoning(self, text: str) -> bool:
@@ -152,7 +152,7 @@ class Dialect:
 
     def _render_reasoning(self) -> str:
         """Render a tool loop whose one answer has reasoning, and also text if the template puts that in its place."""
-        question, answer, result = self._one_call("" if self.misplaces_text else "CONTENT")
+        question, answer, result = self.one_call("" if self.misplaces_text else "CONTENT")
         messages = [question, answer | dict.fromkeys(self.tags.keys, "THOUGHT"), result]
         text = self._render(messages)
         # A template whose reasoning is off by default may show past reasoning only if it is switched on.
@@ -199,7 +199,7 @@ class Dialect:
                 return style
         return None
 
-    def _one_call(self, content: str) -> list[Plain]:
+    def one_call(self, content: str) -> list[Plain]:
         """Return a question, an answer that makes one call, and the call's result."""
         return _history(self.format, self.past_call_style, content, calls=1)[:3]
 
