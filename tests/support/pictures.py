@@ -2,8 +2,12 @@
 
 import io
 import random
+from pathlib import Path
 
 from PIL import Image, ImageDraw
+
+# Files that programs other than Pillow wrote, by name. See `make.py` beside them.
+SAMPLES = {path.name: path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("data/images/*-*"))}
 
 
 def shapes(width, height, seed=0):

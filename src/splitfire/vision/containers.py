@@ -209,14 +209,14 @@ def _gif_frame(data: bytes) -> Frame:
     start = after_palette(13, _take(data, 0, 13, "GIF")[10])
     header = data[:start]
     control = b""
-    while _take(data, start, 1, "GIF") == b"!":  # an extension
+    while (introducer := _take(data, start, 1, "GIF")[0]) == ord("!"):  # an extension
         next(blocks)
         if data.startswith(b"!\xf9\x04", start):
             # Only transparency is kept. For a way of disposing of the frame, Pillow would allocate a whole picture.
             flags, _, _, transparent_index = _take(data, start + 3, 4, "GIF")
             control = b"!\xf9\x04" + bytes([flags & 1, 0, 0, transparent_index, 0])
         start = after_sub_blocks(start + 2)
-    if not data.startswith(b",", start):
+    if introducer != ord(","):
         raise damaged("GIF", "it lacks its pixels")
     code_size_at = after_palette(start + 10, _take(data, start, 10, "GIF")[9])
     end = after_sub_blocks(code_size_at + 1)

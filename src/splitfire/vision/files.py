@@ -6,7 +6,7 @@ Each ValueError has a reason that completes the sentence "the image at ...".
 import contextlib
 import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from PIL import Image
@@ -27,7 +27,12 @@ TOO_MANY_BYTES = f"is larger than the limit of {MAX_BYTES >> 20} MiB: scale it d
 _PIXEL_LIMITS = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side: scale it down, or crop it"
 
 # `Image.open` is not used, so that no other plugin of Pillow's can ever be given a client's bytes.
-_PLUGINS = {"PNG": PngImageFile, "JPEG": JpegImageFile, "WebP": WebPImageFile, "GIF": GifImageFile}
+_PLUGINS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
+    "PNG": PngImageFile,
+    "JPEG": JpegImageFile,
+    "WebP": WebPImageFile,
+    "GIF": GifImageFile,
+}
 # What makes a picture upright, for each EXIF orientation. From 5 on, they exchange its width and height.
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -88,6 +88,7 @@ class ImageUrls:
     async def close(self) -> None:
         if self._session:
             await self._session.close()
+            self._session = None
 
     def _allowed(self, text: str, verb: str) -> URL:
         """Parse a URL that may be fetched. A refusal begins with `verb`, and shows no more of the URL than its host."""
