@@ -15,6 +15,7 @@ from splitfire.kernels.specs import MaskSpec, SampleSpec
 
 from support.checkpoints import VOCAB
 from support.deepseek_v4 import write_deepseek_v4
+from support.deepseek_v41 import write_v41
 from support.engines import make_engine, make_kernels
 from support.gpt_oss import write_gpt_oss
 from support.hybrids import write_hybrid
@@ -27,6 +28,7 @@ WRITERS = {
     "deepseek": lambda folder: write_deepseek_with_mtp(folder)[0],
     "deepseek-v3.2": lambda folder: write_large(folder, "deepseek-v3.2")[0],
     "deepseek-v4": lambda folder: write_deepseek_v4(folder, mtp=True)[0],
+    "deepseek-v4.1": lambda folder: write_v41(folder) and folder,
     "gemma4-moe": lambda folder: write_hybrid(folder, "gemma4-moe")[0],
     "gpt-oss": lambda folder: write_gpt_oss(folder)["mxfp4"],
     "kimi-linear": lambda folder: write_hybrid(folder, "kimi-linear")[0],
