@@ -109,7 +109,7 @@ def test_drafts_have_the_logits_of_the_mtp_layer_made_of_transformers_modules(fo
     prefix = f"{LAYERS}.4."
     swapped = load_file(plain / "model.safetensors")
     tensors = {name.removeprefix(prefix): one for name, one in swapped.items() if name.startswith(prefix)}
-    swapped |= {f"{LAYERS}.1.{name}": one for name, one in tensors.items() if f"{LAYERS}.1.{name}" in swapped}
+    swapped |= {f"{LAYERS}.1.{name}": swapped.pop(prefix + name) for name in tensors if f"{LAYERS}.1.{name}" in swapped}
     save_file(swapped, shutil.copytree(plain, tmp_path / "swapped") / "model.safetensors", {"format": "pt"})
     model = oracle(plain)
     text_model = model.model.language_model
