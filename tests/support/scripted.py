@@ -43,12 +43,12 @@ class ScriptedServer(Endpoint):
     `tamper` may change the events of each answer, and `load` is what the workers report.
     """
 
-    def __init__(self, folder, context, keys, limits=None, key_options=None, **options):
+    def __init__(self, folder, context, keys, limits=None, key_options=None, media_hosts=(), **options):
         self.text_model, self._grammar_tokenizer = TextModel(folder, **options), grammar_tokenizer(folder)
         self.script, self.pause_s, self.requests, self.cache = "", 0, [], []
         self.awaited = 0  # how often the worker was told that the last request's conversation would go on
         self.tamper, self.load = lambda events: events, WorkerLoad()
-        self.gateway = Gateway("MODEL", self.text_model, Fleet(Limits()), ApiKeys(keys, key_options))
+        self.gateway = Gateway("MODEL", self.text_model, Fleet(Limits()), ApiKeys(keys, key_options), (), media_hosts)
         self.loop, self._workers = asyncio.new_event_loop(), []
         self._context, self._limits = context, limits
         self.skipped_s = 0  # how far the connections' clock is ahead
@@ -72,8 +72,11 @@ class ScriptedServer(Endpoint):
             matcher = LLMatcher(self._grammar_tokenizer, request.grammar, log_level=0)
             if not matcher.consume_tokens(tokens):
                 return [Event(request.id, finish="error", error=f"the grammar forbids the script: {answer}")]
-        hits = [shared_length(old, request.prompt[:-1]) for salt, old in self.cache if salt == request.salt]
-        self.cache.append((request.salt, request.prompt + tokens[:-1]))
+        prompt = list(request.prompt)
+        for image in request.images:
+            prompt[image.start] = image.digest
+        hits = [shared_length(old, prompt[:-1]) for salt, old in self.cache if salt == request.salt]
+        self.cache.append((request.salt, prompt + tokens[:-1]))
         scores = [Logprob(0.0, [])] * (request.logprobs is not None)
         events = [Event(request.id, [token], scores) for token in tokens]
         events[0].cached_tokens = max(hits, default=0) // PAGE * PAGE
@@ -104,6 +107,8 @@ class ScriptedServer(Endpoint):
     async def join(self, *names, **fields):
         ours, theirs = socket.socketpair()
         self._workers.append(asyncio.create_task(self._work(theirs)))
+        if self.text_model.image_tokens:
+            fields = {"vision": self.text_model.image_tokens.fingerprint} | fields
         ready = make_ready(*names, context=self._context, **fields)
         self.gateway.fleet.admit(ready, *await asyncio.open_connection(sock=ours))
 

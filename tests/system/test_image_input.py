@@ -1,6 +1,5 @@
 """Images through a real gateway and worker, against transformers on the same files."""
 
-import base64
 import io
 
 import openai
@@ -10,6 +9,7 @@ from PIL import Image
 from splitfire import LLM
 from splitfire.errors import RequestError
 
+from support.image_requests import IMAGE_NOTE, user
 from support.pictures import saved, shapes
 from support.servers import serve
 from support.vision import oracle_inputs, oracle_logits_with_images, write_idefics3
@@ -21,15 +21,6 @@ PARTS = ["Is this", FILES[0], "like that?", FILES[1]]
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_idefics3(tmp_path_factory.mktemp("idefics3"))
-
-
-def user(*parts, image=lambda file: {"type": "image_url", "image_url": {"url": url_of(file)}}):
-    content = [{"type": "text", "text": part} if isinstance(part, str) else image(part) for part in parts]
-    return {"role": "user", "content": content}
-
-
-def url_of(file):
-    return f"data:image/png;base64,{base64.b64encode(file).decode()}"
 
 
 def assert_is_greedy(model, tokens):
@@ -80,7 +71,6 @@ def test_python_callers_give_pictures_bytes_and_paths(model, tmp_path):
         with pytest.raises(RequestError, match=r"messages\[0\].content\[1\] cannot be read"):
             llm.chat(given_as("image", lambda _: tmp_path / "missing.png"))
     with LLM(model, dtype="float32", kv_memory="8MB", language_model_only=True) as llm:
-        note = "[An image was left out here, because you can read only text.]"
-        as_text = [{"role": "user", "content": f"Is this{note}like that?{note}"}]
+        as_text = [{"role": "user", "content": f"Is this{IMAGE_NOTE}like that?{IMAGE_NOTE}"}]
         shown, written = llm.chat([forms[0], as_text], max_tokens=6, temperature=0)
         assert shown.token_ids == written.token_ids

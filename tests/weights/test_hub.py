@@ -1,5 +1,6 @@
 """Models and bundles by their hub names, through the hub's own client."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -63,6 +64,25 @@ def test_an_offline_gateway_takes_files_that_another_program_cached(tiny, tmp_pa
     (cache / "refs").mkdir()
     (cache / "refs/main").write_text(hub.head)
     assert locate("locate_text", hub) == folder
+
+
+@pytest.mark.parametrize("is_bundle", [pytest.param(False, marks=pytest.mark.exhaustive), True])
+def test_an_earlier_releases_download_gets_its_settings_for_images(folder, tmp_path, is_bundle):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"vision_config": {}}))
+    (folder / "preprocessor_config.json").write_text("{}")
+    if is_bundle:
+        compress(folder, folder := tmp_path / "bundle", quietly)
+    with hub_of(folder, tmp_path / "home") as hub:
+        cache = tmp_path / "home/hub" / f"models--{NAME.replace('/', '--')}"
+        earlier = shutil.copytree(folder, cache / "snapshots" / hub.head, ignore=shutil.ignore_patterns("prepro*"))
+        (cache / "refs").mkdir()
+        (cache / "refs/main").write_text(hub.head)
+        hub.refused = {"preprocessor_config.json"}
+        assert locate("locate", hub) == earlier
+        hub.refused = set()
+        assert contents(locate("locate", hub)) == contents(folder)
+    assert hub.downloads == ["preprocessor_config.json"]
 
 
 def test_a_download_keeps_to_one_revision(tiny, tmp_path):

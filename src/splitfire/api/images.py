@@ -137,5 +137,6 @@ def _from_text(text: str, origin: str, *, is_base64: bool) -> ImagePart:
     if is_base64:
         return ImagePart(origin, key, image_tag(key), partial(data_of_base64, text))
     if scheme not in ("http", "https"):
-        raise image_error(origin, "should be a URL such as data:image/png;base64,..., and cannot be a file's name")
+        cure = "send a URL that begins with data:image/png;base64, or in Python a pathlib.Path"
+        raise image_error(origin, f"is neither a data URL nor a web address, and cannot be a file's name: {cure}")
     return ImagePart(origin, key, image_tag(key), read=None, url=text)

@@ -19,11 +19,11 @@ def source_of(given: "Picture | bytes | bytearray | os.PathLike[str]") -> tuple[
     """Return a hash of an image, and a function that returns its file. Raises ValueError, with the reason."""
     try:
         if isinstance(given, Picture):
-            return _hash_picture(given), partial(_as_png, given.copy())
+            return _hash_picture(given), partial(_as_file, given)
         if isinstance(given, os.PathLike):
             with Path(given).open("rb") as file:
                 given = file.read(MAX_BYTES + 1)  # That is enough to find out that the file is too large.
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise ValueError(f"cannot be read: {error}") from None
     return file_source(bytes(given))
 
@@ -36,7 +36,7 @@ def file_source(data: bytes) -> tuple[bytes, Callable[[], bytes]]:
 
 
 def _hash_picture(picture: Picture) -> bytes:
-    """Hash all that `_as_png` reads. That is far quicker than writing the file again in every turn."""
+    """Hash all that `_as_file` reads. That is far quicker than writing the file again in every turn."""
     pixels = picture.tobytes()
     orientation = picture.getexif().get(ExifTags.Base.Orientation)
     colours = [picture.getpalette(None), picture.info.get("transparency"), picture.info.get("icc_profile")]
@@ -45,7 +45,8 @@ def _hash_picture(picture: Picture) -> bytes:
     return hashed.digest()
 
 
-def _as_png(picture: Picture) -> bytes:
+def _as_file(picture: Picture) -> bytes:
+    """Write a PNG file, or a JPEG file for a photograph that would be too large without loss."""
     file = io.BytesIO()
     try:
         picture = ImageOps.exif_transpose(picture)
@@ -53,6 +54,9 @@ def _as_png(picture: Picture) -> bytes:
             picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
             picture.info.clear()  # A colour profile would describe the mode that the picture had before.
         picture.save(file, "PNG", compress_level=1)
+        if file.tell() > MAX_BYTES and picture.mode == "RGB":
+            file = io.BytesIO()
+            picture.save(file, "JPEG", quality=95)
     except (OSError, ValueError) as error:
-        raise ValueError(f"cannot be written as a PNG file: {error}") from None
+        raise ValueError(f"cannot be written as a file: {error}") from None
     return file.getvalue()

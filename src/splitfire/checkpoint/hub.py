@@ -9,7 +9,7 @@ from pathlib import Path
 
 from splitfire.checkpoint.config import read_declared_config
 from splitfire.checkpoint.draft import draft_files
-from splitfire.checkpoint.files import INDEX, indexed_shards, weight_files
+from splitfire.checkpoint.files import INDEX, indexed_shards, read_json, weight_files
 from splitfire.checkpoint.manifest import MANIFEST, SUFFIX, check_copies, is_bundle
 from splitfire.checkpoint.quantizers import SIDE_FILES
 from splitfire.checkpoint.retry import TEMPORARY_STATUSES, http_failure, with_retries
@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 # A folder in the hub's cache. The groups are the model's name and its revision.
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})$")
+# Either of these says how a model's images are prepared. Earlier releases downloaded neither.
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+_PROBE_S = 3.0
 # Every file that serving may read, other than the weights.
 _SMALL_FILES = [
     "config.json",
@@ -31,8 +34,7 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
-    "preprocessor_config.json",
-    "processor_config.json",
+    *_PROCESSOR_FILES,
     "additional_chat_templates/tool_use.jinja",
     *SIDE_FILES,
     INDEX,
@@ -81,9 +83,9 @@ def locate_config(model: str) -> Path:
 
 def locate_copy(folder: Path) -> Path:
     """Return this machine's copy of another machine's model: the same path, or the same revision from the hub."""
-    if folder.is_dir():
-        return folder
     snapshot = _SNAPSHOT.search(folder.as_posix())
+    if folder.is_dir():
+        return _with_processor_files(snapshot[1].replace("--", "/"), folder) if snapshot else folder
     if not snapshot:
         raise SplitfireError(f"there is no folder {folder}: every machine needs the model at the same path")
     name = snapshot[1].replace("--", "/")
@@ -91,9 +93,14 @@ def locate_copy(folder: Path) -> Path:
     return _fetch_weights(name, _fetch(name, _SMALL_FILES, revision))
 
 
+def lacks_processor_files(folder: Path) -> bool:
+    return not any((folder / name).exists() for name in _PROCESSOR_FILES)
+
+
 def _checked(folder: Path) -> Path:
     """Return the folder. If it is a bundle, first check that its small files match its manifest."""
-    check_copies(folder, _SMALL_FILES)
+    absent = _PROCESSOR_FILES if lacks_processor_files(folder) else []  # The model then reads only text.
+    check_copies(folder, [name for name in _SMALL_FILES if name not in absent])
     return folder
 
 
@@ -121,8 +128,21 @@ def _cached(name: str, required_files: Callable[[Path], list[Path]]) -> Path | N
         if isinstance(config_path, str):
             folder = Path(config_path).parent
             if all(path.exists() for path in required_files(folder)):
-                return folder
+                return _with_processor_files(name, folder)
     return None
+
+
+def _with_processor_files(name: str, folder: Path) -> Path:
+    """Add the settings for images to an earlier download that lacks them, if the hub is within reach."""
+    if not lacks_processor_files(folder) or "vision_config" not in read_json(folder / "config.json", optional=True):
+        return folder
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with contextlib.suppress(Exception):  # The model can still read text, and the gateway says how to get the files.
+        # Unlike a download, this is tried only once, so that a machine without a network still starts quickly.
+        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=folder.name), timeout=_PROBE_S)
+        _fetch(name, _PROCESSOR_FILES, folder.name)
+    return folder
 
 
 def _model_files(folder: Path) -> list[Path]:

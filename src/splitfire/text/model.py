@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from splitfire.checkpoint.config import read_eos_ids, read_generation_config, read_model_config
+from splitfire.checkpoint.hub import lacks_processor_files
 from splitfire.errors import SplitfireError
 from splitfire.text.calls.dialect import Dialect
 from splitfire.text.calls.formats import END_MESSAGE
@@ -56,5 +57,8 @@ def _read_image_tokens(folder: Path, tokenizer: Tokenizer, controls: Controls) -
         vision = read_vision(folder / "config.json")
         return ImageTokens(vision, tokenizer, controls) if vision else None
     except SplitfireError as error:
-        log.warning("The model will read only text, because its images cannot be prepared: %s", error)
+        cure = "--language-model-only turns this warning off."
+        if lacks_processor_files(folder):
+            cure = "Copy that file there from the model's page on the hub, or serve its hub name while online."
+        log.warning("The model will read only text: %s. %s", error, cure)
         return None

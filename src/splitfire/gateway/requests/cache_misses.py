@@ -30,7 +30,7 @@ MEMORY_BYTES = 64 << 20
 _BLOCK_TOKENS = 16  # Tokens are hashed in blocks of this size.
 _MAX_NOTE_TOKENS = 128  # The note that forbids calls starts within this many tokens of its prompt's end.
 _UNIQUE_CHARACTERS = 40  # A shorter answer may well recur in another conversation.
-_MESSAGE_MARKUP_TOKENS = 12  # A template adds at most about this many tokens to a message.
+_MESSAGE_MARKUP_TOKENS = 12  # A template adds at most about this many tokens to a message, or around an image.
 _MOST_CANDIDATES = 4  # The search for a predecessor goes back through a conversation until it has found this many.
 # Two sets of instructions may be edits of each other if their sizes differ by no more than either of these.
 _EDIT_CHARACTERS = 200
@@ -286,9 +286,11 @@ class OpenTurn:
             later_tokens += _MESSAGE_MARKUP_TOKENS
             if message.role == "assistant":
                 images = self.images[max(0, len(self.images) - later_images) :]
-                return len(self.ids) - later_tokens - sum(image.end - image.start for image in images)
-            later_tokens += len(message.content.encode())
-            later_images += len(IMAGE_TAG.findall(message.content))
+                later_tokens += sum(image.end - image.start + _MESSAGE_MARKUP_TOKENS for image in images)
+                return len(self.ids) - later_tokens
+            text, image_count = IMAGE_TAG.subn("", message.content)
+            later_tokens += len(text.encode())
+            later_images += image_count
         return 0
 
     def _find_edit(self, previous: _Turn) -> _Blame | None:

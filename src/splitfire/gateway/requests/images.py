@@ -25,6 +25,7 @@ MAX_SENT_BYTES = 256 << 20  # the same, times the request's choices, each of whi
 MEMORY_BYTES = 256 << 20
 _ENTRY_BYTES = 600  # what a cached file costs beside its data
 _FETCHES_AT_ONCE = 8
+FETCHING_S = 60.0  # for all of a request's URLs
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,18 @@ class ImageReader:
         """Fetch the files of the parts that are URLs. The first failure stops the other fetches."""
         waiting = iter([part for part in parts if part.url])
         total_bytes = 0
+        deadline_s = asyncio.get_running_loop().time() + FETCHING_S
 
         async def fetch_waiting() -> None:
             nonlocal total_bytes
             for part in waiting:
                 assert part.url
                 try:
-                    data = await self._urls.fetch(part.url, salt)
+                    async with asyncio.timeout_at(deadline_s):
+                        data = await self._urls.fetch(part.url, salt)
+                except TimeoutError:
+                    reason = f"was not fetched within the {FETCHING_S:g} s that a request's URLs have: send data URLs"
+                    raise image_error(part.origin, reason) from None
                 except ValueError as error:
                     raise image_error(part.origin, error) from None
                 total_bytes += len(data)
