@@ -17,7 +17,7 @@ import transformers
 from PIL import Image
 from transformers import image_processing_backends
 
-# For each `model_type`, the package in transformers and the class of its processor, and then of its image processor.
+# For each `model_type`, where its processor and its image processor are, within `transformers.models`.
 _CLASSES = {
     "gemma4": (
         "gemma4.processing_gemma4.Gemma4Processor",

@@ -232,3 +232,13 @@ def images_in(folder, prompt, files):
         images.append(Image(hashlib.sha256(file).digest(), file, runs, layout.columns, f"files[{len(images)}]"))
     assert not places
     return images
+
+
+def finish(work):
+    """Return the result of a tower's work, and the multiply-adds of each portion."""
+    portions = []
+    while True:
+        try:
+            portions.append(next(work))
+        except StopIteration as finished:
+            return finished.value, portions

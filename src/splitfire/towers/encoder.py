@@ -95,7 +95,7 @@ def _portions(x: Tensor) -> list[slice]:
 def tile_activations(patches: int, side: int, size: int, inner: int) -> int:
     """Return `Tower.peak_activations` for a tower with rope, whose patches have `side` pixels a side."""
     pixels = 3 * patches * side**2
-    angles = patches * size // 4  # their cosines and sines in float32, if there are eight heads or more
+    angles = patches * size // 4  # with their cosines and sines, all in float32, for twelve heads or more
     # At first, the pixels are also held in float32.
     return pixels + max(2 * pixels, encoder_activations(patches, size, inner) + angles)
 

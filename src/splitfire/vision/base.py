@@ -65,3 +65,9 @@ class Vision(Struct, frozen=True, kw_only=True):
     def fingerprint(self) -> str:
         """A digest of these settings. It is part of each image's digest, so renaming a field would lose cached KV."""
         return hashlib.sha256(msgspec.json.encode([self.tower, self], order="sorted")).hexdigest()
+
+
+def square_tiles(picture: Picture, side: int, columns: int, rows: int) -> list[Picture]:
+    """Cut out tiles row by row, from the top left. They are black wherever they reach beyond the picture."""
+    corners = [(column * side, row * side) for row in range(rows) for column in range(columns)]
+    return [picture.crop((left, top, left + side, top + side)) for left, top in corners]

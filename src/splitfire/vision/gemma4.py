@@ -11,7 +11,6 @@ from splitfire.checkpoint.families import Values
 from splitfire.checkpoint.files import typed
 from splitfire.errors import SplitfireError
 from splitfire.vision.base import Dimension, ImageLayout, Resampling, Vision
-from splitfire.vision.cutting import check_sides
 from splitfire.vision.settings import check_rotated_heads, picked, require, section, tower_rope
 
 _ONLY_VALUES = {
@@ -56,7 +55,6 @@ class GemmaVision(Vision, frozen=True, kw_only=True):
         return self.is_bidirectional
 
     def layout(self, width: int, height: int) -> ImageLayout:
-        check_sides(width, height)
         tokens = math.prod(self._grid(width, height))
         return ImageLayout(f"<|image>{self.placeholder * tokens}<image|>", tokens)
 

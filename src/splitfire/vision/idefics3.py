@@ -11,8 +11,7 @@ from splitfire.checkpoint.families import Values
 from splitfire.checkpoint.files import typed
 from splitfire.errors import SplitfireError
 from splitfire.sizes import cdiv
-from splitfire.vision.base import Dimension, ImageLayout, Resampling, Vision
-from splitfire.vision.cutting import square_tiles
+from splitfire.vision.base import Dimension, ImageLayout, Resampling, Vision, square_tiles
 from splitfire.vision.settings import picked, pixel_scaling, require
 
 _LONGEST_EDGE = 4096  # the most that the preprocessor's own setting may be

@@ -11,7 +11,6 @@ from splitfire.checkpoint.families import Values
 from splitfire.checkpoint.files import typed
 from splitfire.sizes import cdiv
 from splitfire.vision.base import Dimension, ImageLayout, Resampling, Vision
-from splitfire.vision.cutting import check_sides
 from splitfire.vision.settings import check_rotated_heads, picked, pixel_scaling, require, section, tower_rope
 
 # transformers' names for the tower's settings, and Moonshot's.
@@ -26,6 +25,7 @@ _PUBLISHED_NAMES = {
 }
 _ONLY_VALUES = {
     "hidden_act": "gelu_pytorch_tanh",
+    "activation_func": "gelu_pytorch_tanh",
     "merge_type": "sd2_tpool",
     "mm_projector_type": "patchmerger",
     "pos_emb_type": "divided_fixed",
@@ -64,7 +64,6 @@ class KimiVision(Vision, frozen=True, kw_only=True):
         return math.ceil((long_side + surplus) * (self.max_patches / long_side + surplus) / self.merge_size**2)
 
     def layout(self, width: int, height: int) -> ImageLayout:
-        check_sides(width, height)
         tokens = math.prod(cdiv(length, self.token_side) for length in self._shrunk(width, height))
         return ImageLayout(self.placeholder * tokens, tokens)
 

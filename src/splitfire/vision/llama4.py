@@ -11,8 +11,7 @@ from splitfire.checkpoint.config import Positive
 from splitfire.checkpoint.families import Values
 from splitfire.checkpoint.files import typed
 from splitfire.errors import SplitfireError
-from splitfire.vision.base import Dimension, ImageLayout, Resampling, Vision
-from splitfire.vision.cutting import check_sides, square_tiles
+from splitfire.vision.base import Dimension, ImageLayout, Resampling, Vision, square_tiles
 from splitfire.vision.settings import check_rotated_heads, picked, pixel_scaling, require, tower_rope
 
 SQUARE = 2  # a token stands for a square of this many patches a side
@@ -54,7 +53,6 @@ class LlamaVision(Vision, frozen=True, kw_only=True):
         return (self.max_patches + 1) * self.tile_tokens
 
     def layout(self, width: int, height: int) -> ImageLayout:
-        check_sides(width, height)
         columns, rows = self._canvas(width, height)
         tile = "<|patch|>" * self.tile_tokens
         whole = f"{self.placeholder}{tile}<|image_end|>"

@@ -70,7 +70,9 @@ class QwenVision(Vision, frozen=True, kw_only=True):
     def _grid(self, width: int, height: int) -> tuple[int, int]:
         """Return the columns and rows of tokens."""
         if max(width, height) > _MOST_RATIO * min(width, height):
-            raise ValueError(f"it is {width} x {height} pixels, and no side may be over {_MOST_RATIO} times the other")
+            raise ValueError(
+                f"is {width} x {height} pixels, but no side may be over {_MOST_RATIO} times the other: crop it"
+            )
         side = self.token_side
         columns = round(width / side)
         rows = round(height / side)
