@@ -7,7 +7,8 @@ from torch.nn import functional
 
 from splitfire.layers.builder import Builder
 from splitfire.towers.base import Tower, Work
-from splitfire.towers.encoder import EncoderLayer, in_portions, run_layers, tile_activations
+from splitfire.towers.clip import clip_layers
+from splitfire.towers.encoder import in_portions, run_layers, tile_activations
 from splitfire.towers.parts import LayerNorm, Linear, Merger, Mlp, merge_squares, patches_of
 from splitfire.towers.positions import grid_places, rope_angles, rotation
 from splitfire.vision.llama4 import SQUARE, LlamaVision
@@ -29,9 +30,15 @@ class LlamaTower(Tower):
         self._class_token = build.vector(Piece(f"{name}.class_embedding", (size,)))
         self._places = build.vector(Piece(f"{name}.positional_embedding_vlm", (patches, size)))
         self._first_norm = LayerNorm(build, f"{name}.layernorm_pre", size, vision.norm_eps)
-        self._layers = [
-            _layer(build, f"{name}.model.layers.{index}", vision) for index in range(vision.num_hidden_layers)
-        ]
+        self._layers = clip_layers(
+            build,
+            f"{name}.model.layers",
+            vision,
+            norms=("input_layernorm", "post_attention_layernorm"),
+            out="o_proj",
+            eps=vision.norm_eps,
+            approximate="none",
+        )
         last_norm = LayerNorm(build, f"{name}.layernorm_post", size, vision.norm_eps)
         up = Linear(build, f"{name}.vision_adapter.mlp.fc1", wide, size * SQUARE**2, bias=False)
         down = Linear(build, f"{name}.vision_adapter.mlp.fc2", wide, wide, bias=False)
@@ -51,19 +58,6 @@ class LlamaTower(Tower):
         yield from run_layers(self._layers, x, rotation(angles, 2))
         merged = yield from in_portions(self._merger, merge_squares(x[:-1], rows, SQUARE))
         return (yield from in_portions(self._projection, functional.gelu(merged)))
-
-
-def _layer(build: Builder, name: str, vision: LlamaVision) -> EncoderLayer:
-    size = vision.hidden_size
-    inner = vision.intermediate_size
-    return EncoderLayer(
-        heads=vision.num_attention_heads,
-        attention_norm=LayerNorm(build, f"{name}.input_layernorm", size, vision.norm_eps),
-        projections=[Linear(build, f"{name}.self_attn.{which}_proj", size, size) for which in "qkv"],
-        out=Linear(build, f"{name}.self_attn.o_proj", size, size),
-        mlp_norm=LayerNorm(build, f"{name}.post_attention_layernorm", size, vision.norm_eps),
-        mlp=Mlp(Linear(build, f"{name}.mlp.fc1", inner, size), Linear(build, f"{name}.mlp.fc2", size, inner), "none"),
-    )
 
 
 build_tower = LlamaTower
