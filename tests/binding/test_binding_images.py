@@ -27,19 +27,19 @@ from support.binding import (
 )
 from support.engines import make_engine, make_kernels, run
 from support.ranks import LAYOUTS
-from support.vision import VISION_MODELS
+from support.vision import VISION_MODELS, VISION_VARIANTS
 
 # The first has plain attention, the second rope by rows and columns and recurrent layers, and the third windows in
 # which an image's tokens attend both ways.
-MODELS = ["idefics3", "qwen3_5", "gemma4"]
+MODELS = ["idefics3", "qwen3_5_moe", "gemma4"]
 ALL_LAYOUTS = {"one rank": None, **LAYOUTS, "dp2": replicas.LAYOUTS["dp2"]}
 DEFAULT_RUNS = [  # for each of `GROUPS`
-    ("qwen3_5", "one rank"),
+    ("qwen3_5_moe", "one rank"),
     ("idefics3", "pp2"),
     ("gemma4", "one rank"),
     ("gemma4", "one rank"),
     ("gemma4", "tp2"),
-    ("qwen3_5", "one rank"),
+    ("qwen3_5_moe", "one rank"),
     ("idefics3", "one rank"),
 ]
 
@@ -48,7 +48,7 @@ DEFAULT_RUNS = [  # for each of `GROUPS`
 def model(tmp_path_factory):
     @functools.cache
     def prepare(name):
-        folder = VISION_MODELS[name](tmp_path_factory.mktemp(name))
+        folder = (VISION_MODELS | VISION_VARIANTS)[name](tmp_path_factory.mktemp(name))
         return folder, plain_answers(folder)
 
     return prepare
@@ -76,7 +76,7 @@ def layout_runs():
     by_default = [(*one, features) for one, features in zip(DEFAULT_RUNS, GROUPS, strict=True)]
     for name, layout, features in itertools.product(MODELS, ALL_LAYOUTS, [*GROUPS, EVERYTHING]):
         marks = [] if (name, layout, features) in by_default else [pytest.mark.exhaustive]
-        if layout not in ("ep2", "dp2") or name == "gemma4":  # the others have no experts
+        if layout not in ("ep2", "dp2") or name == "qwen3_5_moe":  # the others have no experts
             yield pytest.param(
                 name, ALL_LAYOUTS[layout], features, id=f"{name}-{pair_name(features)}-{layout}", marks=marks
             )
