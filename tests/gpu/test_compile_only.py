@@ -17,8 +17,10 @@ from support.checkpoints import VOCAB
 from support.deepseek_v4 import write_deepseek_v4
 from support.deepseek_v41 import write_v41
 from support.engines import make_engine, make_kernels
+from support.glm5_next import write_glm5_next
 from support.gpt_oss import write_gpt_oss
 from support.hybrids import write_hybrid
+from support.kimi_k3 import write_k3
 from support.large import QWEN, published, write_deepseek_with_mtp, write_large
 from support.quantizers import gptq
 from support.spread import exhaustive_only
@@ -30,7 +32,9 @@ WRITERS = {
     "deepseek-v4": lambda folder: write_deepseek_v4(folder, mtp=True)[0],
     "deepseek-v4.1": lambda folder: write_v41(folder) and folder,
     "gemma4-moe": lambda folder: write_hybrid(folder, "gemma4-moe")[0],
+    "glm-5.3-flash": lambda folder: write_glm5_next(folder)[0],
     "gpt-oss": lambda folder: write_gpt_oss(folder)["mxfp4"],
+    "kimi-k3": lambda folder: write_k3(folder) and folder,
     "kimi-linear": lambda folder: write_hybrid(folder, "kimi-linear")[0],
     "llama4": lambda folder: write_large(folder, "llama4")[0],
     "qwen3.5-moe": lambda folder: write_hybrid(folder, "qwen3.5-moe", mtp=True)[0],
