@@ -23,7 +23,10 @@ class Reply:
     sent_s: float = field(default_factory=time.perf_counter)
     arrivals_s: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    text: str = ""  # only of a chat
+    prompt_tokens: int = 0
     cached_tokens: int = 0
+    total_tokens: int = 0
 
     @property
     def first_token_s(self) -> float:
@@ -39,18 +42,28 @@ class Server:
     ) -> Reply:
         """Stream `count` tokens into `reply`, or into a new Reply. At temperature 1, speculation gains nothing."""
         body = {"prompt": prompt, "max_tokens": count, "temperature": 1, "seed": 0, "ignore_eos": True, **fields}
+        return await self._stream("/v1/completions", body, session, reply or Reply())
+
+    async def chat(self, messages: list[dict[str, Any]], count: int) -> Reply:
+        body = {"messages": messages, "max_tokens": count, "temperature": 0}
+        return await self._stream("/v1/chat/completions", body, None, Reply())
+
+    async def _stream(self, path: str, body: dict[str, Any], session: str | None, reply: Reply) -> Reply:
         body |= {"return_token_ids": True, "stream": True, "stream_options": {"include_usage": True}}
-        reply = reply or Reply()
         headers = {"x-session-affinity": session} if session else {}
-        async with self._http.post("/v1/completions", json=body, headers=headers, raise_for_status=True) as response:
+        async with self._http.post(path, json=body, headers=headers, raise_for_status=True) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     event = json.loads(line.removeprefix(b"data: "))
                     for choice in event["choices"]:
-                        reply.arrivals_s.append(time.perf_counter())
-                        reply.tokens += choice["token_ids"]
-                    if event.get("usage"):
-                        reply.cached_tokens = event["usage"]["prompt_tokens_details"]["cached_tokens"]
+                        reply.text += choice.get("delta", {}).get("content") or ""
+                        if choice.get("token_ids"):
+                            reply.arrivals_s.append(time.perf_counter())
+                            reply.tokens += choice["token_ids"]
+                    if usage := event.get("usage"):
+                        reply.prompt_tokens = usage["prompt_tokens"]
+                        reply.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+                        reply.total_tokens = usage["total_tokens"]
         return reply
 
     async def workers(self) -> list[dict[str, Any]]:

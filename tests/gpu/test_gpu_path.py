@@ -115,6 +115,15 @@ def test_hybrid_models_at_their_real_widths_run_from_graphs_within_their_plan(dr
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "tower"), [("Qwen3.5-27B", "qwen3_5"), ("gemma-4-26B-A4B", "gemma4")])
+def test_images_neither_wait_for_the_device_nor_compile_and_only_their_own_steps_are_eager(dry_runner, name, tower):
+    report = dry_runner(f"90 {name} bfloat16 1 1 1 {tower}")
+    assert report["compiled_late"] == 0
+    assert report["eager_steps"] == {"size": report["image_steps"]}
+    assert report["measured"]["resident"] == report["planned"]["resident"]
+
+
+@pytest.mark.exhaustive
 def test_deepseek_v41_at_its_real_widths_runs_and_drafts_from_graphs_within_its_plan(dry_runner):
     report = dry_runner("90 DeepSeek-V4.1 bfloat16 1 1 1")
     test_steps_neither_wait_for_the_device_nor_compile_nor_capture_after_the_warm_up(report)

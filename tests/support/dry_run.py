@@ -29,6 +29,7 @@ from splitfire.check.models import with_layers
 from splitfire.checkpoint.config import ModelConfig, RopeConfig, model_config
 from splitfire.checkpoint.draft import DraftConfig
 from splitfire.checkpoint.quantization import Quantization
+from splitfire.engine.images import ImageEncoder
 from splitfire.engine.runner import runner as runner_module
 from splitfire.engine.runner.sampler import Masks
 from splitfire.engine.runner.warmup import warm_up
@@ -40,15 +41,18 @@ from splitfire.layers.builder import Builder
 from splitfire.models import build_model, eagle
 from splitfire.parallel.mesh import Mesh, Replicas
 from splitfire.protocol.messages import WorkerOptions
-from splitfire.protocol.request import Request, Sampling
+from splitfire.protocol.request import Image, Request, Sampling
 from splitfire.scheduler.scheduler import Scheduler
 from splitfire.scheduler.step import DEVICE_DRAFT, Outcome, PassSize, Step, StepSize
+from splitfire.vision.read import read_vision
 from splitfire.weights.loader import Stored
 
 from support import kimi_k3
 from support.configs import FULL_SIZE, GLM_FLASH, KIMI_LINEAR
 from support.deepseek_v41 import V41_FLASH, published_config
 from support.drafts import Scripted
+from support.pictures import saved, shapes
+from support.published_towers import PUBLISHED_TOWERS
 
 V41_FEWER = {"n_routed_experts": 32, "dspark_n_routed_experts": 16, "dspark_noise_token_id": 5}
 
@@ -144,6 +148,37 @@ def run_traffic(runner, capacity, vocab):
     return steps
 
 
+def add_published_vision(model, kind):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "config.json")
+        config = PUBLISHED_TOWERS[kind][0]
+        tower = config["vision_config"] | {"depth": 1, "num_hidden_layers": 1}
+        if "out_hidden_size" in tower:
+            tower["out_hidden_size"] = model.config.hidden_size
+        path.write_text(json.dumps(config | {"vision_config": tower}))
+        model.add_vision(read_vision(path, assumes_defaults=True))
+    model.kernels.streams.download = lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype)
+
+
+def run_images(runner, capacity):
+    """Answer prompts with images of two sizes beside a stream, and return how many steps had an image's tokens."""
+    scheduler, encoder = Scheduler(capacity, b""), ImageEncoder(runner.model)
+    scheduler.add(Request("stream", [1] * 10, 30))
+    for size in [(1280, 720), (200, 300)]:
+        layout = runner.model.vision.layout(*size)
+        image = Image(bytes(size[0]), saved(shapes(*size)), [(20, layout.tokens)], layout.columns)
+        scheduler.add(Request(str(size), [2] * (40 + layout.tokens), 4, images=[image]))
+    count = 0
+    while not scheduler.idle:
+        step = scheduler.plan()
+        encoder.advance(scheduler.encoding_work)
+        if step:
+            count += step.size().forward.has_images
+            scheduler.commit(step, runner.sample(runner.forward(runner.begin(step))).outcomes())
+    assert encoder.encoded == 2
+    return count
+
+
 def pretend_compress(weights, words, bases):
     return [torch.empty(len(words), dtype=dtype, device="meta") for dtype in (torch.int64, torch.int32, weights.dtype)]
 
@@ -214,8 +249,10 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
     if family == "llama":
         add_head(model)
     model.add_mtp_head()
+    if option in PUBLISHED_TOWERS:
+        add_published_vision(model, option)
     with Memory() as memory:
-        for weight in model.weights + (model.head.weights if model.head else []):
+        for weight in model.all_weights:
             weight.load(lambda piece: torch.empty(piece.local_shape, dtype=piece.dtype, device="meta"))
         weights = memory.total
         compiled.clear()  # a worker has compiled the kernels that lay out weights when it chose its backends
@@ -227,10 +264,12 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
         warm_up(runner, plan.capacity, model)
         when_ready = len(compiled)
         kernels.capture = None  # so that a capture after the warm-up fails
-        steps = run_traffic(runner, plan.capacity, vocab)
+        steps = [] if model.vision else run_traffic(runner, plan.capacity, vocab)
+        image_steps = run_images(runner, plan.capacity) if model.vision else 0
     report = {
         "steps": len(steps),
         "large_steps": sum(tokens > max(kernels.mixed_sizes) for tokens in steps),
+        "image_steps": image_steps,
         "eager_steps": runner.eager_steps,
         "graphs": {graphs.name: graphs.captured for graphs in runner.graphs},
         "compiled_late": len(compiled) - when_ready,
