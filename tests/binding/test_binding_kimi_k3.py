@@ -1,10 +1,9 @@
 """The binding test for Kimi K3, whose stages pass on several sums and whose experts exchange narrow latents.
 
-By default it has one run with a handoff, and one that runs out of memory. The rest run with `--exhaustive`.
+Here the feature "eagle3 drafts" uses a DSpark head. Only two of the runs are made without `--exhaustive`.
 """
 
 import contextlib
-import functools
 import itertools
 
 import pytest
@@ -26,8 +25,10 @@ from support.binding import (
     train_head,
     workload,
 )
+from support.checkpoints import VOCAB
 from support.engines import make_kernels, run
-from support.kimi_k3 import write_k3
+from support.k3_dspark import write_recalling_dspark
+from support.kimi_k3 import TINY, write_k3
 from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
 from support.shortage import running_out
 
@@ -36,29 +37,37 @@ ALL_LAYOUTS = {"one rank": None, **LAYOUTS, **{name: replicas.LAYOUTS[name] for 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """The folder, its plain answers, and a function that returns a trained EAGLE-3 head."""
+    """The folder, its plain answers, and a DSpark head that is sometimes right."""
     folder = tmp_path_factory.mktemp("k3")
     write_k3(folder)
     plain = plain_answers(folder)
-    return folder, plain, functools.cache(lambda: train_head(folder, plain, tmp_path_factory.mktemp("head")))
+    answers = [answer.tokens for answer in plain[0].values()]
+    return folder, plain, write_recalling_dspark(tmp_path_factory.mktemp("head"), TINY["hidden_size"], VOCAB, answers)
 
 
 def runs():
     groups = [*map(frozenset, GROUPS), EVERYTHING]
     for layout, features in [*itertools.product(ALL_LAYOUTS, groups), *(("one rank", pair) for pair in RUNS)]:
-        marks = [] if (layout, features) == ("one rank", GROUPS[4]) else [pytest.mark.exhaustive]
+        marks = [] if (layout, features) == ("one rank", GROUPS[1]) else [pytest.mark.exhaustive]
         yield pytest.param(ALL_LAYOUTS[layout], features, id=f"{pair_name(features)}-{layout}", marks=marks)
 
 
 @pytest.mark.parametrize(("layout", "features"), list(runs()))
 def test_same_tokens_in_float64(model, layout, features):
-    folder, plain, trained_head = model
-    head = trained_head() if "eagle3 drafts" in features else None
+    folder, plain, head = model
     ranks = ranks_for(layout, features) if layout else {}
     has_replicas = layout and layout.dp > 1
     with replicas.beside_replicas(workload(has_grammar(features))) if has_replicas else contextlib.nullcontext():
         answers = generate(folder, make_kernels("torch", torch.float64), features, plain, head, **ranks)
     assert_same_tokens(answers, plain, features)
+
+
+@pytest.mark.exhaustive
+def test_same_tokens_with_an_eagle_head_that_was_trained_on_the_last_sum(model, tmp_path):
+    folder, plain, _ = model
+    head = train_head(folder, plain, tmp_path)
+    answers = generate(folder, make_kernels("torch", torch.float64), GROUPS[1], plain, head, layout=LAYOUTS["pp2"])
+    assert_same_tokens(answers, plain, GROUPS[1])
 
 
 def test_a_rank_that_runs_out_of_memory_joins_collectives_of_both_widths(model):

@@ -111,6 +111,8 @@ def test_hybrid_models_at_their_real_widths_run_from_graphs_within_their_plan(dr
     assert (measured["weights"], measured["resident"]) == (planned["weights"], planned["resident"])
     # The plan adds the delta rule's scratch to the widest activations, which in these two are those of an MLA layer.
     least = 0.6 if name in ("Kimi-Linear", "GLM-5.3-Flash") else 0.7
+    if name == "Kimi-K3":  # the plan gives every token of a step the activations of a token in a draft's block
+        least = 0.45
     assert least * planned["step"] < measured["step"] <= planned["step"]
 
 

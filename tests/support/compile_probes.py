@@ -85,6 +85,7 @@ PROBES = {
         [DECODE, Workload(((0, 4096),))],
     ),
     "Kimi K3 on eight ranks": (MlaSpec(12, 512, 64, 128, 128), EVERY_MLA_TILE),
+    "Kimi K3's DSpark on eight ranks": (MlaSpec(7 * 8, 512, 64, 128, 128, has_other_keys=True), [DECODE]),
     "gelu": (ActivationSpec(15360, Activation("gelu")), [DECODE]),
     "clamped": (ActivationSpec(2880, Activation("clamped", 7.0, 1.702)), [DECODE]),
 }

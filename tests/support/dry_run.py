@@ -28,6 +28,7 @@ from triton.backends.compiler import GPUTarget
 from splitfire.check.models import with_layers
 from splitfire.checkpoint.config import ModelConfig, RopeConfig, model_config
 from splitfire.checkpoint.draft import DraftConfig
+from splitfire.checkpoint.dspark import DsparkConfig
 from splitfire.checkpoint.quantization import Quantization
 from splitfire.engine.images import ImageEncoder
 from splitfire.engine.runner import runner as runner_module
@@ -38,7 +39,7 @@ from splitfire.engine.setup.tuning import Tuning
 from splitfire.gc_freeze import freeze_gc
 from splitfire.kernels.gpu.kernels import GpuKernels
 from splitfire.layers.builder import Builder
-from splitfire.models import build_model, eagle
+from splitfire.models import build_model, eagle, mla_dspark
 from splitfire.parallel.mesh import Mesh, Replicas
 from splitfire.protocol.messages import WorkerOptions
 from splitfire.protocol.request import Image, Request, Sampling
@@ -190,6 +191,13 @@ def add_head(model):
     model.head.target_ids = model.head.target_ids.to("meta")
 
 
+def add_dspark_head(model):
+    mla_dspark.draft_files = lambda folder: []
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 64, "num_key_value_heads": 64, "intermediate_size": 14336}
+    layer = replace(model.config, quantization=None, **sizes)
+    model.add_head(None, DsparkConfig(layer, (0, 2, 3), layer.hidden_size, layer.vocab_size, 5, markov_rank=256))
+
+
 def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
     compile_instead_of_launching(int(architecture))
     runner_module.Download = lambda streams, tensors: None
@@ -248,6 +256,8 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
     model = build_model(Builder(kernels, mesh, lossless=option == "lossless"), config, layers)
     if family == "llama":
         add_head(model)
+    if family == "Kimi-K3":
+        add_dspark_head(model)
     model.add_mtp_head()
     if option in PUBLISHED_TOWERS:
         add_published_vision(model, option)

@@ -1,11 +1,13 @@
-"""Reads an EAGLE-3 head's config, in any of the published layouts, and checks it against the target."""
+"""Reads a draft head's config, in any of the published layouts, and checks it against the target."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from splitfire.checkpoint import dspark
 from splitfire.checkpoint.config import Count, ModelConfig, model_config
 from splitfire.checkpoint.files import read_json, tensor_names, typed, weight_files
 from splitfire.errors import SplitfireError
@@ -42,14 +44,40 @@ def draft_files(folder: Path) -> list[Path]:
     return weight_files(folder)
 
 
-def read_draft_config(folder: Path, target: ModelConfig) -> DraftConfig:
+def read_draft_config(folder: Path, target: ModelConfig) -> DraftConfig | dspark.DsparkConfig:
     """Read a head's config.json, and raise an error unless the head can draft for `target`."""
     path = folder / "config.json"
     file_values = read_json(path)
     given = {key: value for key, value in file_values.items() if value is not None}
-    kind = given.get("speculators_model_type", "eagle3")
+    config: DraftConfig | dspark.DsparkConfig
+    if given.get("model_type") == dspark.MODEL_TYPE:
+        config = _dspark_config(given, path)
+        reason = dspark.misfit(config)
+    else:
+        config = _eagle_config(file_values, given, folder, target)
+        reason = _eagle_misfit(config)
+    if reason := reason or _target_misfit(config, target):
+        raise SplitfireError(f"the draft head in {folder} does not fit: {reason}")
+    return config
+
+
+def _dspark_config(given: dict[str, Any], path: Path) -> dspark.DsparkConfig:
+    if setting := dspark.unsupported_setting(given):
+        raise SplitfireError(f"{path}: {setting} is not supported")
+    # The layers are dense, and a saved config may say so with zeros.
+    dense = {key: value for key, value in given.items() if "expert" not in key}
+    layer = model_config({"rope_theta": 50000.0} | dense | {"model_type": "deepseek_v3"}, path)
+    sizes = {"draft_vocab_size": layer.vocab_size, "target_hidden_size": layer.hidden_size}
+    return typed(sizes | given | {"layer": layer}, dspark.DsparkConfig, path)
+
+
+def _eagle_config(file_values: dict[str, Any], given: dict[str, Any], folder: Path, target: ModelConfig) -> DraftConfig:
+    path = folder / "config.json"
+    block_drafter = re.search(r"\w*(DSpark|DFlash)\w*", str(given.get("architectures")))
+    kind = given.get("speculators_model_type", block_drafter[0] if block_drafter else "eagle3")
     if kind != "eagle3":
-        raise SplitfireError(f"{folder} is a draft of type {kind!r}, but only EAGLE-3 heads are supported")
+        supported = f"only EAGLE-3 heads and DSpark heads of the type {dspark.MODEL_TYPE!r} are supported"
+        raise SplitfireError(f"{folder} is a draft of type {kind!r}, but {supported}")
     layer = _layer_config(given.get("transformer_layer_config", file_values), path)
 
     values: dict[str, Any] = {"draft_vocab_size": layer.vocab_size, "target_hidden_size": layer.hidden_size}
@@ -63,8 +91,6 @@ def read_draft_config(folder: Path, target: ModelConfig) -> DraftConfig:
 
     if _lists_outputs(given, config, target, folder):
         config = replace(config, aux_layers=tuple(layer_index + 1 for layer_index in config.aux_layers))
-    if reason := _misfit(config, target):
-        raise SplitfireError(f"the draft head in {folder} does not fit: {reason}")
     return config
 
 
@@ -92,12 +118,16 @@ def _layer_config(values: object, path: Path) -> ModelConfig:
     return model_config(layer, path)
 
 
-def _misfit(config: DraftConfig, target: ModelConfig) -> str | None:
-    """Return the reason why the head cannot draft for the target, or None if it can."""
+def _eagle_misfit(config: DraftConfig) -> str | None:
     if config.splitfire_format > FORMAT:
         return "a later release wrote it, so upgrade splitfire"
     if config.layer.num_hidden_layers != 1:
         return f"it has {config.layer.num_hidden_layers} layers, and an EAGLE-3 head has one"
+    return None
+
+
+def _target_misfit(config: DraftConfig | dspark.DsparkConfig, target: ModelConfig) -> str | None:
+    """Return the reason why the head cannot draft for the target, or None if it can."""
     if config.target_hidden_size != target.hidden_size:
         return f"it is for a model of width {config.target_hidden_size}, and this one's is {target.hidden_size}"
     if config.layer.vocab_size != target.vocab_size:

@@ -15,6 +15,7 @@ from splitfire.kernels.probe_inputs import Probe, ProbeInputs, Workload, written
 from splitfire.kernels.probe_matmuls import matmul_probe, routing_probe
 from splitfire.kernels.probe_ngrams import ngram_probe
 from splitfire.kernels.probe_sparse import compressed_probe, hyper_probe, sparse_mla_probe
+from splitfire.kernels.reference.attention import SoftmaxPart
 from splitfire.kernels.reference.residuals import MixWeights
 from splitfire.sizes import cdiv
 
@@ -51,6 +52,8 @@ def make_probe(
             return compressed_probe(spec, kernels, inputs)
         case specs.HyperSpec():
             return hyper_probe(spec, kernels, inputs)
+        case specs.MlaSpec(has_other_keys=True):
+            return _mla_with_other_keys(spec, kernels, inputs)
         case specs.MlaSpec():
             return _mla(spec, kernels, inputs)
         case specs.DeltaSpec():
@@ -166,6 +169,20 @@ def _mla(spec: specs.MlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
         return [out.flatten(1), q.flatten(1), *written_pages(cache, pages)]
 
     return run
+
+
+def _mla_with_other_keys(spec: specs.MlaSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:
+    batch, pages = inputs.batch()
+    width = spec.latent + spec.rope
+    cache = inputs.empty_cache(pages, 1, width, spec.latent)
+    inputs.fill(cache, batch)
+    absorbed = inputs.rows(spec.heads, spec.latent, scale=2)
+    rotated = inputs.rows(spec.heads, width, scale=2)[..., spec.latent :]
+    exact = kernels.exact_dtype
+    # The other keys weigh about as much as a few hundred in the pages.
+    others = SoftmaxPart(inputs.rows(spec.heads, spec.latent).to(exact), inputs.rows(spec.heads).to(exact) + 7)
+    batch = replace(batch, plans={spec: kernels.mla.prepare(spec, replace(batch, pasts=None))})
+    return lambda: [kernels.mla.mix(spec, absorbed, rotated, batch, cache, width**-0.5, others).flatten(1)]
 
 
 def _sample(spec: specs.SampleSpec, kernels: Kernels, inputs: ProbeInputs) -> Probe:

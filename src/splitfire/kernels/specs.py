@@ -95,6 +95,7 @@ class MlaSpec:
     # A check sets these two, so that a small batch takes every path. With 0, a backend chooses for itself.
     expanded_width: int = 0  # the fewest tokens of a row that attends with expanded keys
     expanded_pages: int = 0  # the most pages whose keys are expanded at one time
+    has_other_keys: bool = False  # whether the layer calls `Mla.mix`, with a result for keys that are not in the pages
 
 
 @dataclass(frozen=True)

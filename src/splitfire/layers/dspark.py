@@ -1,4 +1,4 @@
-"""DeepSeek-V4.1's draft layers (DSpark), which guess a whole block of tokens in one pass."""
+"""DSpark's draft layers, which guess a whole block of tokens in one pass, and their attention in DeepSeek-V4.1."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from splitfire.kernels.batch import Batch, LayerCache
+from splitfire.layers.block import Block, StreamKind
 from splitfire.layers.compressed import CompressedAttention
 from splitfire.layers.embedding import VocabParallelEmbedding
-from splitfire.layers.hyper import HyperBlock
-from splitfire.layers.lagged import LaggedStreams
 from splitfire.layers.norm import RmsNorm
 from splitfire.sizes import cdiv
 from splitfire.weights.formats import Matrix
@@ -52,8 +51,8 @@ class DsparkLayers:
     noise_id: int  # the token that stands in for each one that is yet to be guessed
     projection: Matrix  # from the states, side by side
     state_norm: RmsNorm
-    blocks: Sequence[HyperBlock]
-    streams: LaggedStreams
+    blocks: Sequence[Block]
+    streams: StreamKind
     norm: RmsNorm
     # These two add to a guess's logits a term that depends only on the token before it.
     markov_embedding: VocabParallelEmbedding

@@ -108,11 +108,14 @@ class MlaAttention:
             results = self._kernels.gate(results, self._gates(gate_inputs))
         return self._out(results)
 
-    def _write_latents(self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+    def _write_latents(
+        self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor | None = None
+    ) -> Tensor:
         if self._query_up:
             q = self._query_up(q)
         q = q.view(len(q), self._heads, -1)
         q_rope = q[..., self._nope_size :]
         backend = self._kernels.backend(self.spec.operation)
-        backend.rope_and_cache(q_rope, latents, batch, cache, self._rope.table, self._norm.tensor, self._eps)
+        cos_sin = self._rope.table if cos_sin is None else cos_sin
+        backend.rope_and_cache(q_rope, latents, batch, cache, cos_sin, self._norm.tensor, self._eps)
         return q

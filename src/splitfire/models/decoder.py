@@ -22,6 +22,7 @@ from torch import Tensor
 
 from splitfire.checkpoint.config import ModelConfig
 from splitfire.checkpoint.draft import DraftConfig
+from splitfire.checkpoint.dspark import DsparkConfig
 from splitfire.checkpoint.families import Family
 from splitfire.checkpoint.names import DecoderNames
 from splitfire.kernels.batch import Batch
@@ -39,6 +40,7 @@ from splitfire.layers.sparse_mla import SparseMlaAttention
 from splitfire.models.caching import kv_spec_of, whole_parts
 from splitfire.models.dspark import DsparkHead
 from splitfire.models.eagle import EagleHead
+from splitfire.models.mla_dspark import MlaDsparkHead
 from splitfire.models.mtp import MtpHead
 from splitfire.towers import build_tower
 from splitfire.towers.base import Tower
@@ -133,12 +135,15 @@ class Decoder:
         """Return the embedding. A later stage holds one only if this is called before the weights are loaded."""
         return self._table(self._names.embedding)
 
-    def add_head(self, folder: Path, config: DraftConfig) -> None:
-        """Attach an EAGLE-3 draft head. The head's KV becomes the last layer of every page."""
+    def add_head(self, folder: Path, config: DraftConfig | DsparkConfig) -> None:
+        """Attach a draft head that has its own folder. The head's KV becomes the last part of every page."""
         self._keep_aux_states(config.aux_layers)
         if self.is_last:
             build = self._build.for_head(quantization=config.layer.quantization, dtypes=None)
-            self.head = EagleHead(build, folder, config, self.embedding, self.output)
+            if isinstance(config, DsparkConfig):
+                self.head = MlaDsparkHead(build, folder, config, self.embedding(), self.output)
+            else:
+                self.head = EagleHead(build, folder, config, self.embedding, self.output)
             self._add_head_kv(self.head)
             if released := self.kv_spec.released:
                 released = replace(released, parts=(*released.parts, self.head.kv_part))
@@ -154,7 +159,7 @@ class Decoder:
             return
         layer = self._family.mtp(build, self._names.layers, self.config)
         if isinstance(layer, DsparkLayers):
-            self.head = DsparkHead(build, layer, self.embedding(), self.output)
+            self.head = DsparkHead(build, layer, self.config.hidden_size, self.embedding(), self.output)
             self.head_has_experts = True
         else:
             self.head = MtpHead(build, layer, self.config.hidden_size, self.embedding(), self.output)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from splitfire.checkpoint.files import weight_files
 from splitfire.kernels.batch import Batch, BatchShape, LayerCache
+from splitfire.layers.block_mla import BlockMla
 from splitfire.layers.builder import Builder
 from splitfire.layers.dspark import BlockAttention, DsparkLayers
 from splitfire.layers.embedding import VocabParallelEmbedding
@@ -26,29 +27,35 @@ class DsparkHead:
     target_ids: Tensor | None = None  # the vocabulary is the model's
 
     def __init__(
-        self, build: Builder, layers: DsparkLayers, embedding: VocabParallelEmbedding, output: VocabParallelEmbedding
+        self,
+        build: Builder,
+        layers: DsparkLayers,
+        hidden_size: int,
+        embedding: VocabParallelEmbedding,
+        output: VocabParallelEmbedding,
     ) -> None:
         """`build` has declared the layers' weights, and no others."""
-        self._attentions = [block.mixer for block in layers.blocks if isinstance(block.mixer, BlockAttention)]
+        mixers = [block.mixer for block in layers.blocks]
+        self._attentions = [mixer for mixer in mixers if isinstance(mixer, BlockAttention | BlockMla)]
         attention = self._attentions[0]
-        mlps = [mlp for block in layers.blocks for mlp in block.mlps if isinstance(mlp, Experts)]
+        mlps = [mlp for block in layers.blocks for mlp in block.mlps]
         count = len(layers.blocks)
         self._kernels = build.kernels
         self._layers = layers
         self._embedding = embedding
-        self._hidden_size = layers.streams.spec.size
+        self._hidden_size = hidden_size
         self.output = output
         self.block_size = layers.block_size
         self.width = self.block_size * self._hidden_size  # of its states
         self.weights = build.weights
-        unread = sum(mlp.unread_bytes(self.block_size) for mlp in mlps)
+        unread = sum(mlp.unread_bytes(self.block_size) for mlp in mlps if isinstance(mlp, Experts))
         self.pass_bytes = int(sum(weight.nbytes for weight in [output.matrix, *build.weights]) - unread)
         self.mesh = build.mesh
         self.attention_spec = attention.spec
         self.kv_part = replace(attention.kv_part, kind="draft", window=0, layers=count, local_layers=range(count))
         # This is for each token of `extend_kv`, and for each token of a block.
-        states = max(2 * len(layers.target_layers), layers.streams.spec.streams) + 3
-        widest = max(attention.peak_activations + attention.spec.size, mlps[0].peak_activations)
+        states = max(2 * len(layers.target_layers), layers.streams.count(0)) + 3
+        widest = max(attention.peak_activations + attention.kv_part.head_size, mlps[0].peak_activations)
         self.peak_activations = states * self._hidden_size + widest
 
     def load(self, model_folder: Path, *, quiet: bool) -> None:
@@ -75,15 +82,18 @@ class DsparkHead:
         markov = layers.markov_output.local_logits(layers.markov_embedding.look_up(batch.ids))
         return [states.roll(-self._hidden_size, dims=1), self._kernels.add(logits, markov)]
 
+    def _block_ids(self, batch: Batch) -> Tensor:
+        ids = batch.ids.new_full((len(batch.ids), self.block_size), self._layers.noise_id)
+        ids[:, 0] = batch.ids
+        return ids.flatten()
+
     def _in_blocks(self, batch: Batch) -> Batch:
         """Return the batch with a block in place of each row's one token."""
         size = self.block_size
-        ids = torch.full((len(batch.ids), size), self._layers.noise_id, dtype=torch.int32, device=batch.ids.device)
-        ids[:, 0] = batch.ids
         return replace(
             batch,
             shape=BatchShape(size * batch.shape.tokens, batch.shape.rows, size),
-            ids=ids.flatten(),
+            ids=self._block_ids(batch),
             slots=torch.stack([batch.slots] * size, dim=1).flatten(),
             positions=torch.stack([batch.positions] * size, dim=1).flatten(),
             row_starts=size * batch.row_starts,

@@ -20,7 +20,7 @@ from splitfire.kernels.gpu.shapes import GpuShapes, MlaWorkspace
 from splitfire.kernels.gpu.softmax import LOG2_E
 from splitfire.kernels.gpu.tiles import Card, padded_width
 from splitfire.kernels.gpu.work import Work, plan_work
-from splitfire.kernels.reference.attention import per_head
+from splitfire.kernels.reference.attention import SoftmaxPart, per_head
 from splitfire.kernels.specs import MlaSpec
 from splitfire.kernels.streams import Streams
 from splitfire.sizes import cdiv
@@ -149,12 +149,34 @@ class TritonMla(MlaWorkspace):
     def __call__(self, spec: MlaSpec, q: Tensor, up: Tensor, batch: Batch, cache: LayerCache, scale: float) -> Tensor:
         plan: MlaPlan = batch.plans[spec]
         out = q.new_empty((len(q), spec.heads, spec.value))
-        scale *= LOG2_E.value
         if plan.absorbed_runs:
             self._attend_absorbed(spec, q, up, out, batch, cache, scale)
         if plan.expanded:
-            attend_expanded(spec, plan.expanded, q, up, out, batch, cache, scale)
+            attend_expanded(spec, plan.expanded, q, up, out, batch, cache, scale * LOG2_E.value)
         return out
+
+    def mix(
+        self,
+        spec: MlaSpec,
+        absorbed: Tensor,
+        rotated: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        scale: float,
+        others: SoftmaxPart | None = None,
+    ) -> Tensor:
+        plan: MlaPlan = batch.plans[spec]
+        mixed = rotated.new_empty(absorbed.shape) if plan.mixed is None else plan.mixed
+        absorbed = absorbed.to(query_dtype(rotated, cache))
+        launches = AbsorbedLaunches(spec, absorbed, rotated, batch, cache, scale * LOG2_E.value)
+        shared_tile = mla_tiles.shared_tile(self.card, spec, rotated.dtype)
+        if plan.prefill:
+            launches.attend(plan.prefill, None, shared_tile, mixed, others)
+        if plan.shared:
+            launches.attend_shared(plan.shared)
+        if plan.decode:
+            launches.attend(plan.decode, plan.shared, shared_tile, mixed, others)
+        return mixed
 
     def _plan_expanded(self, spec: MlaSpec, widths: Ints, pasts: Ints, least_width: int) -> ExpandedWork | None:
         dtype = self.precision.activation
@@ -176,15 +198,7 @@ class TritonMla(MlaWorkspace):
                 per_head(q[run, :, : spec.nope], up[:, : spec.nope], absorbed[run])
             else:
                 absorbed[run] = per_head(q[run, :, : spec.nope], up[:, : spec.nope])
-        mixed = q.new_empty(absorbed.shape) if plan.mixed is None else plan.mixed
-        launches = AbsorbedLaunches(spec, absorbed, q[..., spec.nope :], batch, cache, scale)
-        shared_tile = mla_tiles.shared_tile(self.card, spec, q.dtype)
-        if plan.prefill:
-            launches.attend(plan.prefill, None, shared_tile, mixed)
-        if plan.shared:
-            launches.attend_shared(plan.shared)
-        if plan.decode:
-            launches.attend(plan.decode, plan.shared, shared_tile, mixed)
+        mixed = self.mix(spec, absorbed, q[..., spec.nope :], batch, cache, scale)
         for run in plan.absorbed_runs:
             per_head(mixed[run], up[:, spec.nope :].mT, out[run])
 

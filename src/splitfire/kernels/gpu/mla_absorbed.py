@@ -13,9 +13,10 @@ from splitfire.kernels.batch import Batch, LayerCache
 from splitfire.kernels.gpu.fp8_kv import scales_after, widen
 from splitfire.kernels.gpu.launch import launch
 from splitfire.kernels.gpu.prefixes import SharedWork, shared_arguments
-from splitfire.kernels.gpu.softmax import empty_softmax, fold_part, fold_scores
+from splitfire.kernels.gpu.softmax import LOG2_E, empty_softmax, fold_part, fold_scores
 from splitfire.kernels.gpu.tiles import Cut, padded_width, shared_items
 from splitfire.kernels.gpu.work import Work, join_block, join_parts, join_rows, load_item
+from splitfire.kernels.reference.attention import SoftmaxPart
 from splitfire.kernels.specs import MlaSpec
 
 
@@ -104,6 +105,8 @@ def _attend_latents(
     shared_parts: tl.tensor,
     shared_logs: tl.tensor,
     has_shared: int,
+    other_mixed: tl.tensor | None,  # this and the next are a `SoftmaxPart`
+    other_logs: tl.tensor,
     SHARED_TOKENS: tl.constexpr,  # this and the next are the size of a tile of sharing tokens
     SHARED_ROWS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -139,6 +142,10 @@ def _attend_latents(
         prefix_rows = first_rows + places % SHARED_TOKENS * HEADS + rows % HEADS
         part = tl.load(shared_parts + prefix_rows[:, None] * LATENT_UP + dims, real[:, None], 0.0)
         top, total, mixed = fold_part(part, tl.load(shared_logs + prefix_rows, real, -1e30), top, total, mixed)
+    if other_mixed is not None and split == 0:
+        other = tl.load(other_mixed + offsets + dims, real[:, None] & (dims < LATENT), 0.0)
+        other_log = tl.load(other_logs + first * HEADS + rows, real, -1e30) * LOG2_E
+        top, total, mixed = fold_part(other, other_log, top, total, mixed)
     total = tl.maximum(total, 1e-30)
     mixed = mixed / total[:, None]
     if splits > 1:
@@ -267,12 +274,19 @@ class AbsorbedLaunches:
             width, cut.item_rows, block_rows, block_parts,
         )  # fmt: skip
 
-    def attend(self, work: Work, shared: SharedWork | None, shared_tile: tuple[int, int], out: Tensor) -> None:
+    def attend(
+        self,
+        work: Work,
+        shared: SharedWork | None,
+        shared_tile: tuple[int, int],
+        out: Tensor,
+        others: SoftmaxPart | None,
+    ) -> None:
         """Write each head's weighted sum of latents. `shared_tile` is the tokens and rows in a tile of `shared`."""
         cut = work.cut
         launch(_attend_latents, cut.programs * cut.max_items)(
             *self._inputs, out, work.items, work.parts, work.part_logs, self._batch.shared_pages,
-            *shared_arguments(shared, work), *shared_tile, *self._sizes(cut),
+            *shared_arguments(shared, work), *(others or (None, None)), *shared_tile, *self._sizes(cut),
             num_warps=cut.tile.warps, num_stages=cut.tile.stages,
         )  # fmt: skip
         join_parts(out, work, 1, self._spec.heads, self._spec.latent, cut.item_rows)

@@ -75,6 +75,13 @@ class PagedAttention(PagedBackend[AttentionSpec]):
         return out
 
 
+class SoftmaxPart(NamedTuple):
+    """Attention's result for some of the keys. Both tensors are dense, and in the exact dtype."""
+
+    mixed: Tensor  # [tokens, heads, size]
+    logs: Tensor  # [tokens, heads]: the logarithm of the softmax's denominator
+
+
 class Mla(PagedBackend[MlaSpec]):
     def rope_and_cache(
         self, q: Tensor, latents: Tensor, batch: Batch, cache: LayerCache, cos_sin: Tensor, weight: Tensor, eps: float
@@ -97,16 +104,37 @@ class Mla(PagedBackend[MlaSpec]):
         `up` is [heads, nope + value, latent], and makes each head's key and value from a latent. Here its keys' part is
         applied to the queries instead (they "absorb" it), and its values' part to the weighted sums of the latents.
         """
-        exact = self.precision.exact
         absorbed = per_head(q[..., : spec.nope], up[:, : spec.nope])
-        queries = torch.cat([absorbed, q[..., spec.nope :]], dim=2).to(exact) * scale
+        mixed = self.mix(spec, absorbed, q[..., spec.nope :], batch, cache, scale)
+        return per_head(mixed, up[:, spec.nope :].mT)
+
+    def mix(
+        self,
+        spec: MlaSpec,
+        absorbed: Tensor,
+        rotated: Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        scale: float,
+        others: SoftmaxPart | None = None,
+    ) -> Tensor:
+        """Return each head's weighted sum of latents, with those of `others`. No row may have expanded keys.
+
+        The queries' two parts are [tokens, heads, size]. `absorbed` is dense, and may be overwritten.
+        """
+        exact = self.precision.exact
+        queries = torch.cat([absorbed, rotated], dim=2).to(exact) * scale
         mixed = absorbed.zero_()
         for tokens, pages, visible in _each_tile(batch, batch.plans[spec], cache):
             latents = read_pages(cache.values, cache.value_scales, pages, visible.shape[1], exact)[0]
             rope_keys = read_pages(cache.keys, cache.key_scales, pages, visible.shape[1], exact)[0]
             scores = queries[tokens] @ torch.cat([latents, rope_keys], dim=1).T
-            mixed[tokens] = scores.masked_fill_(~visible[:, None], -math.inf).softmax(dim=2) @ latents
-        return per_head(mixed, up[:, spec.nope :].mT)
+            result = scores.masked_fill_(~visible[:, None], -math.inf).softmax(dim=2) @ latents
+            if others:
+                share = (others.logs[tokens] - scores.logsumexp(dim=2)).sigmoid()
+                result = result.lerp(others.mixed[tokens], share[..., None])
+            mixed[tokens] = result
+        return mixed
 
 
 def attend_both_ways(
