@@ -126,6 +126,11 @@ class LLM:
             self._close()
             raise
 
+    @property
+    def reads_images(self) -> bool:
+        """Whether the model is shown the images in messages. Otherwise it is shown a note in place of each."""
+        return self._gateway.reads_images
+
     @overload
     def generate(self, prompt: str | list[int], **options: Any) -> Completion: ...
 

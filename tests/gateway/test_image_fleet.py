@@ -85,7 +85,8 @@ def test_images_reach_only_workers_that_prepare_them_as_the_gateway_does(server,
 
 def test_the_server_says_whether_it_reads_images_and_looks_at_none_if_not(server, monkeypatch):
     def described():
-        return server.call("/status")[1]["images"], server.client.models.list().data[0].input_modalities
+        (card,) = server.call("/v1/models")[1]["data"]
+        return server.call("/status")[1]["images"], card["architecture"]["input_modalities"]
 
     assert described() == (True, ["text", "image"])
     server.load = WorkerLoad(encoded_images=3)

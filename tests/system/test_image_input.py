@@ -1,14 +1,20 @@
 """Images through a real gateway and worker, against transformers on the same files."""
 
 import io
+import shutil
 
 import openai
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from splitfire import LLM
+from splitfire.bundle.convert import compress
 from splitfire.errors import RequestError
 
+from support.fleets import Joined
+from support.folders import quietly
 from support.image_requests import IMAGE_NOTE, user
 from support.pictures import saved, shapes
 from support.servers import serve
@@ -52,6 +58,27 @@ def test_a_server_answers_about_images_as_transformers_does_and_encodes_each_onc
 
 
 @pytest.mark.exhaustive
+def test_a_bundle_reads_images_in_a_fleet_where_one_worker_has_no_tower(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    weights = {name: tensor.to(torch.bfloat16) for name, tensor in load_file(model / "model.safetensors").items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    compress(folder, bundle := tmp_path / "bundle", quietly)
+    flags = ["--dtype", "float32", "--kv-memory", "8MB"]
+    body = {"messages": [user(*PARTS)], "max_tokens": 6, "temperature": 0, "return_token_ids": True, "ignore_eos": True}
+    with serve(bundle, "--allowed-media-domains", "127.0.0.1", verb="gateway") as gateway:
+        address = f"127.0.0.1:{gateway.port}"
+        with Joined(bundle, address, "--language-model-only", *flags) as blind:
+            blind.wait_until_healthy(gateway)
+            assert not gateway.call("/status")[1]["images"]
+            with Joined(bundle, address, *flags) as sighted:
+                sighted.wait_until_healthy(gateway)
+                for salt in "abc":
+                    reply = gateway.call("/v1/chat/completions", body | {"cache_salt": salt})[1]
+                    assert_is_greedy(folder, reply["choices"][0]["token_ids"])
+                assert not blind.status(gateway)["prefilled_tokens"]
+
+
+@pytest.mark.exhaustive
 def test_python_callers_give_pictures_bytes_and_paths(model, tmp_path):
     def given_as(field, convert):
         return [user(*PARTS, image=lambda file: {"type": field, field: convert(file)})]
@@ -66,6 +93,7 @@ def test_python_callers_give_pictures_bytes_and_paths(model, tmp_path):
         given_as("image_url", as_path),
     ]
     with LLM(model, dtype="float32", kv_memory="8MB") as llm:
+        assert llm.reads_images
         for answer in llm.chat(forms, max_tokens=6, temperature=0, ignore_eos=True):
             assert_is_greedy(model, answer.token_ids)
         with pytest.raises(RequestError, match=r"messages\[0\].content\[1\] cannot be read"):

@@ -21,6 +21,7 @@ from splitfire.vision.base import ImageLayout, Vision
 from support.image_requests import parts_of, user, write_image_model
 from support.pictures import saved, shapes
 from support.templates import one_day, template_source, write_text_model  # noqa: F401
+from support.vision import VISION_MODELS, images_in, oracle_inputs
 
 A, B, C = (saved(shapes(8, 8, seed)) for seed in range(3))
 # Each model's placeholder, and all that its template writes for an image.
@@ -29,7 +30,7 @@ MARKERS = {
     "gemma4_v10": ("<|image|>", "<|image|>"),
     "llama4": ("<|image|>", "<|image|>"),
     "smolvlm": ("<image>", "<image>"),
-    "Kimi-K2.5": ("<|media_pad|>", "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>"),
+    "Kimi-K2.5": ("<|media_pad|>", "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>\n"),
 }
 DIALOGUE = [user(A, "What is this? "), {"role": "assistant", "content": "A plan."}, user("And ", B, C, " these?")]
 CALLS = [
@@ -123,6 +124,21 @@ def test_no_template_loses_an_image_of_the_system_or_the_assistant(published):
     started = {"role": "assistant", "content": "It is"}
     text, files = render(model, [*messages, user(A), started], continue_final_message=True)
     assert files == [A, B, C, A] and text.count(MARKERS[name][1]) == 4 and text.endswith("It is")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_a_requests_tokens_are_those_of_transformers_processor(tmp_path, name):
+    folder = VISION_MODELS[name](tmp_path)
+    model = TextModel(folder, images=True)
+    files = [saved(shapes(100, 40)), saved(shapes(45, 130))]
+    parts = [files[0], "Is that like this?", files[1]]
+    (request,) = prepare(
+        job_of([user(*parts)]), model, TurnHistory(), 999, reader=ImageReader(model.image_tokens)
+    ).requests
+    assert request.prompt == oracle_inputs(folder, parts)["input_ids"][0].tolist()
+    expected = images_in(folder, request.prompt, files)
+    assert [(one.runs, one.columns) for one in request.images] == [(one.runs, one.columns) for one in expected]
 
 
 def test_text_around_an_image_cannot_join_into_a_control_token(model_of):

@@ -26,6 +26,7 @@ MAX_IMAGES = 512
 _IMAGE_TYPES = frozenset(
     ("image", "image_url", "image_pil", "image_file", "image_embeds", "input_image", "computer_screenshot")
 )
+_TEXT_TYPES = ("text", "input_text", "output_text", "tool_use", "thinking", "function_call", "reasoning")
 _FILE_TYPES = frozenset(("file", "input_file"))
 _IMAGE_FILES = tuple(f"data:image/{name}" for name in ("png", "jpeg", "jpg", "webp", "gif"))
 _HOLDERS = ("content", "output", "source")  # the fields of a message or a part that may lead to more parts
@@ -62,12 +63,22 @@ def _tag_each(
     stop_if_cancelled()
     tagged = None
     for index, item in enumerate(items):
-        if not isinstance(item, dict) or type(item.get("content")) is str or item.get("type") == "text":
+        if _is_only_text(item):
             continue
         if changed := tag(item, f"{origin}[{index}]", images):
             tagged = tagged or list(items)
             tagged[index] = changed
     return tagged
+
+
+def _is_only_text(item: Any, levels: int = 2) -> bool:
+    """Whether a message or a part has one of the usual forms that hold no image. This spares them a search."""
+    if not isinstance(item, dict) or item.get("type") in _TEXT_TYPES:
+        return True
+    content = item.get("content") or item.get("output")
+    if type(content) is list and levels:
+        return all(_is_only_text(part, levels - 1) for part in content)
+    return type(content) is str
 
 
 def _tag_part(part: Json, origin: str, images: list[ImagePart]) -> Json | None:

@@ -87,6 +87,15 @@ def model_names(names: list[str] | None, model: str) -> list[str]:
     return [name for name in names or () if name] or [model]
 
 
+def media_hosts(hosts: list[str] | None) -> list[str]:
+    """Check the values of --allowed-media-domains, so that a mistake shows before the model is downloaded."""
+    if hosts:
+        from splitfire.gateway.requests.image_urls import parse_hosts  # This import is slow.
+
+        parse_hosts(hosts)
+    return hosts or []
+
+
 def check_not_blank(flag: str, value: str | None) -> None:
     if value is not None and not value.strip():
         raise SplitfireError(f"{flag} is empty: give one, or leave the flag out to do without")

@@ -52,7 +52,7 @@ def gateway(
         secret=secret,
         starts_workers=False,
         images=not language_model_only,
-        media_hosts=allowed_media_domains or [],
+        media_hosts=flags.media_hosts(allowed_media_domains),
     )
     front = Front(settings, host, port, api_key, key_file)
 

@@ -94,7 +94,7 @@ def serve(
         secret=secrets.token_hex() if gateway_processes > 1 else None,
         starts_workers=True,
         images=not language_model_only,
-        media_hosts=allowed_media_domains or [],
+        media_hosts=flags.media_hosts(allowed_media_domains),
     )
     front = Front(settings, host, port, api_key, key_file)
     _run(front, model, options, roles, auto_role=role == "auto")

@@ -56,7 +56,7 @@ def _read_image_tokens(folder: Path, tokenizer: Tokenizer, controls: Controls) -
     try:
         vision = read_vision(folder / "config.json")
         return ImageTokens(vision, tokenizer, controls) if vision else None
-    except SplitfireError as error:
+    except (SplitfireError, ValueError) as error:
         cure = "--language-model-only turns this warning off."
         if lacks_processor_files(folder):
             cure = "Copy that file there from the model's page on the hub, or serve its hub name while online."

@@ -117,7 +117,8 @@ class _Routes:
             "created": self._created,
             "owned_by": "splitfire",
             "max_model_len": self._gateway.context,
-            "input_modalities": ["text", "image"] if self._gateway.reads_images else ["text"],
+            # Clients look for this where OpenRouter has it.
+            "architecture": {"input_modalities": ["text", "image"] if self._gateway.reads_images else ["text"]},
         }
 
     def generate(self, api: type[Exchange]) -> Handler:
