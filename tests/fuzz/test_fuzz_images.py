@@ -25,7 +25,8 @@ def resealed(png):
 
 
 def assert_is_reason(error):
-    assert type(error) is ValueError and re.fullmatch(r"(is|has) .+: .+", str(error))
+    assert type(error) is ValueError and re.fullmatch(r"is .+: .+", str(error))
+    assert not re.search("429|500", str(error))  # see `RequestError`
 
 
 @pytest.mark.filterwarnings("error", "ignore::PIL.Image.DecompressionBombWarning")

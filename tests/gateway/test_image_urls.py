@@ -128,9 +128,9 @@ def test_hosts_as_people_type_them():
 async def test_only_listed_hosts_are_asked(urls, site, unlisted):
     assert "--allowed-media-domains" in await refusal(ImageUrls([]), f"{site.url}/image")
     for url, reason in {
-        f"{unlisted.url}/image": f"a URL on {unlisted.host}, which is not a host that",
-        f"http://localhost:{site.server.port}/image": "a URL on localhost:",
-        f"http://{unlisted.host}/{site.host}": "not a host that",
+        f"{unlisted.url}/image": "a URL on a port of 127.0.0.1, which this server may not fetch from",
+        f"http://localhost:{site.server.port}/image": "a URL on localhost,",
+        f"http://{unlisted.host}/{site.host}": "may not fetch",
         f"http://{site.host}@{unlisted.host}/image": "user name or password",
         f"http://me:secret@{site.host}/image": "user name or password",
         f"ftp://{site.host}/image": "other than a valid http or https URL",

@@ -158,10 +158,10 @@ REFUSALS = {
     "over 100,000 blocks": inserted(PNG, AFTER_IHDR, chunk(b"IDAT") * 100_000),
     "over 100 scans": JPEG[:-2] + JPEG[JPEG.index(b"\xff\xda") : -2] * 100 + JPEG[-2:],
     "too many tables": inserted(JPEG, 2, segment(0xDB, bytes(65_000)) * 5),
-    "has 8,193 x 8,192 pixels, but the limit is 67,108,864 pixels": png_of_size(8193, 8192),
-    "has 1 x 65,501 pixels": png_of_size(1, 65_501),
-    "has 60,000 x 60,000 pixels": GIF[:6] + struct.pack("<HH", 60_000, 60_000) + GIF[10:],
-    "has too many pixels": GIF.replace(b",\0\0\0\0\x30\0\x20\0", b",\0\0\0\0\xff\xff\xff\xff"),
+    "past the limit of 67,108,864 pixels": png_of_size(8193, 8192),
+    "65,000 on a side": png_of_size(1, 65_001),
+    "is past the limit": GIF[:6] + struct.pack("<HH", 60_000, 60_000) + GIF[10:],
+    "scale it down, or crop it": GIF.replace(b",\0\0\0\0\x30\0\x20\0", b",\0\0\0\0\xff\xff\xff\xff"),
 }
 
 
@@ -174,7 +174,7 @@ def test_a_refusal_names_its_cause(reason):
 
 def test_files_at_the_limits_are_taken():
     assert inspect(png_of_size(8192, 8192)).width == 8192
-    assert inspect(png_of_size(1, 65_500)).height == 65_500
+    assert inspect(png_of_size(1, 65_000)).height == 65_000
     assert inspect(PNG.ljust(20 << 20)).width == 48
     with pytest.raises(ValueError, match="larger than the limit of 20 MiB"):
         inspect(PNG.ljust((20 << 20) + 1))

@@ -66,7 +66,7 @@ def first_frame(data: bytes) -> Frame:
     raise ValueError(_describe_unsupported(data))
 
 
-def damaged(file_format: str, cause: object) -> ValueError:
+def damaged(file_format: str, cause: str) -> ValueError:
     return ValueError(f"is a damaged {file_format} file ({cause}): save it again, and send the new file")
 
 
@@ -123,7 +123,7 @@ def _png_frame(data: bytes) -> Frame:
     for _ in _blocks("PNG"):
         size, kind = struct.unpack(">I4s", _take(data, start, 8, "PNG"))
         if not kind.isalpha():
-            raise damaged("PNG", f"no chunk begins at byte {start:,}")
+            raise damaged("PNG", "a chunk has a wrong length or name")
         chunk = _take(data, start, 12 + size, "PNG")
         if kind in (b"IHDR", b"PLTE", b"tRNS", b"IDAT") and zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:]):
             raise damaged("PNG", f"the checksum of its {kind.decode()} chunk is wrong")
@@ -176,7 +176,7 @@ def _jpeg_frame(data: bytes) -> Frame:
             break
         size = int.from_bytes(_take(data, start + 2, 2, "JPEG"))
         if size < 2:
-            raise damaged("JPEG", f"the segment at byte {start:,} has no length")
+            raise damaged("JPEG", "a segment has no length")
         segment = _take(data, start, 2 + size, "JPEG")
         if marker == _JPEG_EXIF and not exif and segment[4:10] == _EXIF_PREFIX:
             exif = bytes(segment[4:])

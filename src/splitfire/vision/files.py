@@ -22,9 +22,9 @@ __all__ = ["MAX_BYTES", "TOO_MANY_BYTES", "ImageFile", "data_of_base64", "data_o
 
 MAX_BYTES = 20 << 20  # in base64, such a file still fits in a request's body
 MAX_PIXELS = 1 << 26  # enough for the photographs of a 64-megapixel camera
-MAX_SIDE = 65_500  # the most that libjpeg decodes
+MAX_SIDE = 65_000  # libjpeg decodes little more
 TOO_MANY_BYTES = f"is larger than the limit of {MAX_BYTES >> 20} MiB: scale it down, or save it as a JPEG"
-_PIXEL_LIMITS = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side: scale it down, or crop it"
+_TOO_MANY_PIXELS = f"is past the limit of {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} on a side: scale it down, or crop it"
 
 # `Image.open` is not used, so that no other plugin of Pillow's can ever be given a client's bytes.
 _PLUGINS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
@@ -81,7 +81,7 @@ def _open(data: bytes) -> tuple[Frame, Image.Image, int]:
         picture = _PLUGINS[frame.file_format](io.BytesIO(frame.data))
     width, height = picture.size
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise ValueError(f"has {width:,} x {height:,} pixels, but {_PIXEL_LIMITS}")
+        raise ValueError(_TOO_MANY_PIXELS)
     return frame, picture, exif_orientation(picture.info.get("exif", frame.exif))  # libwebp finds a WebP's block
 
 
@@ -91,9 +91,10 @@ def _as_damage(frame: Frame) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError:
-        raise ValueError(f"has too many pixels, since {_PIXEL_LIMITS}") from None
+        raise ValueError(_TOO_MANY_PIXELS) from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise damaged(frame.file_format, error) from None
+        cause = str(error).partition(" (")[0]  # A count of bytes may follow, which `RequestError` says to leave out.
+        raise damaged(frame.file_format, cause) from None
 
 
 def _to_rgb(picture: Image.Image, frame: Frame) -> Image.Image:

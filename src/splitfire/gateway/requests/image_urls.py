@@ -105,9 +105,10 @@ class ImageUrls:
         if url.user is not None or url.password is not None:
             raise ValueError(f"{verb} a URL with a user name or password, which the server does not pass on: {_CURE}")
         if not self._hosts & {Host(name, None), Host(name, url.port)}:
+            place = f"a port of {name}" if any(host.name == name for host in self._hosts) else name
             raise ValueError(
-                f"{verb} a URL on {url.host_port_subcomponent}, which is not a host that this server may fetch from: "
-                f"{_CURE}, or have the operator list the host in {FLAG}"
+                f"{verb} a URL on {place}, which this server may not fetch from: "
+                f"{_CURE}, or have the operator list it in {FLAG}"
             )
         # The address is rebuilt from what was checked, so that no other parser can find another host in it.
         return URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)
