@@ -1,9 +1,10 @@
-"""Uses the dashboard as a person would. Run by `test_dashboard`, with a model's folder."""
+"""Uses the dashboard as a person would. Run by `test_dashboard`, with the folders of a text and a vision model."""
 
 import contextlib
 import re
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
@@ -13,6 +14,7 @@ from splitfire.protocol.messages import WorkerLoad
 from splitfire.protocol.request import Event
 
 from support.hosts import is_isolated
+from support.pictures import saved, shapes
 from support.scripted import scripted
 from support.servers import wait_for
 
@@ -169,7 +171,86 @@ def check_fleets(page, server):
     assert not page.inner_text("#failure") and page.locator("#notice").is_hidden()
 
 
-def main(folder):
+def paste(page, **contents):
+    """Copy text, HTML or a PNG to the browser's real clipboard, and press the keys that paste it."""
+    kinds = {"text": "text/plain", "html": "text/html", "png": "image/png"}
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.locator("#prompt").focus()
+    page.evaluate(
+        """parts => navigator.clipboard.write([new ClipboardItem(Object.fromEntries(
+            parts.map(([type, bytes]) => [type, new Blob([new Uint8Array(bytes)], { type })])))])""",
+        [(kinds[kind], list(data)) for kind, data in contents.items()],
+    )
+    page.keyboard.press("ControlOrMeta+V")
+
+
+def drop(page, path):
+    """Drag a file in from outside the browser, and let it go at the top of the page, which is far from the form."""
+    session = page.context.new_cdp_session(page)
+    dragged = {"items": [], "files": [str(path)], "dragOperationsMask": 1}
+    for event in ("dragEnter", "dragOver", "drop"):
+        session.send("Input.dispatchDragEvent", {"type": event, "x": 30, "y": 30, "data": dragged})
+
+
+def choose(page, *paths):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add image").click()
+    chooser.value.set_files(paths)
+
+
+def check_text_only(page, server):
+    server.script = "Hello."
+    page.get_by_role("button", name="Add image").click()
+    expect(page.locator("#image-problem")).to_contain_text("reads no images")
+    send(page, "Hello?")
+    expect(page.locator("#ending")).to_contain_text("ended")
+    assert not page.inner_text("#image-problem")
+    paste(page, png=saved(shapes(20, 20)))
+    expect(page.locator("#image-problem")).to_contain_text("reads no images")
+
+
+def check_images(page, server, folder):
+    png, jpeg = saved(shapes(120, 80)), saved(shapes(60, 90), "JPEG")
+    marked = "<b>no suffix"
+    files = {"a.png": png, marked: jpeg, "c.pdf": b"%PDF", "cut.png": png[:20], "huge.png": png.ljust((20 << 20) + 1)}
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    thumbnails, problem = page.locator("#images img"), page.locator("#image-problem")
+
+    def sent_with(prompt):
+        server.script = f"An answer to {prompt}"
+        send(page, prompt)
+        expect(page.locator("#answer")).to_have_text(server.script)
+        expect(page.get_by_role("button", name="Send")).to_be_visible()
+        return [image.data for image in server.requests[-1].images]
+
+    page.goto(server.url)
+    sign_in(page, KEYS["ann"])
+    choose(page, *(folder / name for name in ("c.pdf", "a.png", "cut.png", "huge.png")))
+    expect(problem).to_contain_text(re.compile("c.pdf is not a PNG.*cut.png is damaged.*huge.png is over .* 20 MiB"))
+    drop(page, folder / marked)
+    expect(thumbnails).to_have_count(2)
+    assert thumbnails.evaluate_all("images => images.map(image => image.naturalWidth)") == [120, 60]
+    assert sent_with("chosen and dropped") == [png, jpeg]
+
+    page.get_by_role("button", name="Remove a.png").click()
+    assert sent_with("one removed") == [jpeg]
+    page.get_by_role("button", name=f"Remove {marked}").click()
+    page.fill("#prompt", "")
+    paste(page, text=b"a cell", html=b"<td>a cell</td>", png=png)
+    expect(page.locator("#prompt")).to_have_value("a cell")
+    assert sent_with("both removed") == []
+    paste(page, png=png)
+    assert len(sent_with("pasted")) == 1
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+    drop(page, folder)
+    expect(problem).to_contain_text("cannot be read")
+    page.get_by_text("Sign out ann").click()
+    assert not thumbnails.count()
+
+
+def main(folder, vision_folder):
     with chromium_page() as page:
         asked, complaints = set(), []
         page.on("request", lambda request: asked.add(request.url))
@@ -180,15 +261,18 @@ def main(folder):
             assert page.url == f"{server.url}/dashboard"
             policy = response.headers["content-security-policy"]
             assert policy.startswith("default-src 'none'") and "unsafe" not in policy
-            for check in (check_keys, check_prompts, check_figures, check_refusals, check_fleets):
+            for check in (check_keys, check_text_only, check_prompts, check_figures, check_refusals, check_fleets):
                 check(page, server)
         poll(page)
         expect(page.get_by_role("status")).to_have_text("Unreachable")
         expect(page.locator("#notice")).to_contain_text("These figures are from")
-        assert not complaints and not page.locator("img, b").count(), complaints
+        assert not page.locator("img, b").count()
         paths = ("/", "/dashboard", "/dashboard/data", "/v1/chat/completions")
         assert asked == {server.url + path for path in paths}
+        with scripted(vision_folder, keys=KEYS, images=True) as server, tempfile.TemporaryDirectory() as files:
+            check_images(page, server, Path(files))
+        assert not complaints, complaints
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*map(Path, sys.argv[1:]))

@@ -14,10 +14,12 @@ from splitfire.gateway.http.request_log import KEY
 from splitfire.gateway.metrics.departures import RecentDepartures
 from splitfire.gateway.metrics.window import TICK_S, RecentWindow
 from splitfire.gateway.service import Gateway
+from splitfire.vision.files import MAX_BYTES
 
 PAGE_PATH = "/dashboard"
 DATA_PATH = "/dashboard/data"
-_SCRIPTS = ("figures.js", "trial.js", "page.js")  # They share one scope, and the last starts the page.
+# The scripts share one scope, and the last starts the page.
+_SCRIPTS = ("figures.js", "images.js", "trial.js", "page.js")
 
 
 class Dashboard:
@@ -57,6 +59,7 @@ class Dashboard:
         viewer = request[KEY]
         data: dict[str, Any] = gateway.status(viewer) | {
             "key": viewer.name if viewer.secret else None,
+            "max_image_bytes": MAX_BYTES,
             "healthy": gateway.fleet.healthy,
             "stopping": gateway.fleet.leaving or gateway.fleet.closing,
             "misses": [

@@ -42,6 +42,7 @@ function draw(data) {
   else show("main", found.length ? "warn" : "good", ["Serving", ...found].join(", "));
   if (data.healthy && !isServing) setText($("#failure"), ""); // An error from the outage no longer holds.
   isServing = data.healthy;
+  maxImageBytes = data.images ? data.max_image_bytes : 0;
   $("main").classList.remove("stale");
   setText($("#model"), `${data.model} · context ${exact(data.context)}`);
   setText($("#forget"), `Sign out ${data.key}`);

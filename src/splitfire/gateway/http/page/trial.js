@@ -19,7 +19,7 @@ async function* events(response) {
   throw new Error("The connection was lost.");
 }
 
-async function ask(prompt, signal) {
+async function ask(prompt, imageUrls, signal) {
   const settings = { max_tokens: TRIAL_TOKENS, stream: true, stream_options: { include_usage: true } };
   const post = (route, body) =>
     fetch(route, {
@@ -30,8 +30,10 @@ async function ask(prompt, signal) {
     }).catch(() => Promise.reject(new Error("The gateway does not answer.")));
   const problem = async (response) => (await response.json().catch(() => null))?.error?.message ?? "";
 
-  let response = await post("v1/chat/completions", { messages: [{ role: "user", content: prompt }] });
-  if (response.status === 400 && (await problem(response.clone())).includes("no chat template")) {
+  const images = imageUrls.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = images.length ? [...images, { type: "text", text: prompt }] : prompt;
+  let response = await post("v1/chat/completions", { messages: [{ role: "user", content }] });
+  if (!images.length && response.status === 400 && (await problem(response.clone())).includes("no chat template")) {
     response = await post("v1/completions", { prompt });
   }
   if (response.ok) return response;
@@ -75,13 +77,15 @@ async function showAnswer(response, part, elapsed) {
 // Everything is written to `form`. Signing out takes that off the page, so the next key never sees a late token.
 async function tryPrompt(form) {
   const part = (selector) => form.querySelector(selector);
-  for (const name of ["#reasoning", "#answer", "#ending", "#failure", "#timing"]) setText(part(name), "");
+  for (const name of ["#reasoning", "#answer", "#ending", "#failure", "#image-problem", "#timing"]) {
+    setText(part(name), "");
+  }
   trial = new AbortController();
   setText(part("#send"), "Stop");
   const started = performance.now();
   const elapsed = () => duration((performance.now() - started) / 1000);
   try {
-    const response = await ask(part("#prompt").value, trial.signal);
+    const response = await ask(part("#prompt").value, await imagesIn(form), trial.signal);
     setText(part("#ending"), await showAnswer(response, part, elapsed));
   } catch (error) {
     if (trial.signal.aborted) {
