@@ -16,6 +16,7 @@ from support.binding import (
     EVERYTHING,
     GROUPS,
     RUNS,
+    as_parameter,
     assert_same_tokens,
     generate,
     has_grammar,
@@ -48,7 +49,8 @@ def model(tmp_path_factory):
 def runs():
     groups = [*map(frozenset, GROUPS), EVERYTHING]
     for layout, features in [*itertools.product(ALL_LAYOUTS, groups), *(("one rank", pair) for pair in RUNS)]:
-        marks = [] if (layout, features) == ("one rank", GROUPS[1]) else [pytest.mark.exhaustive]
+        is_default = (layout, features) == ("one rank", GROUPS[1])
+        marks = as_parameter(features, *([] if is_default else [pytest.mark.exhaustive])).marks
         yield pytest.param(ALL_LAYOUTS[layout], features, id=f"{pair_name(features)}-{layout}", marks=marks)
 
 
