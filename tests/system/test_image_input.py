@@ -18,7 +18,8 @@ from support.folders import quietly
 from support.image_requests import IMAGE_NOTE, user
 from support.pictures import saved, shapes
 from support.servers import serve
-from support.vision import oracle_inputs, oracle_logits_with_images, write_idefics3
+from support.spread import exhaustive_only
+from support.vision import VISION_MODELS, oracle_inputs, oracle_logits_with_images, write_idefics3
 
 FILES = [saved(shapes(100, 40)), saved(shapes(50, 90, seed=1), "JPEG")]
 PARTS = ["Is this", FILES[0], "like that?", FILES[1]]
@@ -55,6 +56,32 @@ def test_a_server_answers_about_images_as_transformers_does_and_encodes_each_onc
         damaged = whole[:40] + bytes(len(whole) - 40)  # Only its pixels are wrong, so only the worker can tell.
         with pytest.raises(openai.BadRequestError, match=r"failed: the image at messages\[0\].content\[1\] "):
             ask(user("What is this?", damaged), stream=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("qwen3_5", ""),
+        exhaustive_only("gemma4", "--tp 2"),
+        exhaustive_only("kimi_k25", "--prefill 1 --decode 1"),
+        exhaustive_only("llama4", "--gateway-processes 2"),
+    ],
+)
+def test_a_loop_that_adds_a_screenshot_each_turn_encodes_each_once_and_stays_cached(tmp_path, name, flags):
+    options = {"max_tokens": 8, "temperature": 0, "extra_body": {"allowed_token_ids": list(range(70, 90))}}
+    messages, usages = [], []
+    with serve(VISION_MODELS[name](tmp_path), "--kv-memory", "32MB", *flags.split()) as server:
+        for turn in range(10):
+            messages.append(
+                user(f"Step {turn}. " + "The text is wrapped again. " * 8, saved(shapes(100, 40, turn)), "Now?")
+            )
+            reply = server.client.chat.completions.create(model=server.model, messages=messages, **options)
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+            usages.append(reply.usage)
+        server.wait_until_idle()
+        assert server.metric("worker_encoded_images_total{") == 10
+    cached = sum(usage.prompt_tokens_details.cached_tokens for usage in usages)
+    assert cached >= 0.95 * sum(usage.total_tokens for usage in usages[:-1])
 
 
 @pytest.mark.exhaustive
