@@ -1,9 +1,12 @@
 """Turns images into embeddings on the leader, a portion at a time, between the steps of the engine's loop.
 
 The scheduler says which images are needed, and how much of a step each request may spend on them. Files are decoded on
-threads. Only one image is in the tower at a time, which bounds the tower's memory on the device.
+threads. Only one image is in the tower at a time, which bounds the tower's memory on the device. Requests take turns in
+it, an image each.
 """
 
+import logging
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,10 +23,13 @@ from splitfire.scheduler.images import Encoding, EncodingWork
 from splitfire.towers.base import Work
 from splitfire.vision.files import decode
 
+log = logging.getLogger(__name__)
+
 # A hit often ends inside the last image of the turn before, and a pre-empted request needs its images again.
 _KEPT_BYTES = 256 << 20
 _DECODING_THREADS = 2
 _NO_MEMORY = "the GPU has no memory left to encode an image: free some, or lower --kv-memory"
+_TOWER_FAILED = "the vision tower could not encode an image, and the worker's log says why"
 
 
 class ImageEncoder:
@@ -41,7 +47,8 @@ class ImageEncoder:
         self._token_work = max(1.0, model.bytes_read_for_one_token / model.kernels.weight_dtype.itemsize)
         self._threads = ThreadPoolExecutor(_DECODING_THREADS, "image")
         self._kept: LRUCache[tuple[str, bytes], Tensor] = LRUCache(_KEPT_BYTES, lambda tensor: tensor.nbytes)
-        self._under_way: tuple[Encoding, Work] | None = None
+        self._queue: deque[Encoding] = deque()  # each request's next image, in the order of their turns in the tower
+        self._under_way: Work | None = None  # on the first of those
         self._last: Fence = None
 
     @torch.inference_mode()
@@ -79,22 +86,30 @@ class ImageEncoder:
         return [np.array(tile) for tile in self._vision.tiles(picture)]
 
     def _work_toward(self, wanted: Encoding) -> float:
-        """Launch one portion of work, and return its worth in tokens. Any image that is under way comes first."""
-        if not self._under_way or not self._under_way[0].is_wanted:
+        """Launch one portion of work, and return its worth in tokens. Images that have waited longer come first."""
+        if wanted not in self._queue:
+            self._queue.append(wanted)
+        while not _is_decoded(self._queue[0]):  # it has been encoded, or its request has stopped
+            self._queue.popleft()
             self._under_way = None
-            if self._begin(wanted):
+        encoding = self._queue[0]
+        if not self._under_way:
+            if self._begin(encoding):
                 return 1
-            if error := wanted.pixels.exception():
-                wanted.failure = "refused", _describe(wanted.image, error)
+            if error := encoding.pixels.exception():
+                encoding.failure = "refused", _describe(encoding.image, error)
                 return 1
-            self._under_way = wanted, self._encode(wanted.pixels.result())
-        encoding, work = self._under_way
+            self._under_way = self._encode(encoding.pixels.result())
         try:
-            return max(1, next(work) / self._token_work)
+            return max(1, next(self._under_way) / self._token_work)
         except StopIteration as finished:
             self._keep(encoding, finished.value)
         except torch.OutOfMemoryError:
             encoding.failure = "error", _NO_MEMORY
+        except Exception:  # The tower changes nothing that steps use, so the other requests can go on.
+            log.exception("The vision tower failed on an image of %d tokens", encoding.image.tokens)
+            encoding.failure = "error", _TOWER_FAILED
+        self._queue.popleft()
         self._under_way = None
         return 1
 

@@ -42,11 +42,15 @@ def choose_short(waiting: deque[Sequence], ahead: Sequence, tokens: int, tried: 
     """Return the shortest queued request if it may pass `ahead`, which has `tokens` left to compute.
 
     It may if it has at most half as many. Requests of similar lengths keep their order, which is quickest for them all.
+    `tokens` may include work on images, which a request that has its own cannot count on passing.
     """
     longest = tokens // 2
+    longest_with_images = min(tokens, ahead.unplanned) // 2
     passers = [
         sequence
         for sequence in islice(waiting, _CONSIDERED_FOR_LENGTH)
-        if sequence.uncached_tokens <= longest and sequence.priority <= ahead.priority and sequence not in tried
+        if sequence.uncached_tokens <= (longest_with_images if sequence.images else longest)
+        and sequence.priority <= ahead.priority
+        and sequence not in tried
     ]
     return min(passers, key=attrgetter("priority", "uncached_tokens"), default=None)
