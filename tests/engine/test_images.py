@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import time
+from concurrent.futures import Future
 from unittest import mock
 
 import pytest
@@ -14,7 +15,7 @@ from splitfire.engine.setup.blueprint import Blueprint
 from splitfire.engine.setup.tuning import Tuning
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import WorkerOptions
-from splitfire.protocol.request import Image, Request, Sampling, Sources
+from splitfire.protocol.request import Image, Request, Sampling, Sources, Tenant
 from splitfire.vision.read import read_vision
 from splitfire.weights.inventory import Inventory
 
@@ -91,9 +92,36 @@ def test_an_image_whose_request_has_ended_is_not_finished(folder, showing):
     assert engine.images.encoded == 1
 
 
-def test_running_out_of_memory_in_the_tower_fails_only_that_request(folder, showing):
+def test_requests_take_turns_in_the_tower(folder, showing):
+    def work(tiles):
+        yield from [1 << 40] * 6  # so that each request's share of a step pays for one portion
+        return torch.zeros(image.tokens, 64, dtype=torch.float64)
+
+    engine = make_engine(folder, KERNELS, step_tokens=32)
+    engine.runner.model.tower.encode = work
+    engine.images._threads.submit = decoded_at_once
+    (image,) = showing("any").images
+    images = [replace(image, digest=bytes([n]), runs=[(n * (image.tokens + 1), image.tokens)]) for n in range(12)]
+    engine.add(Request("many", [5] * 12 * (image.tokens + 1), 1, images=images, tenant=Tenant("one key")))
+    engine.turn()
+    engine.turn()
+    engine.add(Request("one", [5] * (image.tokens + 1), 1, images=images[:1], salt="b", tenant=Tenant("another")))
+    finished = []
+    while ("b", images[0].digest) not in engine.images._kept:
+        finished += engine.turn()
+    assert engine.images.encoded == 2 and not finished
+
+
+def decoded_at_once(decode, *arguments):
+    future = Future()
+    future.set_result(decode(*arguments))
+    return future
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError("can't allocate memory")], ids=["GPU", "host"])
+def test_a_failure_in_the_tower_fails_only_that_request(folder, showing, error):
     engine = make_engine(folder, KERNELS)
-    with mock.patch.object(engine.runner.model.tower, "encode_tile", side_effect=torch.OutOfMemoryError):
+    with mock.patch.object(engine.runner.model.tower, "encode_tile", side_effect=error):
         answers = run(engine, [showing("image"), Request("text", [5, 6], 3)])
     assert (answers["image"].finish, answers["text"].finish) == ("error", "length")
     assert run(engine, [showing("image")])["image"].finish == "length"
@@ -113,14 +141,30 @@ def test_the_tower_is_on_the_leader_alone_and_is_left_out_if_only_the_text_model
     assert not tight.blueprint.images and not tight.plan.capacity.reads_images
 
 
-@pytest.mark.parametrize("lost", ["a tensor", "the preprocessor"])
+def test_the_tower_is_left_out_if_it_would_take_most_of_the_context(folder):
+    def fit(free):
+        return blueprint.fit(Layout(), Tuning(4, 64, 1), WorkerOptions(), [free])
+
+    blueprint = Blueprint(Inventory.read(folder), KERNELS, images=True)
+    roomy = fit(1 << 30)
+    (budget,) = roomy.plan.stages
+    context_bytes = budget.kv * 2048 // (roomy.plan.capacity.pages * roomy.plan.capacity.page_size)
+    # A host gives KV only half of what is left.
+    ample, scarce = (fit(budget.weights + budget.overhead + int(2 * share * context_bytes)) for share in (0.8, 0.1))
+    assert ample.blueprint.images and 1024 < ample.plan.capacity.context < 2048
+    assert not scarce.blueprint.images and scarce.plan.capacity.context >= 512
+
+
+@pytest.mark.parametrize("lost", ["a tensor", "a tensor's shape", "the preprocessor"])
 def test_a_folder_that_has_lost_part_of_its_vision_still_serves_text(folder, tmp_path, lost):
     copy = shutil.copytree(folder, tmp_path / "copy")
-    if lost == "a tensor":
-        tensors = load_file(copy / "model.safetensors")
-        save_file({name: one for name, one in tensors.items() if "connector" not in name}, copy / "model.safetensors")
-    else:
+    if lost == "the preprocessor":
         (copy / "processor_config.json").unlink()
+    else:
+        tensors = load_file(copy / "model.safetensors")
+        projection = tensors.pop(name := "model.connector.modality_projection.proj.weight")
+        save_file(tensors if lost == "a tensor" else tensors | {name: projection[1:]}, copy / "model.safetensors")
+        assert name in Blueprint(Inventory.read(copy), KERNELS, images=True).tower_problem
     engine = make_engine(copy, KERNELS)
     request = Request("a", [5, 6, 7], 5)
     assert not engine.images

@@ -47,11 +47,12 @@ def as_seen(request, tokens):
     return seen
 
 
-def machine_with_images(groups=None, *, whole=False, cost=10, **settings):
+def machine_with_images(groups=None, *, whole=False, image_tokens=0, cost=10, **settings):
     """Its pages hold the images' embeddings, and its encoder takes `cost` tokens for an image."""
     machine = BlockMachine(groups, **settings) if groups else Machine(**settings)
     old = machine.scheduler
-    scheduler = Scheduler(replace(old.capacity, reads_images=True, whole_images=whole), b"space", old.drafter)
+    capacity = replace(old.capacity, reads_images=True, whole_images=whole, image_tokens=image_tokens)
+    scheduler = Scheduler(capacity, b"space", old.drafter)
     machine.scheduler, machine.encoded, machine.encoding_tokens = scheduler, [], []
     plan, execute = scheduler.plan, machine.execute
 
@@ -164,6 +165,26 @@ def test_a_short_prompt_does_not_wait_for_an_image():
     assert machine.output["short"] and not machine.encoded
 
 
+def test_prompts_of_one_length_with_images_are_admitted_in_turn():
+    machine = machine_with_images(cost=200, step_tokens=16, slots=8, pages=64)
+    for name in "abcdef":
+        submit(machine, request_of(name, [[1], (name, 8)]))
+    for _ in range(4):
+        machine.turn()
+    assert machine.scheduler.load().running == 1
+
+
+def test_streams_that_fill_their_steps_leave_room_for_a_whole_image():
+    machine = machine_with_images(SLIDING, whole=True, image_tokens=11, step_tokens=4 + 11, slots=4, pages=400)
+    for name in "abc":
+        machine.add(name, [1], 60)
+    submit(machine, request_of("image", [[1], ("big", 11), [1] * 9]))
+    for _ in range(40):
+        machine.turn()
+    assert machine.output["image"] and all(len(machine.output[name]) < 60 for name in "abc")
+    assert sorted(sum(step.values()) for step in machine.steps)[-2:] == [4, 3 + 11]
+
+
 def test_rope_goes_on_from_the_longer_side_of_an_image():
     machine = machine_with_images(cost=1, step_tokens=64)
     images = [Image(b"wide", b"", [(2, 6)], columns=3), Image(b"tall", b"", [(10, 8)], columns=2)]
@@ -194,7 +215,7 @@ def test_an_image_changes_the_keys_from_its_first_page_on_and_no_others():
         ([[(2, 8)]], "cannot end with an image"),
         ([[(1, 4)], [(3, 2)]], "overlap"),
         ([[(5, 2)], [(1, 2)]], "overlap"),
-        ([[(0, 7)]], "raise --step-tokens"),
+        ([[(0, 7)]], "an image in one step"),
     ],
 )
 def test_images_that_could_never_be_computed_are_refused(runs, cause):

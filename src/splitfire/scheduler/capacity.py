@@ -23,6 +23,12 @@ class Capacity:
     groups: CacheGroups | None = None  # None if every layer caches every token
     reads_images: bool = False
     whole_images: bool = False  # an image's tokens attend to each other both ways, so no row may end among them
+    image_tokens: int = 0  # the part of `step_tokens` that only such an image may take, so that one always fits
+
+    @property
+    def budget_tokens(self) -> int:
+        """The most tokens in a step that has no whole image."""
+        return self.step_tokens - self.image_tokens
 
     def request_pages(self, tokens: int) -> int:
         """Return how many pages a request of that length needs."""

@@ -139,7 +139,7 @@ def _check(request: Request, capacity: Capacity, is_cut: bool) -> None:
         raise ValueError("the prompt ends within an image")
     longest = max(image.tokens for image in request.images)
     if longest > capacity.step_tokens:
-        raise ValueError(f"an image has {longest} tokens, which this model computes in one step: raise --step-tokens")
+        raise ValueError(f"an image has {longest} tokens, but this model computes an image in one step")
     window_pages = cdiv(longest, capacity.page_size) * (capacity.groups.window_pages if capacity.groups else 0)
     if capacity.request_pages(len(request.prompt)) + window_pages > capacity.pages:
         raise ValueError("the prompt and its images are too long for the KV memory")

@@ -63,9 +63,9 @@ class Scheduler:
         self.vocab_size: int | None = None  # set where there is a model, because its kernels trust their token ids
         self.drafter = drafter or Drafter()
         self.replicas_are_streaming = False  # their streams wait for this replica's prompts too
-        self.prefill_budget = PrefillBudget(capacity.step_tokens, capacity.page_size)
+        self.prefill_budget = PrefillBudget(capacity.budget_tokens, capacity.page_size)
         self.utilization = Utilization(capacity, clock)
-        self._backoff = Backoff(capacity.step_tokens)
+        self._backoff = Backoff(capacity.budget_tokens)
         self._clock = clock
         self.encoding_work: list[EncodingWork] = []  # what the last `plan` has left of its budget for images
 

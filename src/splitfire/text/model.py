@@ -5,6 +5,7 @@ from pathlib import Path
 
 from splitfire.checkpoint.config import read_eos_ids, read_generation_config, read_model_config
 from splitfire.checkpoint.hub import lacks_processor_files
+from splitfire.checkpoint.manifest import is_bundle
 from splitfire.errors import SplitfireError
 from splitfire.text.calls.dialect import Dialect
 from splitfire.text.calls.formats import END_MESSAGE
@@ -58,7 +59,9 @@ def _read_image_tokens(folder: Path, tokenizer: Tokenizer, controls: Controls) -
         return ImageTokens(vision, tokenizer, controls) if vision else None
     except (SplitfireError, ValueError) as error:
         cure = "--language-model-only turns this warning off."
-        if lacks_processor_files(folder):
+        if lacks_processor_files(folder) and is_bundle(folder):  # A bundle refuses a file that was added to it.
+            cure = "Decompress the bundle, add that file from the model's page on the hub, and compress it again."
+        elif lacks_processor_files(folder):
             cure = "Copy that file there from the model's page on the hub, or serve its hub name while online."
         log.warning("The model will read only text: %s. %s", error, cure)
         return None

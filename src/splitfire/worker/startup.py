@@ -14,7 +14,7 @@ from splitfire.engine.setup.tuning import default_tuning
 from splitfire.errors import SplitfireError
 from splitfire.gc_freeze import freeze_gc
 from splitfire.parallel.rank_group import RankGroup
-from splitfire.protocol.messages import Identity, Ready, Start
+from splitfire.protocol.messages import Identity, Ready, Start, WorkerOptions
 from splitfire.protocol.ranks import DeviceReady, Loaded
 from splitfire.sizes import format_size
 from splitfire.worker.assemble import assemble, init_devices
@@ -45,25 +45,19 @@ def start_engine(
         ranks += rank_group.replies(DeviceReady)
     _check_alike(ranks)
     timings.end("devices")
-    whole = blueprint.whole
     engine, loaded = assemble(
         start=start,
         blueprint=blueprint,
         layout=layout,
-        tuning=default_tuning(whole, options, layout.dp),
+        tuning=default_tuning(blueprint.whole, options, layout.dp),
         ranks=ranks,
         rank_group=rank_group,
         digests=digests.of_weights,
         timings=timings,
     )
     capacity = engine.scheduler.capacity
-    if capacity.context < (options.context or blueprint.config.max_context):
-        log.warning("KV memory limits the context to %s tokens: raise --kv-memory for more", f"{capacity.context:,}")
-    if whole.head and not engine.runner.draft_runner:
-        log.warning("The model's MTP layer does not draft, because it does not fit beside enough KV: use more memory")
     vision = engine.runner.model.vision
-    if blueprint.vision and not vision:
-        log.warning("The model reads no images, because its vision tower does not fit beside the KV: use more memory")
+    _warn_of_limits(engine, blueprint, options)
     if any(loaded[0].compressed) and not info.share[0]:
         log.warning(_describe_savings(loaded, asked=options.weights == "lossless"))
     timings.end("tokenizer")
@@ -91,7 +85,7 @@ def start_engine(
         context=capacity.context,
         pages=capacity.pages,
         page_size=capacity.page_size,
-        step_tokens=capacity.step_tokens,
+        step_tokens=capacity.budget_tokens,
         groups=capacity.groups,
         vision=vision.fingerprint if vision else "",
         device=" ".join(dict.fromkeys(rank.device for rank in ranks)),
@@ -104,6 +98,25 @@ def start_engine(
         other_pids=rank_group.pids if rank_group else [],
     )
     return engine, ready, rank_group
+
+
+def _warn_of_limits(engine: Engine, blueprint: Blueprint, options: WorkerOptions) -> None:
+    """Log what the engine lacks of the model's context, its MTP layer and its vision tower."""
+    context = engine.scheduler.capacity.context
+    if context < (options.context or blueprint.config.max_context):
+        cure = "raise --kv-memory for more"
+        if engine.images and not options.kv_bytes:
+            cure += ", or leave the vision tower out with --language-model-only"
+        log.warning("KV memory limits the context to %s tokens: %s", f"{context:,}", cure)
+    if blueprint.whole.head and not engine.runner.draft_runner:
+        log.warning("The model's MTP layer does not draft, because it does not fit beside enough KV: use more memory")
+    if blueprint.tower_problem:
+        log.warning("The model reads no images, because its vision tower cannot be loaded: %s", blueprint.tower_problem)
+    elif blueprint.vision and not engine.images:
+        log.warning(
+            "The model reads no images, because its vision tower leaves too little room for KV: "
+            "use more memory, or ask for a shorter --context"
+        )
 
 
 def _describe_savings(loaded: list[Loaded], *, asked: bool) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -11,6 +11,7 @@ import torch
 
 from splitfire.checkpoint.config import ModelConfig
 from splitfire.checkpoint.draft import read_draft_config
+from splitfire.checkpoint.files import TensorType
 from splitfire.engine.setup.memory_plan import MemoryPlan, NoRoomError, plan_memory
 from splitfire.engine.setup.tuning import Tuning
 from splitfire.errors import SplitfireError
@@ -25,9 +26,11 @@ from splitfire.protocol.messages import Start, WorkerOptions
 from splitfire.towers import build_tower
 from splitfire.vision.base import Vision
 from splitfire.weights.inventory import Inventory
+from splitfire.weights.pieces import DTYPES, Piece
 
 _LEAST_CONTEXT = 8192  # a model that has KV for fewer tokens does not count as fitting
 _MTP_KEEPS = 0.9  # an MTP layer is left out if its weights would leave less than this share of the context
+_TOWER_KEEPS = 0.5  # and a vision tower if it would leave less than this share
 
 
 class Fit(NamedTuple):
@@ -57,14 +60,25 @@ class Blueprint:
 
     @cached_property
     def vision(self) -> Vision | None:
-        """How the model reads images, unless it does not. A conversion may have dropped the tower's tensors."""
+        """How the model reads images, unless it does not."""
         source = self.source
-        if not self.images or not isinstance(source, Inventory) or not source.vision:
-            return None
+        return source.vision if self.images and isinstance(source, Inventory) and not self.tower_problem else None
+
+    @cached_property
+    def tower_problem(self) -> str:
+        """Why the checkpoint's vision tower cannot be loaded, if so. A conversion may have dropped or changed it."""
+        source = self.source
+        if not self.images or not isinstance(source, Inventory) or not source.vision or not source.dtypes:
+            return ""
         build = Builder(self.kernels, quantization=self.config.quantization, dtypes=source.dtypes)
-        tower = build_tower(build, source.vision, self.config.hidden_size)
-        pieces = (piece for weight in tower.weights for piece in weight.pieces)
-        return source.vision if source.dtypes is None or all(build.is_stored(piece.name) for piece in pieces) else None
+        try:
+            tower = build_tower(build, source.vision, self.config.hidden_size)
+        except SplitfireError as error:  # it is quantized in a way that is not supported
+            return str(error)
+        for piece in (piece for weight in tower.weights for piece in weight.pieces):
+            if not _is_stored_as(piece, source.dtypes.get(piece.name)):
+                return f"the weight {piece.name} is missing, or has another shape or dtype than config.json implies"
+        return ""
 
     @property
     def config(self) -> ModelConfig:
@@ -106,14 +120,22 @@ class Blueprint:
     def fit(
         self, layout: Layout, tuning: Tuning, options: WorkerOptions, free: Sequence[int], names: Sequence[str] = ()
     ) -> Fit:
-        """Plan the memory, leaving out the vision tower if the model fits only without it.
+        """Plan the memory, leaving out the vision tower if it does not fit or would take most of the context.
 
         `free` and `names` are as for `plan_memory`.
         """
-        if self.vision:
-            with contextlib.suppress(NoRoomError):
-                return self._fit_head(layout, tuning, options, free, names)
-        return (replace(self, images=False) if self.vision else self)._fit_head(layout, tuning, options, free, names)
+        if not self.vision:
+            return self._fit_head(layout, tuning, options, free, names)
+        fit_without_tower = partial(replace(self, images=False)._fit_head, layout, tuning, options, free, names)
+        try:
+            with_tower = self._fit_head(layout, tuning, options, free, names)
+        except NoRoomError:
+            return fit_without_tower()
+        context = with_tower.plan.capacity.context
+        if options.kv_bytes or options.context or context >= _TOWER_KEEPS * self.config.max_context:
+            return with_tower
+        without_tower = fit_without_tower()
+        return with_tower if context >= _TOWER_KEEPS * without_tower.plan.capacity.context else without_tower
 
     def _fit_head(
         self, layout: Layout, tuning: Tuning, options: WorkerOptions, free: Sequence[int], names: Sequence[str]
@@ -157,3 +179,8 @@ class Blueprint:
             if not options.kv_bytes and dense.plan.capacity.context < enough:
                 return max(dense, fit(lossless=True), key=lambda fitted: fitted.plan.capacity.pages)
         return dense
+
+
+def _is_stored_as(piece: Piece, stored: TensorType | None) -> bool:
+    dtype = DTYPES.get(stored.dtype) if stored and stored.shape == piece.stored_shape else None
+    return dtype is not None and (piece.dtype is not None or (dtype.is_floating_point and dtype.itemsize > 1))

@@ -166,11 +166,15 @@ def _capacity_without_pages(stages: Sequence[Decoder], tuning: Tuning, context: 
     queued_steps = len(stages)
     if len(stages) > 1 and tuning.depth == 1:
         queued_steps += 1  # steps do not overlap with the host's work, so one more keeps the stages busy meanwhile
+    # An image whose tokens attend both ways has to fit into one step, however many streams and drafts that has.
+    whole_image_tokens = last.vision.most_tokens if last.vision and last.vision.attends_both_ways else 0
+    left_by_streams = max(0, tuning.step_tokens - tuning.slots - tuning.step_drafts)
+    image_tokens = max(0, whole_image_tokens - left_by_streams)
     return Capacity(
         pages=0,
         page_size=last.kv_spec.page_size,
         slots=tuning.slots,
-        step_tokens=tuning.step_tokens,
+        step_tokens=tuning.step_tokens + image_tokens,
         context=context,
         drafts=tuning.drafts,
         step_drafts=tuning.step_drafts,
@@ -181,7 +185,8 @@ def _capacity_without_pages(stages: Sequence[Decoder], tuning: Tuning, context: 
         min_shared_pages=last.min_shared_pages,
         groups=cache_groups([stage.kv_spec for stage in stages]),
         reads_images=bool(last.vision),
-        whole_images=bool(last.vision and last.vision.attends_both_ways),
+        whole_images=bool(whole_image_tokens),
+        image_tokens=image_tokens,
     )
 
 

@@ -37,14 +37,8 @@ def default_tuning(whole: Decoder, options: WorkerOptions, replicas: int = 1) ->
     if whole.kernels.device.type == "cuda":
         tokens = _GPU_STEP_TOKENS * (2 if whole.config.num_local_experts > 1 else 1)
         tokens = min(tokens, max(_GPU_EXPERT_TOKENS // replicas, _LEAST_REPLICA_TOKENS))
-        tokens = max(tokens, _least_tokens(whole, slots=256))
         return Tuning(slots=256, step_tokens=options.step_tokens or tokens, depth=2, drafts=drafts, paced=paced)
     # The host's cores are the device, so there is nothing to overlap with.
     tokens = int(_CPU_STEP_WORK / sum(weight.nbytes for weight in whole.weights))
-    tokens = max(min(max(tokens, 96), 576), _least_tokens(whole, slots=64))
+    tokens = min(max(tokens, 96), 576)
     return Tuning(slots=64, step_tokens=options.step_tokens or tokens, depth=1, drafts=drafts, paced=paced)
-
-
-def _least_tokens(whole: Decoder, slots: int) -> int:
-    """An image whose tokens attend both ways has to fit into one step, beside a token and a draft for each slot."""
-    return whole.vision.most_tokens + 2 * slots if whole.vision and whole.vision.attends_both_ways else 0
