@@ -2,9 +2,11 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
+from splitfire.gateway.http.limits import HttpLimits
 from splitfire.gateway.requests import failover, images
 from splitfire.gateway.routing.affinity import KeyChain
 from splitfire.protocol.keys import extend_keys, image_marks, root_key
@@ -83,6 +85,26 @@ def test_images_reach_only_workers_that_prepare_them_as_the_gateway_does(server,
     assert ask(server, user("Only text"))[0] == 200
 
 
+def test_a_keys_open_requests_hold_a_limited_share_of_the_bytes_for_images(model):
+    def ask_as(key, *parts, n=1):
+        body = {"messages": [user(*parts)], "n": n}
+        return server.call("/v1/chat/completions", body, {"x-api-key": f"secret-{key}"})[0]
+
+    keys = {name: f"secret-{name}" for name in "ab"}
+    limits = HttpLimits(image_bytes=11 * len(FIRST))
+    with scripted(model, images=True, keys=keys, limits=limits) as server, ThreadPoolExecutor() as threads:
+        server.script = "Fine."
+        server.tamper = lambda events: []
+        held = threads.submit(ask_as, "a", FIRST, FIRST, n=4)
+        wait_for(lambda: len(server.requests) == 4)
+        server.tamper = lambda events: events
+        assert [ask_as("a", FIRST), ask_as("a", "Only text")] == [429, 200]
+        assert [ask_as("b", FIRST), ask_as("b", FIRST, n=3)] == [200, 503]
+        server.run(server.join("spare"))
+        server.run(server.kill("worker"))
+        assert [held.result(), ask_as("a", FIRST, n=8)] == [200, 200]
+
+
 def test_the_server_says_whether_it_reads_images_and_looks_at_none_if_not(server, monkeypatch):
     def described():
         (card,) = server.call("/v1/models")[1]["data"]
@@ -130,3 +152,10 @@ def test_a_model_whose_images_cannot_be_prepared_serves_text(tmp_path, caplog, n
     path.write_text(path.read_text().replace(old, new)) if old else path.unlink()
     assert TextModel(tmp_path, images=True).image_tokens is None
     assert len(caplog.messages) == 1 and words in caplog.messages[0]
+
+
+def test_a_bundle_without_settings_for_images_is_not_told_to_take_a_file_that_it_would_refuse(tmp_path, caplog):
+    (write_image_model(tmp_path, "plain") / "preprocessor_config.json").unlink()
+    with mock.patch("splitfire.text.model.is_bundle", return_value=True):
+        TextModel(tmp_path, images=True)
+    assert "Decompress the bundle" in caplog.text

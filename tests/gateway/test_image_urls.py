@@ -99,7 +99,7 @@ def with_sites(test):
 
 async def refusal(urls, url):
     with pytest.raises(ValueError, match=r"data URL|scale it down") as caught:
-        await urls.fetch(url, "")
+        await urls.fetch(url, "", "")
     assert SECRET not in str(caught.value)
     return str(caught.value)
 
@@ -152,7 +152,7 @@ async def test_a_request_keeps_its_spelling_and_has_no_credentials(site, unliste
     monkeypatch.setenv("no_proxy", "")
     urls = ImageUrls(["LocalHost"])  # any port will do; aiohttp would keep cookies for a name, but not for an address
     for typed, sent in (("a%2Fb%7E?sig=c%2Fd%3d+e#part", "a%2Fb%7E?sig=c%2Fd%3d+e"), ("my é.png", "my%20%C3%A9.png")):
-        assert await urls.fetch(f" HTTP://LOCALHOST:{site.server.port}/image/{typed}\n", "") == b"image"
+        assert await urls.fetch(f" HTTP://LOCALHOST:{site.server.port}/image/{typed}\n", "", "") == b"image"
         assert site.requests[-1].raw_path == f"/image/{sent}"
         assert set(site.requests[-1].headers) == {"Host", "Accept", "Accept-Encoding", "User-Agent"}
     await urls.close()
@@ -160,7 +160,7 @@ async def test_a_request_keeps_its_spelling_and_has_no_credentials(site, unliste
 
 @with_sites
 async def test_limits_and_failures(urls, site, monkeypatch):
-    assert await urls.fetch(f"{site.url}/hops?left=3", "") == b"image"
+    assert await urls.fetch(f"{site.url}/hops?left=3", "", "") == b"image"
     assert "redirected more than 3 times" in await refusal(urls, f"{site.url}/hops?left=4")
     assert "status 404" in await refusal(urls, f"{site.url}/missing")
     for path in ("nonsense", "cut", "mislabelled"):
@@ -169,7 +169,7 @@ async def test_limits_and_failures(urls, site, monkeypatch):
 
     monkeypatch.setattr(image_urls, "MAX_BYTES", 200_000)
     for how in ("plain", "chunked", "gzip"):
-        assert await urls.fetch(f"{site.url}/sized?how={how}&bytes=200000", "") == bytes(200_000)
+        assert await urls.fetch(f"{site.url}/sized?how={how}&bytes=200000", "", "") == bytes(200_000)
         assert "larger than the limit" in await refusal(urls, f"{site.url}/sized?how={how}&bytes=200001")
 
     with monkeypatch.context() as patch:
@@ -185,7 +185,7 @@ async def test_limits_and_failures(urls, site, monkeypatch):
 async def test_each_salt_keeps_its_downloads_for_as_long_as_the_host_allows(urls, site):
     async def fetches(path, *salts):
         site.requests.clear()
-        assert set(await asyncio.gather(*(urls.fetch(f"{site.url}/{path}", salt) for salt in salts))) == {b"image"}
+        assert set(await asyncio.gather(*(urls.fetch(f"{site.url}/{path}", salt, "") for salt in salts))) == {b"image"}
         return len(site.requests)
 
     assert await fetches("image", "ann", "ann", "ann") == 1
@@ -195,24 +195,24 @@ async def test_each_salt_keeps_its_downloads_for_as_long_as_the_host_allows(urls
         assert await fetches(f"image?Cache-Control={directive}", "ann", "ann") == 2
     assert await fetches("image?Cache-Control=max-age=99999", "ann", "ann") == 1
     urls._cache.expire(urls._cache.timer() + image_urls.CACHE_S)
-    assert not urls._cache and not urls._locks and not urls._places_of_salts
+    assert not urls._cache and not urls._locks and not urls._places_of_tenants
 
 
 @with_sites
-async def test_slow_downloads_hold_up_only_their_own_salt_until_every_place_is_taken(urls, site, monkeypatch):
-    def begin(salt):
-        return [asyncio.create_task(urls.fetch(f"{site.url}/held/{number}", salt)) for number in range(6)]
+async def test_slow_downloads_hold_up_only_their_own_key_until_every_place_is_taken(urls, site, monkeypatch):
+    def begin(key):
+        return [asyncio.create_task(urls.fetch(f"{site.url}/held", f"{key}{salt}", key)) for salt in range(6)]
 
     tasks = begin("ann")
     await site.has_seen(4)
-    assert await urls.fetch(f"{site.url}/image", "") == b"image"
+    assert await urls.fetch(f"{site.url}/image", "", "") == b"image"
     assert len(site.requests) == 4 + 1
-    for salt in ("bob", "cy", "di", "ed"):
-        tasks += begin(salt)
+    for key in ("bob", "cy", "di", "ed"):
+        tasks += begin(key)
     await site.has_seen(16 + 1)
     monkeypatch.setattr(image_urls, "QUEUE_TIMEOUT_S", 0.05)
     assert "behind other downloads" in await refusal(urls, f"{site.url}/image/other")
-    assert await urls.fetch(f"{site.url}/image", "") == b"image"  # a kept download needs no place
+    assert await urls.fetch(f"{site.url}/image", "", "") == b"image"  # a kept download needs no place
     assert len(site.requests) == 16 + 1
 
     tasks.pop(0).cancel()  # a client that leaves gives its place up

@@ -95,7 +95,7 @@ class Gateway:
     async def fetch_images(self, job: Job) -> None:
         """Fetch the images that a job gives by their URLs."""
         if self.image_reader and (parts := images_to_fetch(job)):
-            await self.image_reader.fetch(parts, job.options.cache_salt)
+            await self.image_reader.fetch(parts, job.options.cache_salt, job.tenant.name)
 
     async def close(self) -> None:
         if self.image_reader:

@@ -5,7 +5,7 @@ import gc
 import io
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from functools import partial
 
 from aiohttp import web
@@ -20,7 +20,7 @@ from splitfire.gateway.pools import MEDIUM_BYTES, SHORT_BYTES, Pools
 from splitfire.libc import trim_memory
 from splitfire.protocol.request import Tenant
 
-_KEY_SHARE = 0.8  # of the connections that other keys' requests have left
+_KEY_SHARE = 0.8  # of the connections, or the room for images, that other keys' requests have left
 _SIZE_CLASSES = (SHORT_BYTES, MEDIUM_BYTES, MAX_BODY_BYTES)
 _TRIM_AFTER_BYTES = 1 << 18  # Tokenising this much text takes some 40 MB.
 _TRIM_DELAY_S = 2.0
@@ -60,14 +60,50 @@ class Body:
             self._allowance = None
 
 
+class _SharedLimit:
+    """A limit on what open requests hold together. No key can take all of it."""
+
+    def __init__(self, total: int, key_refusal: str, server_refusal: str) -> None:
+        self._total = total
+        self._key_refusal = key_refusal
+        self._server_refusal = server_refusal
+        self._held_by_key: Counter[str] = Counter()
+        self._held = 0
+
+    @contextmanager
+    def hold(self, name: str, amount: int) -> Iterator[None]:
+        """Count `amount` against that key for the length of the block. Raises RequestError if there is no room."""
+        own = self._held_by_key[name]
+        left_by_others = self._total - (self._held - own)
+        if amount and own + amount > _KEY_SHARE * left_by_others:
+            if own:
+                raise RequestError(self._key_refusal, code="rate_limit_exceeded", status=429)
+            raise RequestError(self._server_refusal, code="overloaded", status=503)
+        self._held_by_key[name] += amount
+        self._held += amount
+        try:
+            yield
+        finally:
+            self._held_by_key[name] -= amount
+            self._held -= amount
+
+
 class Intake:
     """Counts each key's open requests, and gives room to the bodies that are being read and prepared."""
 
     def __init__(self, pools: Pools, limits: HttpLimits) -> None:
         self._pools = pools
         self._limits = limits
-        self._open_by_key: Counter[str] = Counter()
-        self._open = 0
+        self._requests = _SharedLimit(
+            limits.connections,
+            "This API key is using its whole share of the server's connections: wait for a request to end.",
+            "The server has too many open requests: try again shortly.",
+        )
+        self._image_bytes = _SharedLimit(
+            limits.image_bytes,
+            "This API key's open requests have its whole share of the room for images: wait for a request to end.",
+            "The server's open requests have too many images: try again shortly.",
+        )
         allowance = partial(Allowance, limits.intake_bytes, limits.intake_bytes_per_key, limits.intake_wait_s)
         self._medium = allowance()
         self._large = allowance()
@@ -76,26 +112,15 @@ class Intake:
     @contextmanager
     def open(self, request: web.Request) -> Iterator[None]:
         """Count a request as open for the length of the block. Raises RequestError if its key has too many."""
-        name = request[KEY].name
-        own = self._open_by_key[name]
-        left_by_others = self._limits.connections - (self._open - own)
-        if own + 1 > _KEY_SHARE * left_by_others:
-            if own:
-                message = (
-                    "This API key is using its whole share of the server's connections: wait for a request to end."
-                )
-                raise RequestError(message, code="rate_limit_exceeded", status=429)
-            raise RequestError(
-                "The server has too many open requests: try again shortly.", code="overloaded", status=503
-            )
-        self._open_by_key[name] += 1
-        self._open += 1
-        try:
-            yield
-        finally:
-            self._open_by_key[name] -= 1
-            self._open -= 1
-            self._trim_later(request.content.total_bytes)  # Its prompt's memory is free only now.
+        with self._requests.hold(request[KEY].name, 1):
+            try:
+                yield
+            finally:
+                self._trim_later(request.content.total_bytes)  # Its prompt's memory is free only now.
+
+    def hold_images(self, request: web.Request, size: int) -> AbstractContextManager[None]:
+        """Count the bytes of a request's images for the length of the block. Raises RequestError if they do not fit."""
+        return self._image_bytes.hold(request[KEY].name, size)
 
     @asynccontextmanager
     async def read(self, request: web.Request) -> AsyncIterator[Body]:

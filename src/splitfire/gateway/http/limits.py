@@ -32,6 +32,7 @@ class HttpLimits:
     intake_bytes: int = 512 << 20
     intake_bytes_per_key: int = 128 << 20
     intake_wait_s: float = 120  # how long a body may wait for room among those bytes
+    image_bytes: int = 8 << 30  # of the files of open requests, which both the gateway and a worker hold
 
 
 LIMITS = web.AppKey("limits", HttpLimits)

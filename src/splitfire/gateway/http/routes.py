@@ -176,7 +176,7 @@ class _Routes:
             )
         self._gateway.quotas.start(request[KEY], ticket, generation)
         # When the client leaves, this handler is cancelled, and leaving the block aborts the job.
-        with generation:
+        with self._intake.hold_images(request, generation.image_bytes), generation:
             exchange.progress = generation
             request[TRACE].generation = generation
             if exchange.stream:

@@ -21,7 +21,7 @@ async def stream(request: web.Request, exchange: Exchange, generation: Generatio
     The stream always ends with a final event or an error. If it just closed, clients would take a cut-off answer for a
     complete answer.
     """
-    if generation.has_images:  # Only a worker finds damage among an image's pixels, and that too should give a 400.
+    if generation.image_bytes:  # Only a worker finds damage among an image's pixels, and that too should give a 400.
         await generation.wait_for_start(_IDLE_S)
     trace = request[TRACE]
     response = web.StreamResponse(headers=_HEADERS | trace.headers)

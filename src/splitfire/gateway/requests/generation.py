@@ -49,7 +49,7 @@ class Generation:
         """`groups` has a RequestGroup for each prompt."""
         self.prompt_ids = prepared.prompt_ids
         self.groups = groups
-        self.has_images = bool(prepared.requests[0].images)
+        self.image_bytes = len(prepared.requests) * sum(len(image.data) for image in prepared.requests[0].images)
         self.first_token_s: float | None = None  # when the job's first token arrived, on the monotonic clock
         self.queued_s = 0.0  # how long the choice with that token waited on its worker
         self._finish_reasons: set[str] = set()

@@ -23,7 +23,7 @@ MAX_REDIRECTS = 3
 FETCH_TIMEOUT_S = 10.0  # for one image, with its redirects
 QUEUE_TIMEOUT_S = 20.0  # for the wait until its fetch may begin
 MAX_FETCHES = 16
-MAX_FETCHES_FOR_SALT = 4  # so that one client's slow URLs do not hold up the others'
+MAX_FETCHES_FOR_TENANT = 4  # so that one API key's slow URLs do not hold up the others'
 CACHE_BYTES = 128 << 20
 CACHE_S = 60.0
 
@@ -64,20 +64,20 @@ class ImageUrls:
         )
         self._places = asyncio.Semaphore(MAX_FETCHES)
         # An entry of these lasts only while some fetch refers to it.
-        self._places_of_salts: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._places_of_tenants: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
 
-    async def fetch(self, url: str, salt: str) -> bytes:
+    async def fetch(self, url: str, salt: str, tenant: str) -> bytes:
         """Return the file. Requests with one salt share their recent downloads, and learn nothing of another salt's."""
         target = self._allowed(url.strip(), "is")
         key = hashlib.sha256(repr((salt, str(target))).encode()).digest()
         lock = self._locks.setdefault(key, asyncio.Lock())  # requests that arrive together fetch a URL once
-        places_of_salt = self._places_of_salts.setdefault(salt, asyncio.Semaphore(MAX_FETCHES_FOR_SALT))
+        places_of_tenant = self._places_of_tenants.setdefault(tenant, asyncio.Semaphore(MAX_FETCHES_FOR_TENANT))
         try:
             async with asyncio.timeout(QUEUE_TIMEOUT_S) as queueing, lock:
                 if download := self._cache.get(key):
                     return download.data
-                async with places_of_salt, self._places:
+                async with places_of_tenant, self._places:
                     queueing.reschedule(None)
                     download = await self._download(target)
                 self._cache[key] = download

@@ -53,7 +53,7 @@ class ImageReader:
     async def close(self) -> None:
         await self._urls.close()
 
-    async def fetch(self, parts: Sequence[ImagePart], salt: str) -> None:
+    async def fetch(self, parts: Sequence[ImagePart], salt: str, tenant: str) -> None:
         """Fetch the files of the parts that are URLs. The first failure stops the other fetches."""
         waiting = iter([part for part in parts if part.url])
         total_bytes = 0
@@ -65,7 +65,7 @@ class ImageReader:
                 assert part.url
                 try:
                     async with asyncio.timeout_at(deadline_s):
-                        data = await self._urls.fetch(part.url, salt)
+                        data = await self._urls.fetch(part.url, salt, tenant)
                 except TimeoutError:
                     reason = f"was not fetched within the {FETCHING_S:g} s that a request's URLs have: send data URLs"
                     raise image_error(part.origin, reason) from None
