@@ -29,6 +29,7 @@ from splitfire.text.text_format import regex_format
 from support.checkpoints import EOS
 from support.schemas import TEXT, WHOLE, record
 from support.scripted import grammar_tokenizer
+from support.spread import exhaustive_only
 
 SANDBOX = GrammarSandbox()
 BYTES = LLTokenizer("byte")
@@ -277,6 +278,19 @@ def test_keys_past_the_bits_of_a_rule_keep_their_order_and_do_not_repeat():
 def test_blanks_after_a_call_do_not_force_another(text_folder, template):
     turn = Turn(text_folder(template), function_tool({"name": "f"}))
     assert turn.read(turn.forms[0].write([("f", {})]) + "\n") == [{}]
+
+
+@pytest.mark.parametrize("strict", [False, exhaustive_only(True)])
+@pytest.mark.parametrize(
+    "template", ["qwen3_coder", *map(exhaustive_only, ["qwen3", "llama4", "gemma4", "glm5_3", "deepseek_v4"])]
+)
+def test_a_reference_to_an_anchor_is_enforced_in_every_syntax(text_folder, template, strict):
+    few = {"anyOf": [WHOLE | {"$anchor": "few", "maximum": 5}]}
+    anchored = {"a/b c": few, "d": TEXT | {"$anchor": "short", "maxLength": 2}}
+    schema = record(count={"$ref": "#few"}, name={"$ref": "#short"}) | {"$defs": anchored}
+    turn = Turn(text_folder(template), function_tool({"name": "f", "parameters": schema, "strict": strict}))
+    calls = [{"count": 5, "name": "ab"}, {"count": 6, "name": "ab"}, {"count": 5, "name": "abc"}]
+    assert [turn.read(turn.forms[0].write([("f", call)])) for call in calls] == [calls[:1], None, None]
 
 
 def test_json_that_only_resembles_a_bare_call_stays_text(text_folder):

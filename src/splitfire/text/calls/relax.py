@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import quote
 
 from splitfire.text.grammars.inert import without_inert
 from splitfire.text.grammars.subschemas import CHILDREN, MAPS, Schema, resolve, rewrite, subschemas, with_root
@@ -15,7 +16,7 @@ def relaxations(schema: Schema, enforces: Callable[[Schema], bool]) -> Iterator[
 
     `enforces` says whether a grammar can enforce a small schema.
     """
-    exact = rewrite(without_inert(schema | {"type": "object"}), _without_annotations)
+    exact = rewrite(without_inert(_without_anchors(schema) | {"type": "object"}), _without_annotations)
     if {"required": []} | exact == {"type": "object", "properties": {}, "required": []}:
         exact["additionalProperties"] = False  # a tool without arguments
     yield _closed(exact)
@@ -31,6 +32,36 @@ def relaxations(schema: Schema, enforces: Callable[[Schema], bool]) -> Iterator[
         yield _closed(kept | {"properties": fields})
 
     yield {"type": "object"}
+
+
+def _without_anchors(schema: Schema) -> Schema:
+    """Turn each reference to an `$anchor` into a path, which is the only kind that every call format can follow."""
+    paths = dict(_anchors(schema, "#"))
+
+    def by_path(node: Schema) -> Schema:
+        reference = node.get("$ref")
+        return node | {"$ref": paths.get(reference, reference)} if isinstance(reference, str) else node
+
+    rewritten: Schema = rewrite(schema, by_path)
+    return rewritten
+
+
+def _anchors(part: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Yield the reference to each anchor within the part of a schema that has this path, and the anchor's own path."""
+    if isinstance(part, list):
+        for index, item in enumerate(part):
+            yield from _anchors(item, f"{path}/{index}")
+    if not isinstance(part, dict):
+        return
+    if "$anchor" in part:
+        yield f"#{part['$anchor']}", path
+    for key, value in part.items():
+        if key in MAPS and isinstance(value, dict):
+            for name, child in value.items():
+                step = quote(name.replace("~", "~0").replace("/", "~1"), errors="surrogatepass")
+                yield from _anchors(child, f"{path}/{key}/{step}")
+        elif key in CHILDREN:
+            yield from _anchors(value, f"{path}/{key}")
 
 
 def _without_annotations(node: Schema) -> Schema:
