@@ -82,6 +82,7 @@ def test_glm_5_2_holds_a_million_tokens_on_eight_h200s(tmp_path):
         ({"index_head_dim": 32}, "index_head_dim"),
         ({"index_topk": 0}, "index_topk"),
         ({"rope_interleave": False}, "rope_interleave"),
+        ({"topk_method": "greedy"}, "topk_method"),
     ],
 )
 def test_a_feature_that_is_not_implemented_is_refused_by_name(tmp_path, changes, cause):

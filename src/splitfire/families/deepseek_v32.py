@@ -88,7 +88,7 @@ FAMILIES = [
         block,
         config=SparseConfig,
         defaults=defaults,
-        only_values=deepseek.ONLY_VALUES,
+        only_values=deepseek.ONLY_VALUES | {"topk_method": "noaux_tc"},
         derive=derive,
         problem=_problem,
         mtp=partial(deepseek.mtp, block=block),

@@ -200,6 +200,7 @@ ONLY_VALUES = {
     "num_key_value_heads": 1,
     "n_shared_experts": 1,
     "scoring_func": "sqrtsoftplus",
+    "topk_method": "noaux_tc",
 }
 FAMILIES = [
     Family(

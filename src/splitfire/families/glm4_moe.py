@@ -24,6 +24,11 @@ def block(build: layers.Builder, name: str, config: ModelConfig, index: int) -> 
     return layers.PreNormBlock(build, name, config, attention, deepseek.mlp(build, f"{name}.mlp", config, index))
 
 
+def latent_block(build: layers.Builder, name: str, config: ModelConfig, index: int) -> layers.PreNormBlock:
+    attention = layers.MlaAttention(build, f"{name}.self_attn", config, eps=config.rms_norm_eps)
+    return layers.PreNormBlock(build, name, config, attention, deepseek.mlp(build, f"{name}.mlp", config, index))
+
+
 _DEFAULTS = {
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-5,
@@ -54,11 +59,11 @@ FAMILIES = [
     Family("glm4_moe", block, defaults=_DEFAULTS, derive=deepseek.derive_mtp, mtp=partial(deepseek.mtp, block=block)),
     Family(
         "glm4_moe_lite",
-        deepseek.block,
+        latent_block,
         defaults=LATENT_DEFAULTS | _FLASH_DEFAULTS,
         only_values=deepseek.ONLY_VALUES,
         derive=deepseek.derive_layers,
         problem=deepseek.layers_problem,
-        mtp=deepseek.mtp,
+        mtp=partial(deepseek.mtp, block=latent_block),
     ),
 ]

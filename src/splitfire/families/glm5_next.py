@@ -72,7 +72,7 @@ def _attention(
     pool = config.index_kpool
     pools = config.index_topk // pool
     indexer = layers.IndexerSpec(pools, config.index_n_heads, config.index_head_dim, rope=0, ratio=pool)
-    return layers.SparseMlaAttention(build, f"{layer}.self_attn", config, indexer, has_indexer, eps=config.rms_norm_eps)
+    return layers.SparseMlaAttention(build, f"{layer}.self_attn", config, indexer, has_indexer)
 
 
 def _mlp(build: layers.Builder, layer: str, config: Glm5NextConfig, index: int) -> layers.GatedMlp | layers.Experts:

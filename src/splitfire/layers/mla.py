@@ -16,7 +16,7 @@ from splitfire.layers.linear import ColumnParallelLinear, RowParallelLinear
 from splitfire.layers.norm import RmsNorm
 from splitfire.weights.pieces import Piece
 
-_EPS = 1e-6  # for the query norm and the latent norm, in most families whatever the config says for other norms
+_EPS = 1e-6  # for the query norm and the latent norm, which DeepSeek-V3 and Kimi K2 use whatever their config says
 
 
 class MlaAttention:

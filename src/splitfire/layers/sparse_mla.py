@@ -24,11 +24,9 @@ class SparseMlaAttention(MlaAttention):
     layer has two more caches: the pools' keys, and the recent tokens' gates and keys from which those are made.
     """
 
-    def __init__(
-        self, build: Builder, name: str, config: ModelConfig, indexer: IndexerSpec, has_indexer: bool, eps: float = 1e-6
-    ) -> None:
+    def __init__(self, build: Builder, name: str, config: ModelConfig, indexer: IndexerSpec, has_indexer: bool) -> None:
         self._indexer = indexer
-        super().__init__(build, name, config, eps=eps)
+        super().__init__(build, name, config, eps=config.rms_norm_eps)
         self.has_indexer = has_indexer
         self.more_kv_parts: tuple[KvPart, ...] = ()
         if not has_indexer:
