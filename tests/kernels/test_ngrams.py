@@ -29,3 +29,4 @@ def test_tokens_are_merged_as_llama_cpp_merges_them(tmp_path):
     assert compressed_ids(tmp_path, vocab_size, compressed_size) == llama_cpp_record().get_tensor("token_map").tolist()
     with pytest.raises(SplitfireError, match="use the model's published tokenizer"):
         compressed_ids(tmp_path, vocab_size, compressed_size + 1)
+    assert compressed_ids(tmp_path, vocab_size + 2, compressed_size)[vocab_size:] == [0, 0]

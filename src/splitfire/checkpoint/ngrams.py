@@ -45,12 +45,12 @@ def compressed_ids(folder: Path, vocab_size: int, compressed_vocab_size: int) ->
     ids = [
         numbers.setdefault(_simple_form(tokenizer, token), len(numbers)) for token in range(tokenizer.get_vocab_size())
     ]
-    if (len(ids), len(numbers)) != (vocab_size, compressed_vocab_size):
+    if len(ids) > vocab_size or len(numbers) != compressed_vocab_size:
         raise SplitfireError(
             f"{tokenizer_file(folder)} has {len(ids):,} tokens in {len(numbers):,} simplified forms, but the n-gram "
             f"tables were made for {vocab_size:,} in {compressed_vocab_size:,}: use the model's published tokenizer"
         )
-    return ids
+    return ids + [0] * (vocab_size - len(ids))  # an embedding may have more rows than there are tokens
 
 
 def _simple_form(tokenizer: Tokenizer, token: int) -> str:
