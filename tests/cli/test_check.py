@@ -7,6 +7,7 @@ import sys
 import time
 from collections import defaultdict
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -19,13 +20,14 @@ from splitfire.check.cases import attention_workloads, describe_spec, model_spec
 from splitfire.check.child import Check, Findings, run_check, run_group
 from splitfire.check.collectives import Collectives
 from splitfire.check.messages import GROUPS, CheckJob, Finished
-from splitfire.check.models import LLAMA_8B, SMALL_MOE, narrowed
+from splitfire.check.models import LLAMA_8B, SMALL_MOE, narrowed, with_layers
 from splitfire.check.report import CheckResult
 from splitfire.check.rig import Rig
 from splitfire.check.run import CheckRun
 from splitfire.check.subject import CPU_SIZES, GPU_SIZES, Subject
 from splitfire.check.timings import least_work
 from splitfire.check.tune import Tuner
+from splitfire.checkpoint.config import model_config
 from splitfire.checkpoint.quantization import Quantization
 from splitfire.cli import check as command
 from splitfire.cli.main import main
@@ -43,6 +45,8 @@ from splitfire.kernels.specs import AttentionSpec, MatmulSpec, RopeSpec
 from splitfire.kv.memory import PageMemory
 from splitfire.parallel.mesh import Mesh
 
+from support import kimi_k3
+from support.configs import GLM_5_2, GLM_FLASH, V4_FLASH
 from support.engines import CPU, TRITON_HALF, make_kernels
 
 TINY = replace(narrowed(LLAMA_8B), vocab_size=300, hidden_size=64, intermediate_size=64, head_dim=16)
@@ -308,6 +312,16 @@ def test_random_quantized_weights_give_sensible_logits(quantization):
     rig = Rig.full_size(Kernels(CPU, torch.bfloat16), config)
     (event,) = rig.run(rig.requests(1, 5, 1, logprobs=1))[0].events
     assert -math.log(300) + 1 < event.logprobs[0].top[0][1] < -1  # neither flat nor certain
+
+
+def test_a_model_that_is_cut_down_keeps_its_kinds_of_layers():
+    def cut(values, count=2):
+        return with_layers(model_config(values, Path("config.json")), count)
+
+    assert (cut(V4_FLASH).compress_ratios, cut(V4_FLASH).num_hash_layers) == ((128, 4), 1)
+    assert cut(GLM_5_2).indexer_types == ("full", "shared")
+    assert cut(kimi_k3.published_config(kimi_k3.FULL_SIZE)).layer_types == ("linear_attention", "full_attention")
+    assert cut(GLM_FLASH, 1).layer_types == ("full_attention",)  # a model needs one such layer for its pages
 
 
 def test_layers_with_and_without_rope_are_checked_under_different_names():

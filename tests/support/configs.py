@@ -192,6 +192,33 @@ GLM_FLASH = {  # GLM-5.3 Flash, whose other settings are the family's defaults
     "num_nextn_predict_layers": 1,
     "vocab_size": 154880,
 }
+V4_FLASH = {
+    "model_type": "deepseek_v4",
+    "torch_dtype": "bfloat16",
+    "vocab_size": 129280,
+    "hidden_size": 4096,
+    "num_hidden_layers": 43,
+    "num_attention_heads": 64,
+    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+    "num_nextn_predict_layers": 1,
+}
+V4_FORMATS = {
+    "quantization_config": {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]},
+    "expert_dtype": "fp4",
+}
+DEEPSEEK_V32 = FULL_SIZE["DeepSeek-V3"] | {"model_type": "deepseek_v32"}
+GLM_5_2 = {
+    "model_type": "glm_moe_dsa",
+    **_shape(heads=64, kv_heads=64, layers=78, width=6144),
+    "intermediate_size": 12288,
+    "index_topk_freq": 4,
+    "index_skip_topk_offset": 3,
+    "num_nextn_predict_layers": 1,
+    "vocab_size": 154880,
+    "max_position_embeddings": 1 << 20,
+    "quantization_config": DEEPSEEK_V32["quantization_config"],
+}
 KIMI_LINEAR = {  # Kimi-Linear-48B-A3B-Instruct
     "model_type": "kimi_linear",
     **_shape(heads=32, kv_heads=32, layers=27, width=2304),

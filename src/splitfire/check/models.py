@@ -5,7 +5,10 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from splitfire.checkpoint.config import MixedConfig, ModelConfig, RopeConfig
+from splitfire.families.deepseek_v4 import V4Config
+from splitfire.families.deepseek_v32 import SparseConfig
 from splitfire.families.deepseek_v41 import V41Config
+from splitfire.families.glm5_next import Glm5NextConfig
 from splitfire.families.kimi_linear import KimiLinearConfig
 from splitfire.families.qwen3_5 import QwenHybridConfig
 from splitfire.models.decoder import Decoder
@@ -66,7 +69,7 @@ _NGRAM_ROWS = 10_000  # for each head; a published table would take 100 GB of ma
 
 
 def with_layers(config: ModelConfig, count: int) -> ModelConfig:
-    """Return the config with at most `count` layers. The leading dense layers are cut to leave a layer with experts."""
+    """Return the config with at most `count` layers, which are of as many different kinds as they can be."""
     if isinstance(config, V41Config):
         config = replace(config, engram_vocab_size=min(config.engram_vocab_size, _NGRAM_ROWS))
     if count >= config.num_hidden_layers:
@@ -80,11 +83,26 @@ def with_layers(config: ModelConfig, count: int) -> ModelConfig:
             candidate_source_layer_id=min(config.candidate_source_layer_id, 1),
             dspark_target_layer_ids=tuple(min(index, count - 1) for index in config.dspark_target_layer_ids),
         )
+    elif isinstance(config, V4Config):  # its first layers compress nothing, and route by token id
+        last_ratios = config.compress_ratios[: config.num_hidden_layers][-count:]
+        config = replace(config, compress_ratios=last_ratios, num_hash_layers=min(config.num_hash_layers, count - 1))
+    if isinstance(config, SparseConfig):  # the first layer has no earlier choice to reuse
+        config = replace(config, indexer_types=("full", *config.indexer_types[-count:][1:]))
+    if isinstance(config, Glm5NextConfig):
+        config = replace(config, indexer_types=("full",) * count)
     if isinstance(config, QwenHybridConfig):
         config = replace(config, full_attention_interval=min(config.full_attention_interval, count))
-    if isinstance(config, MixedConfig):  # the last layers have one with full attention
-        config = replace(config, layer_types=config.layer_types[-count:])
+    if isinstance(config, MixedConfig):
+        config = replace(config, layer_types=_fewer_layer_types(config.layer_types, count))
     return replace(config, num_hidden_layers=count, first_k_dense_replace=min(config.first_k_dense_replace, count - 1))
+
+
+def _fewer_layer_types(types: tuple[str, ...], count: int) -> tuple[str, ...]:
+    """Return the last layers' types if they include both of the model's, and otherwise types that do."""
+    if set(types[-count:]) == set(types):
+        return types[-count:]
+    other = next(kind for kind in types if kind != "full_attention")
+    return *[other] * (count - 1), "full_attention"
 
 
 def with_few_experts(config: ModelConfig) -> ModelConfig:
@@ -101,13 +119,15 @@ def with_few_experts(config: ModelConfig) -> ModelConfig:
 
 
 def narrowed(config: ModelConfig) -> ModelConfig:
-    """Return a config that a CPU checks in seconds, with the same head size and query heads for each KV head."""
+    """Return a config that a CPU checks in seconds, with the same head size and, as a rule, group of query heads."""
     kv_heads = min(config.kv_heads, 2)
     if isinstance(config, QwenHybridConfig):
         group = config.linear_num_value_heads // config.linear_num_key_heads
         config = replace(config, linear_num_key_heads=2, linear_num_value_heads=2 * group)
     if isinstance(config, KimiLinearConfig):
         config = replace(config, linear_num_heads=2)
+    if isinstance(config, V4Config):  # all of its heads share one KV head, so it keeps one for each group
+        config = replace(config, num_attention_heads=config.o_groups, o_lora_rank=min(config.o_lora_rank, 128))
     return replace(
         with_few_experts(with_layers(config, 2)),
         vocab_size=min(config.vocab_size, 2048),
