@@ -10,7 +10,7 @@ import itertools
 import pytest
 import torch
 
-from support import replicas
+from support import binding, replicas
 from support.binding import (
     EVERYTHING,
     GROUPS,
@@ -23,6 +23,7 @@ from support.binding import (
     pair_name,
     plain_answers,
     ranks_for,
+    train_head,
     workload,
 )
 from support.deepseek_v4 import write_deepseek_v4
@@ -85,3 +86,23 @@ def test_same_tokens_in_each_layout(model, name, layout, features):
 @pytest.mark.parametrize("name", MODELS)
 def test_same_tokens_under_every_pair(model, name, features):
     assert_binds(*model(name), features)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", MODELS)
+def test_same_tokens_when_a_hit_ends_inside_an_entry(model, name, monkeypatch):
+    """The hits end at 96 tokens, halfway through one of V4's longest entries. Prompts and answers then complete it."""
+    folder = model(name)[0]
+    monkeypatch.setattr(binding, "PREFIX_TOKENS", 102)
+    plain = plain_answers(folder)
+    for features in [*GROUPS, EVERYTHING]:
+        assert_binds(folder, plain, features)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", MODELS)
+def test_same_tokens_with_a_trained_eagle_head_in_place_of_the_models_own(model, name, tmp_path):
+    folder, plain = model(name)
+    head = train_head(folder, plain, tmp_path)
+    answers = generate(folder, make_kernels("torch", torch.float64), GROUPS[1], plain, head, layout=LAYOUTS["pp2"])
+    assert_same_tokens(answers, plain, GROUPS[1])

@@ -135,6 +135,22 @@ def test_deepseek_v41_at_its_real_widths_runs_and_drafts_from_graphs_within_its_
     assert measured["resident"] == pytest.approx(planned["resident"] + planned["host"], abs=1 << 20)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("architecture", "name", "option"),
+    [(90, "DeepSeek-V4", "long"), (90, "GLM-5.2", "long"), (89, "DeepSeek-V4", "fp8-kv"), (80, "DeepSeek-V3.2", "")],
+)
+def test_sparse_models_at_their_real_widths_run_and_draft_within_their_plan(dry_runner, architecture, name, option):
+    """With the option "long", a prompt of a million tokens is prefilled too."""
+    report = dry_runner(f"{architecture} {name} bfloat16 1 1 1 {option}")
+    assert (report["compiled_late"], report["compiled_in_turn"]) == (0, 0) and report["graphs"]["drafting"]
+    assert report["eager_steps"] == {"size": report["large_steps"]}
+    assert all(kernel["shared_bytes"] <= SHARED_MEMORY[architecture] for kernel in report["kernels"])
+    planned, measured = report["planned"], report["measured"]
+    assert (measured["weights"], measured["resident"]) == (planned["weights"], planned["resident"])
+    assert 0.5 * planned["step"] < measured["step"] <= planned["step"]
+
+
 def requests(count):
     sampling = Sampling(1, 0.8, 0.9, 20, 0.01, 0.2, 0.2, 1.1, ((3, 1.0),))
     return [Request(str(n), list(range(n, VOCAB - 300 + 9 * n)), 30, sampling, logprobs=2) for n in range(count)]

@@ -16,9 +16,11 @@ from splitfire.kernels.base import Kernels
 from splitfire.kernels.gpu.shapes import GpuShapes
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.request import Request, Sampling
+from splitfire.weights.inventory import Inventory
 
 from support.checkpoints import edit_json, oracle
-from support.deepseek_v4 import write_deepseek_v4
+from support.configs import V4_FLASH, V4_FORMATS
+from support.deepseek_v4 import quantize_as_published, write_deepseek_v4
 from support.engines import make_engine, make_kernels, run
 from support.fleets import prompt_of
 from support.heads import guessing
@@ -26,19 +28,6 @@ from support.logits import assert_matches_transformers, every_logprob, on_ranks
 from support.plans import plan
 from support.ranks import LAYOUTS
 from support.spread import exhaustive_only
-
-V4_FLASH = {
-    "model_type": "deepseek_v4",
-    "torch_dtype": "bfloat16",
-    "vocab_size": 129280,
-    "hidden_size": 4096,
-    "num_hidden_layers": 43,
-    "num_attention_heads": 64,
-    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
-    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
-    "num_nextn_predict_layers": 1,
-}
-FP8 = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +55,18 @@ def test_logits_match_transformers_on_several_ranks(folders, layout):
 def test_logits_match_transformers_on_triton(folders):
     engine = make_engine(folders[0], make_kernels("triton", torch.float32), step_tokens=50)
     assert_matches_transformers(folders[1], *every_logprob(engine, prompt_of(66), 3), 5e-4)
+
+
+@pytest.mark.exhaustive
+def test_the_published_formats_match_transformers_and_every_tensor_is_read(tmp_path):
+    published, saved = write_deepseek_v4(tmp_path, mtp=True)
+    quantize_as_published(published, saved)
+    kernels = make_kernels("native", torch.float32)
+    model = Blueprint(Inventory.read(published), kernels, mtp=True).whole
+    read = {piece.name for weight in model.all_weights for piece in weight.pieces}
+    assert read == load_file(published / "model.safetensors").keys()
+    engine = make_engine(published, kernels, sources=["mtp"], step_tokens=70)
+    assert_matches_transformers(saved, *every_logprob(engine, prompt_of(140), 9), 5e-4)
 
 
 def test_fp8_kv_gives_the_same_tokens_however_it_is_computed(folders):
@@ -154,7 +155,7 @@ def test_a_page_holds_only_entries_and_the_layers_that_read_ids_stay_in_the_firs
 
 
 def test_v4_flash_holds_requests_of_a_million_tokens_on_two_h200s(tmp_path):
-    config = write_config(tmp_path, quantization_config=FP8, expert_dtype="fp4")
+    config = write_config(tmp_path, **V4_FORMATS)
     found = json.loads(plan(config, "2xH200", "--json", "--context", "1048576"))
     assert found["context"] == 1 << 20 and found["kv_tokens"] >= 5_000_000
     assert 155e9 < found["weights_bytes"] < 175e9
@@ -168,6 +169,7 @@ def test_v4_flash_holds_requests_of_a_million_tokens_on_two_h200s(tmp_path):
         ({"layer_types": ["full_attention"] * 43}, "compress_ratios"),
         ({"mlp_layer_types": ["moe", "hash_moe"] + ["moe"] * 41}, "first 'hash_moe'"),
         ({"scoring_func": "softmax"}, "scoring_func"),
+        ({"topk_method": "greedy"}, "topk_method"),
         ({"num_key_value_heads": 2}, "num_key_value_heads"),
         ({"o_groups": 5}, "o_groups"),
         ({"qk_rope_head_dim": 256}, "qk_rope_head_dim"),

@@ -1,5 +1,6 @@
 """DeepSeek-V4.1 against llama.cpp, far past its window and both levels of its indexer, and at its full size."""
 
+import contextlib
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from safetensors import safe_open
 
 from splitfire import SplitfireError
+from splitfire.bundle.convert import compress
 from splitfire.checkpoint.config import read_model_config
 from splitfire.engine.setup.blueprint import Blueprint
 from splitfire.kernels.gpu.shapes import GpuShapes
@@ -82,6 +84,12 @@ def test_drafts_have_the_logits_of_llama_cpps(folder, kernels, length, layout):
     expected = record.get_tensor(f"drafts after {length}")[: len(guesses)]
     assert len(tokens) == length + 1 and len(guesses) >= 4
     torch.testing.assert_close(logits[:, : expected.shape[1]], expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.exhaustive
+def test_a_bundle_of_it_matches_llama_cpp(folder, tmp_path):
+    compress(folder, tmp_path / "bundle", lambda total: contextlib.nullcontext(int))
+    assert_matches_llama_cpp(make_engine(tmp_path / "bundle", make_kernels("native", torch.float32)), tokens=60)
 
 
 def test_every_tensor_that_llama_cpp_converts_is_read(folder):

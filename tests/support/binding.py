@@ -70,6 +70,7 @@ CACHES = {
     "peer's cache": "peer",
     "store tier": "store",
 }
+PREFIX_TOKENS = 70  # that the long prompts share; a test may patch this
 OWN_MTP_LAYER = "mtp"  # given in place of a draft head, this makes "eagle3 drafts" use the model's MTP layer
 DRAFTERS = {name for name in FEATURES if name.endswith(" drafts")}
 # What overrides a feature, leaves it little to do, or keeps `generate` from checking that it took effect.
@@ -135,7 +136,7 @@ def pair_name(features):
 
 def workload(grammar):
     rng = random.Random(0)
-    prefix, *tails = (rng.choices(range(3, VOCAB), k=length) for length in (70, 9, 26, 5, 1))
+    prefix, *tails = (rng.choices(range(3, VOCAB), k=length) for length in (PREFIX_TOKENS, 9, 26, 5, 1))
     penalties = Sampling(3, 0.7, presence_penalty=0.5, frequency_penalty=0.7, repetition_penalty=1.3)
     requests = [
         Request("greedy", prefix + tails[0], 24, Sampling(temperature=0)),
@@ -219,7 +220,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
             kernels,
             depth=3 if "depth 3" in features else 2 if "depth 2" in features else 1,
             step_tokens=small_chunk if "small chunks" in features else 256,
-            kv_tokens=256 if "scarce pages" in features else 2048,
+            kv_tokens=186 + PREFIX_TOKENS if "scarce pages" in features else 2048,
             slots=1 if "one at a time" in features else 4 if "tenants" in features else 8,
             guess=scripted_guess(features, plain and plain[has_grammar(features)]),
             sources=sources,
@@ -258,7 +259,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
         peers, hints = [prefiller := connected()], Sources(prefiller=prefiller.peer)
     if "peer's cache" in features:
         run(holder := connected(), warming)
-        peers, hints = [*peers, holder], replace(hints, holder=holder.peer, held_pages=2)
+        peers, hints = [*peers, holder], replace(hints, holder=holder.peer, held_pages=PREFIX_TOKENS // 32)
     engine = connected(ranks, **host) if peers or persistent or host else new_engine(**ranks)
     requests = [replace(one, sources=hints) for one in requests]
     if "cache hit" in features or host:
@@ -275,7 +276,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
     assert any(engine.loaded[0].compressed) == ("lossless weights" in features)
     caches = [tier for name, tier in CACHES.items() if name in features]
     if caches and ("pre-emption" not in features or caches[0] == "device"):
-        assert any(answer.hits.get(caches[0]) == 64 for answer in answers.values())
+        assert any(answer.hits.get(caches[0]) == PREFIX_TOKENS // 32 * 32 for answer in answers.values())
     if peers and not caches and "pre-emption" not in features:
         assert engine.scheduler.load().received_pages
     if "pre-emption" in features and not features & {"one at a time", "resumption"}:

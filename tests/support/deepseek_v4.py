@@ -1,12 +1,14 @@
 """A tiny DeepSeek V4, as transformers saves it and as DeepSeek publishes it."""
 
 import json
+import re
 import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from support.checkpoints import EMBEDDING_ROWS, write_checkpoint
+from support.checkpoints import EMBEDDING_ROWS, edit_json, write_checkpoint
+from support.deepseek_formats import fp4_weight, fp8_weight, published_section
 
 RATIOS = [0, 4, 64, 4]  # an entry of 64 tokens is longer than a CPU's page, as one of 128 is on a GPU
 SIZES = {
@@ -54,8 +56,7 @@ def write_deepseek_v4(folder, *, mtp=False):
     save_file(tensors, saved / "model.safetensors", {"format": "pt"})
 
     published = shutil.copytree(saved, folder / "published")
-    for old, new in PUBLISHED_NAMES.items():
-        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    tensors = {_published_name(name): tensor for name, tensor in tensors.items()}
     if mtp:
         tensors |= mtp_tensors(tensors)
     save_file(tensors, published / "model.safetensors")
@@ -68,6 +69,33 @@ def write_deepseek_v4(folder, *, mtp=False):
     config |= {"compress_ratios": [*RATIOS, 0], "rope_scaling": YARN, "num_nextn_predict_layers": 1}
     (published / "config.json").write_text(json.dumps(config))
     return published, saved
+
+
+def quantize_as_published(published, saved):
+    """Give one folder new weights in DeepSeek's formats and dtypes, and the other folder their values."""
+    stored = load_file(published / "model.safetensors")
+    values = {}
+    for name, tensor in list(stored.items()):
+        module = name.removesuffix(".weight")
+        if ".experts." in name:
+            values[name] = fp4_weight(stored, module, tensor.shape)
+        elif re.search(r"(attn\.wkv|w[qo]_[ab]|shared_experts\.w\d|[eh]_proj)$", module):
+            values[name] = fp8_weight(stored, module, tensor.shape)
+        elif name.endswith(".weight"):
+            stored[name] = tensor.bfloat16()
+            values[name] = stored[name].float()
+    save_file(stored, published / "model.safetensors")
+    section = published_section()
+    edit_json(published / "config.json", expert_dtype=section.pop("expert_dtype"), quantization_config=section)
+    plain = load_file(saved / "model.safetensors")
+    plain = {name: values.get(_published_name(name), tensor) for name, tensor in plain.items()}
+    save_file(plain, saved / "model.safetensors", {"format": "pt"})
+
+
+def _published_name(name):
+    for old, new in PUBLISHED_NAMES.items():
+        name = name.replace(old, new)
+    return name
 
 
 def mtp_tensors(tensors):

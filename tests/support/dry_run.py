@@ -49,7 +49,7 @@ from splitfire.vision.read import read_vision
 from splitfire.weights.loader import Stored
 
 from support import kimi_k3
-from support.configs import FULL_SIZE, GLM_FLASH, KIMI_LINEAR
+from support.configs import DEEPSEEK_V32, FULL_SIZE, GLM_5_2, GLM_FLASH, KIMI_LINEAR, V4_FLASH, V4_FORMATS
 from support.deepseek_v41 import V41_FLASH, published_config
 from support.drafts import Scripted
 from support.pictures import saved, shapes
@@ -149,6 +149,24 @@ def run_traffic(runner, capacity, vocab):
     return steps
 
 
+def run_longest_prompt(runner, capacity):
+    """Fill the context, and return the sizes of the steps that ran. Most chunks are only planned, to save time."""
+    scheduler = Scheduler(capacity, b"")
+    scheduler.add(Request("longest", [1] * (capacity.context - 4), 3))
+    chunks = capacity.context // capacity.step_tokens
+    turns = itertools.count()
+    steps = []
+    while step := scheduler.plan():
+        turn = next(turns)
+        prepared = runner.begin(step)
+        if turn % 64 == 0 or turn >= chunks - 1:
+            runner.sample(runner.forward(prepared))
+            steps.append(step.most_tokens)
+        scheduler.commit(step, [Outcome([5] * row.samples) for row in step.rows])
+    assert next(turns) > chunks
+    return steps
+
+
 def add_published_vision(model, kind):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "config.json")
@@ -236,11 +254,14 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
         "Kimi-Linear": KIMI_LINEAR,
         "GLM-5.3-Flash": GLM_FLASH,
         "DeepSeek-V4.1": published_config(V41_FLASH | V41_FEWER),
+        "DeepSeek-V4": V4_FLASH | V4_FORMATS | {"n_routed_experts": 32},
+        "DeepSeek-V3.2": DEEPSEEK_V32 | {"n_routed_experts": 32},
+        "GLM-5.2": GLM_5_2 | {"n_routed_experts": 32},
     }
     published["Kimi-K3"] = kimi_k3.published_config(kimi_k3.FULL_SIZE | {"num_experts": 112})  # one rank's of eight
     if family in published:
         config = with_layers(model_config(published[family], Path(family)), 4 if "Qwen" in family else 6)
-        config = replace(config, vocab_size=vocab, max_position_embeddings=32768)
+        config = replace(config, vocab_size=vocab, max_position_embeddings=1 << 20 if option == "long" else 32768)
     kernels = GpuKernels(torch.device("meta"), getattr(torch, dtype), fp8_kv=option == "fp8-kv")
     kernels.card.shared_bytes = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}[int(architecture)]
     mesh, pipeline, layers = Mesh(), None, None
@@ -267,7 +288,10 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
         weights = memory.total
         compiled.clear()  # a worker has compiled the kernels that lay out weights when it chose its backends
         tuning = Tuning(256, 2048 if option == "replicas" else 4096, 2, drafts=2)
-        plan = plan_memory([model], tuning, WorkerOptions(kv_bytes=mesh.replicas.size << 31), [80 << 30])
+        options = WorkerOptions(kv_bytes=mesh.replicas.size << 31)
+        if option == "long":
+            options = WorkerOptions(kv_bytes=16 << 30, context=config.max_context)
+        plan = plan_memory([model], tuning, options, [80 << 30])
         (budget,) = plan.stages
         runner = runner_module.Runner(model, plan.capacity, vocab, pipeline)
         resident = memory.peak = memory.total
@@ -275,6 +299,8 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
         when_ready = len(compiled)
         kernels.capture = None  # so that a capture after the warm-up fails
         steps = [] if model.vision else run_traffic(runner, plan.capacity, vocab)
+        if option == "long":
+            steps += run_longest_prompt(runner, plan.capacity)
         image_steps = run_images(runner, plan.capacity) if model.vision else 0
     report = {
         "steps": len(steps),
