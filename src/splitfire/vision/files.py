@@ -103,7 +103,10 @@ def _to_rgb(picture: Image.Image, frame: Frame) -> Image.Image:
         return picture.convert("I").point(levels, "L").convert("RGB")
     if frame.colour_key is not None:
         picture.info["transparency"] = frame.colour_key
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    picture = picture.convert("RGBA")
+    # `alpha_composite` gives the same pixels, but holds the interpreter's lock, and so would stall the engine's steps.
+    on_white = Image.new("RGB", picture.size, "white")
+    on_white.paste(picture, mask=picture)
+    return on_white
