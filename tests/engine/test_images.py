@@ -22,7 +22,7 @@ from splitfire.weights.inventory import Inventory
 from support.engines import make_engine, make_kernels, run, take_turn
 from support.peers import on_network
 from support.pictures import saved, shapes
-from support.vision import write_idefics3
+from support.vision import write_gemma, write_idefics3
 
 KERNELS = make_kernels("torch", torch.float64)
 PICTURE = shapes(90, 90)
@@ -153,6 +153,13 @@ def test_the_tower_is_left_out_if_it_would_take_most_of_the_context(folder):
     ample, scarce = (fit(budget.weights + budget.overhead + int(2 * share * context_bytes)) for share in (0.8, 0.1))
     assert ample.blueprint.images and 1024 < ample.plan.capacity.context < 2048
     assert not scarce.blueprint.images and scarce.plan.capacity.context >= 512
+
+
+def test_a_step_has_room_for_a_whole_image_beside_a_token_for_each_slot(tmp_path):
+    blueprint = Blueprint(Inventory.read(write_gemma(tmp_path)), KERNELS, images=True)
+    for asked, image_tokens in [(2, 20), (16, 8), (24, 0)]:  # an image has at most 20 tokens
+        capacity = blueprint.fit(Layout(), Tuning(4, asked, 1), WorkerOptions(), [1 << 30]).plan.capacity
+        assert (capacity.budget_tokens, capacity.step_tokens) == (asked, asked + image_tokens)
 
 
 @pytest.mark.parametrize("lost", ["a tensor", "a tensor's shape", "the preprocessor"])
