@@ -3,14 +3,16 @@
 import asyncio
 import gzip
 import inspect
+from unittest import mock
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from splitfire import SplitfireError
-from splitfire.gateway.requests import image_urls
+from splitfire.gateway.requests import image_urls, images
 from splitfire.gateway.requests.image_urls import Host, ImageUrls, parse_hosts
+from splitfire.text.image_parts import ImagePart
 
 SECRET = "what only the host knows"
 
@@ -219,3 +221,20 @@ async def test_slow_downloads_hold_up_only_their_own_key_until_every_place_is_ta
     await site.has_seen(16 + 2)
     site.released.set()
     assert set(await asyncio.gather(*tasks)) == {b"image"}
+
+
+@with_sites
+async def test_only_a_few_of_a_keys_requests_gather_files_at_once(site, monkeypatch):
+    def fetch(path, key):
+        part = ImagePart("messages[0]", b"", "", read=None, url=f"{site.url}/{path}")
+        return asyncio.create_task(reader.fetch([part], "", key))
+
+    monkeypatch.setattr(images, "FETCHING_REQUESTS", 1)
+    reader = images.ImageReader(mock.Mock(), [site.host])
+    tasks = [fetch("held", "ann"), fetch("image/later", "ann")]
+    await fetch("image", "bob")
+    await site.has_seen(2)
+    assert {request.path for request in site.requests} == {"/held", "/image"}
+    site.released.set()
+    await asyncio.gather(*tasks)
+    await reader.close()

@@ -5,6 +5,7 @@ import hashlib
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
@@ -25,6 +26,7 @@ MAX_SENT_BYTES = 256 << 20  # the same, times the request's choices, each of whi
 MEMORY_BYTES = 256 << 20
 _ENTRY_BYTES = 600  # what a cached file costs beside its data
 _FETCHES_AT_ONCE = 8
+FETCHING_REQUESTS = 32  # of one API key; each holds its files until it has them all
 FETCHING_S = 60.0  # for all of a request's URLs
 
 
@@ -47,6 +49,7 @@ class ImageReader:
         self.fingerprint = tokens.fingerprint
         self._tokens = tokens
         self._urls = ImageUrls(hosts)
+        self._places_of_tenants: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._lock = threading.Lock()
         self._files: LRUCache[tuple[str, bytes], ImageFile] = LRUCache(MEMORY_BYTES, _size)
 
@@ -55,9 +58,14 @@ class ImageReader:
 
     async def fetch(self, parts: Sequence[ImagePart], salt: str, tenant: str) -> None:
         """Fetch the files of the parts that are URLs. The first failure stops the other fetches."""
+        deadline_s = asyncio.get_running_loop().time() + FETCHING_S
+        # Every request that is ahead of this one has an earlier deadline, so the wait ends in time.
+        async with self._places_of_tenants.setdefault(tenant, asyncio.Semaphore(FETCHING_REQUESTS)):
+            await self._fetch_all(parts, salt, tenant, deadline_s)
+
+    async def _fetch_all(self, parts: Sequence[ImagePart], salt: str, tenant: str, deadline_s: float) -> None:
         waiting = iter([part for part in parts if part.url])
         total_bytes = 0
-        deadline_s = asyncio.get_running_loop().time() + FETCHING_S
 
         async def fetch_waiting() -> None:
             nonlocal total_bytes
