@@ -35,7 +35,7 @@ def test_what_a_worker_says(text_folder):
     prepared = prepare(Job([list(range(5, 8))], Options(), 3, logprobs=1, echo=True), model, TurnHistory(), 99)
     writer = SimpleNamespace(write=len, is_closing=bool, transport=SimpleNamespace(abort=bool))
     name = f"{prepared.requests[0].id}.1"
-    first = Event(name, [5, 6], [score] * 2, [score] * 2, 1, 2, [("device", 2)], 0.1, 0.1)
+    first = Event(name, [5, 6], [score] * 2, [score] * 2, 1, 2, [("device", 2)], queued_s=0.1, handoff_s=0.1)
     events = [first, Event(name, [7], [score], finish="length")]
     script = [make_ready(), *(Report(WorkerLoad(), [event], {"device": Changes([1], [2])}) for event in events)]
 

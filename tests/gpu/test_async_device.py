@@ -26,6 +26,7 @@ UNFINISHED_LOAD = Fault("copies write, then steps read", "pages")
 EARLY_WEIGHTS = Fault("steps write, then copies write")
 EARLY_MESSAGE = Fault("link write, then steps read")
 RUNNING_AHEAD = Fault("a stage is two passes ahead of its device")
+TOWER_AHEAD = Fault("the tower is two portions ahead of its device")
 
 # For each call that waits, or records what is waited for: a scenario that needs it, and the fault without it.
 WAITS = {
@@ -52,6 +53,8 @@ WAITS = {
     "DraftRunner.extend_kv: wait_for_all": (scenarios.pages_of_two_ranks, EARLY_SAVE),
     "StageRunner.run: fence": (scenarios.pipeline, RUNNING_AHEAD),
     "StageRunner.run: wait_for": (scenarios.pipeline, RUNNING_AHEAD),
+    "ImageEncoder.advance: record_event": (scenarios.images, TOWER_AHEAD),
+    "ImageEncoder.advance: wait_for": (scenarios.images, TOWER_AHEAD),
     "PipelineLinks.send: finish": (scenarios.pipeline, Fault("two messages in flight")),
     "PipelineLinks.receive_into: finish": (scenarios.pipeline, EARLY_MESSAGE),
     "finish: wait": (scenarios.pipeline, EARLY_MESSAGE),
@@ -64,6 +67,7 @@ WAITS = {
 BUFFERS = {
     "Packet.__init__: host_buffer": (scenarios.overlapped_steps, "steps read, then host write"),
     "Download.__init__: download": (scenarios.overlapped_steps, "steps write, then host read"),
+    "Tower.upload: host_buffer": (scenarios.images, "steps read, then host write"),
     "PageMemory.staging: host_buffer": (scenarios.pages_for_a_peer, "copies read, then host write"),
     "Shards.in_batches: staging": (scenarios.pages_for_a_peer, "copies read, then host write"),
     "Shard._stage: staging": (scenarios.pages_of_two_ranks, "copies read, then host write"),
@@ -75,6 +79,7 @@ EXEMPT = {
     "DeviceMemory.free: synchronize": "it has a test of its own here",
     "CudaStreams.host_buffer: pin_memory": "its callers are in BUFFERS",
     "plan_expanded: host_buffer": "only GPU kernels use it; the buffer is new, and is not touched after its upload",
+    "ImageEncoder._encode: download": "the host never reads the copy, and sends it back on the stream that wrote it",
     "_nccl_reduce: finish": "the collective is on the caller's stream, so that is in order without a wait",
     "_nccl_gather: finish": "the collective is on the caller's stream, so that is in order without a wait",
     "nccl_all_gather: finish": "the collective is on the caller's stream, so that is in order without a wait",

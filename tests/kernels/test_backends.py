@@ -40,6 +40,11 @@ SPECS = [
     specs.RopeSpec(4, 2, 16, nope_scaling=NopeScaling(0.1, 32)),
     ATTENTION,
     MLA,
+    specs.SparseMlaSpec(2, 32, 8, 16, 16, indexer=specs.IndexerSpec(16, 2, 16, 8)),
+    specs.CompressedSpec(heads=2, size=32, rope=8, window=16),
+    specs.HyperSpec(streams=2, size=32, norm_eps=1e-6, eps=1e-6, iterations=3),
+    specs.NgramSpec(longest=3, heads=2, head_size=32, hidden_size=32),
+    specs.MixSumsSpec(sums=3, size=32),
     specs.DeltaSpec(key_heads=1, value_heads=1, key_size=16, value_size=8, conv_width=4),
     specs.SampleSpec(5000),
     specs.MaskSpec(5000),
@@ -49,7 +54,11 @@ SPECS = [
 @pytest.mark.parametrize(
     ("name", "dtype", "left_to_torch"),
     [
-        ("native", torch.bfloat16, {"mla", "mask"}),
+        (
+            "native",
+            torch.bfloat16,
+            {"mla", "sparse_mla", "compressed_attention", "hyper", "ngrams", "mix_sums", "mask"},
+        ),
         ("triton", TRITON_HALF, {"dense"}),
     ],
 )

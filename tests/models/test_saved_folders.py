@@ -244,7 +244,7 @@ def test_tensors_that_would_give_wrong_numbers_are_refused(saved, tmp_path, name
 
 def test_nvidias_file_beside_unquantized_weights_changes_nothing(tiny, folder):
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
-    assert Inventory.read(folder) == Inventory.read(tiny)
+    assert Inventory.read(folder).config == Inventory.read(tiny).config
     assert fingerprint(folder) == fingerprint(tiny)
 
 

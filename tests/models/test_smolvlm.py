@@ -33,6 +33,7 @@ def test_greedy_tokens_match_float32_transformers(tmp_path, longest_edge):
     turns = [[saved(circle("red")), QUESTION]]
     if longest_edge > 512:
         turns += [[saved(circle("blue"), "JPEG"), QUESTION], ["Describe this.", saved(shapes(640, 200), "WEBP")]]
+        turns += [[saved(circle("red")), saved(circle("blue")), "What has changed?"]]
     answers = []
     with LLM(folder) as llm:
         for parts in turns:

@@ -10,10 +10,11 @@ from unittest import mock
 from llguidance import LLMatcher
 from msgspec.structs import replace
 
+from splitfire.engine.images import ImageEncoder
 from splitfire.engine.runner.slots import Slots
 from splitfire.engine.runner.stage import StageRunner
 from splitfire.protocol.layout import Layout
-from splitfire.protocol.request import Request, Sampling, Sources
+from splitfire.protocol.request import Image, Request, Sampling, Sources
 
 from support.async_clocks import acting_as, host
 from support.binding import SCHEMA
@@ -22,7 +23,9 @@ from support.engines import run
 from support.fleets import prompt_of
 from support.hybrids import write_hybrid
 from support.peers import evict_all, on_network
+from support.pictures import saved, shapes
 from support.shortage import running_out
+from support.vision import write_idefics3
 
 _GRAMMAR = LLMatcher.grammar_from_json_schema(SCHEMA)
 
@@ -144,6 +147,28 @@ def snapshots_of_two_ranks(device, head):
     return {}
 
 
+def images(device, head):
+    """Embeddings go to the host and back."""
+
+    def advance(encoder, asked, advance=ImageEncoder.advance):
+        stream = host().stream
+        before = stream.launched
+        tokens = advance(encoder, asked)
+        if tokens and stream.launched > before:
+            if portions and stream.awaited < portions[-1]:
+                stream.trial.report("the tower is two portions ahead of its device")
+            portions.append(stream.launched)
+        return tokens
+
+    portions = []
+    folder = _with_tower(head.parent / "async-vision")
+    request = replace(OTHER, max_tokens=3, images=[Image(b"a", saved(shapes(96, 20)), [(2, 16)])])
+    with mock.patch.object(ImageEncoder, "advance", advance):
+        answer = run(device.make_engine(folder=folder, depth=2, step_tokens=8), [request])[request.id]
+    assert answer.finish == "length" and len(portions) > 2
+    return {}
+
+
 def pipeline(device, head):
     """A prompt's chunks follow each other through two stages."""
 
@@ -187,9 +212,13 @@ SCENARIOS = [
     handoff_to_two_ranks,
     pages_of_two_ranks,
     snapshots_of_two_ranks,
+    images,
     pipeline,
     compressed_weights,
 ]
+
+
+_with_tower = cache(write_idefics3)
 
 
 @contextlib.contextmanager

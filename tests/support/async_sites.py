@@ -11,7 +11,7 @@ _MARKS = {"record_event", "fence"}
 _BUFFERS = {"host_buffer", "staging", "download", "pin_memory"}
 _ANY = re.compile("|".join([*_WAITS, *_MARKS, *_BUFFERS, r"wait_for\(", r"\bfinish\(", r"\.wait\(\)"]))
 # Elsewhere these names are those of asyncio, processes and the hub.
-_DEVICE_PACKAGES = {"engine", "kernels", "kv", "layers", "models", "parallel", "weights", "worker"}
+_DEVICE_PACKAGES = {"engine", "kernels", "kv", "layers", "models", "parallel", "towers", "weights", "worker"}
 
 
 @dataclass(frozen=True)

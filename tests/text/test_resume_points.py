@@ -125,7 +125,7 @@ def test_a_later_turn_is_rendered_once_and_other_models_get_no_points(ask, text_
     ask([*HISTORY, *step(2)])
     prompter = loaded(text_folder(template))[0].prompter
     renders = []
-    monkeypatch.setattr(prompter, "render", lambda *given, render=prompter.render: renders.append(1) or render(*given))
+    monkeypatch.setattr(prompter, "_write", lambda *given, write=prompter._write: renders.append(1) or write(*given))
     assert ask([*HISTORY, *step(2), *step(3)]).resume_points
     assert not ask([user("New")], needs_snapshots=False).resume_points
     assert len(renders) == 2

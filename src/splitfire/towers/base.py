@@ -40,9 +40,10 @@ class Tower:
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         """Send an array to the device, without waiting for the steps that are running there."""
-        values = torch.from_numpy(array)
         streams = self.kernels.streams
-        return streams.upload(streams.host_buffer(array.shape, values.dtype).copy_(values))
+        buffer = streams.host_buffer(array.shape, torch.from_numpy(array).dtype)
+        buffer.numpy()[...] = array
+        return streams.upload(buffer)
 
     def _normalise(self, tile: NDArray[np.uint8]) -> Tensor:
         vision = self._vision
