@@ -56,6 +56,8 @@ def start_engine(
         timings=timings,
     )
     capacity = engine.scheduler.capacity
+    if blueprint.mtp and blueprint.config.mtp_layers and not whole.head:
+        log.warning("The config declares an MTP layer, but it does not draft, because some of its tensors are missing")
     vision = engine.runner.model.vision
     _warn_of_limits(engine, blueprint, options)
     if any(loaded[0].compressed) and not info.share[0]:
