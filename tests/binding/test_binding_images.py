@@ -5,7 +5,6 @@ By default each of `GROUPS` runs on one model in one layout. Every pair and ever
 
 import functools
 import itertools
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -16,12 +15,8 @@ from support.binding import (
     GROUPS,
     RUNS,
     as_parameter,
-    assert_same_tokens,
-    generate,
-    has_grammar,
     pair_name,
     plain_answers,
-    ranks_for,
     train_head,
     workload,
 )
@@ -65,11 +60,7 @@ def assert_binds(model, name, features, layout=None):
     folder, plain = model(name)
     features = features - {"lossless weights"}  # these checkpoints are not BF16
     head = head_for(model, name) if "eagle3 drafts" in features else None
-    ranks = ranks_for(layout, features) if layout else {}
-    kernels = make_kernels("torch", torch.float64)
-    with replicas.beside_replicas(workload(has_grammar(features))) if layout and layout.dp > 1 else nullcontext():
-        answers = generate(folder, kernels, features, plain, head, **ranks)
-    assert_same_tokens(answers, plain, features)
+    replicas.assert_binds_in(layout, folder, features, plain, head)
 
 
 def layout_runs():

@@ -3,7 +3,6 @@
 Here the feature "eagle3 drafts" uses a DSpark head. Only two of the runs are made without `--exhaustive`.
 """
 
-import contextlib
 import itertools
 
 import pytest
@@ -19,10 +18,8 @@ from support.binding import (
     as_parameter,
     assert_same_tokens,
     generate,
-    has_grammar,
     pair_name,
     plain_answers,
-    ranks_for,
     train_head,
     workload,
 )
@@ -57,11 +54,7 @@ def runs():
 @pytest.mark.parametrize(("layout", "features"), list(runs()))
 def test_same_tokens_in_float64(model, layout, features):
     folder, plain, head = model
-    ranks = ranks_for(layout, features) if layout else {}
-    has_replicas = layout and layout.dp > 1
-    with replicas.beside_replicas(workload(has_grammar(features))) if has_replicas else contextlib.nullcontext():
-        answers = generate(folder, make_kernels("torch", torch.float64), features, plain, head, **ranks)
-    assert_same_tokens(answers, plain, features)
+    replicas.assert_binds_in(layout, folder, features, plain, head)
 
 
 @pytest.mark.exhaustive

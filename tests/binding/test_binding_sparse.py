@@ -19,12 +19,9 @@ from support.binding import (
     as_parameter,
     assert_same_tokens,
     generate,
-    has_grammar,
     pair_name,
     plain_answers,
-    ranks_for,
     train_head,
-    workload,
 )
 from support.deepseek_v4 import write_deepseek_v4
 from support.deepseek_v41 import write_v41
@@ -55,14 +52,7 @@ def model(tmp_path_factory):
 
 def assert_binds(folder, plain, features, layout=None):
     features = features - {"lossless weights"}  # these checkpoints are not BF16
-    ranks = ranks_for(layout, features) if layout else {}
-    kernels = make_kernels("torch", torch.float64)
-    if layout and layout.dp > 1:
-        with replicas.beside_replicas(workload(has_grammar(features))):
-            answers = generate(folder, kernels, features, plain, OWN_MTP_LAYER, **ranks)
-    else:
-        answers = generate(folder, kernels, features, plain, OWN_MTP_LAYER, **ranks)
-    assert_same_tokens(answers, plain, features)
+    replicas.assert_binds_in(layout, folder, features, plain, OWN_MTP_LAYER)
 
 
 def layout_runs():

@@ -5,6 +5,8 @@ import threading
 import time
 from unittest import mock
 
+import torch
+
 from splitfire.parallel.calls import dial
 from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import Submit, decode_to_gateway
@@ -12,7 +14,8 @@ from splitfire.worker.replicas import start_replicas
 from splitfire.worker.server import Worker
 
 from support import engines
-from support.engines import Answer, take_turn
+from support.binding import assert_same_tokens, generate, has_grammar, ranks_for, workload
+from support.engines import Answer, make_kernels, take_turn
 from support.ranks import rank_group_of
 from support.scripted import make_ready
 
@@ -110,3 +113,12 @@ def beside_replicas(requests):
     with mock.patch("support.binding.make_engine", make_engine):
         yield answers
     finish()
+
+
+def assert_binds_in(layout, folder, features, plain, head):
+    """Run the binding test in float64, on one rank if `layout` is None, and beside any other replicas that it has."""
+    ranks = ranks_for(layout, features) if layout else {}
+    has_replicas = layout and layout.dp > 1
+    with beside_replicas(workload(has_grammar(features))) if has_replicas else contextlib.nullcontext():
+        answers = generate(folder, make_kernels("torch", torch.float64), features, plain, head, **ranks)
+    assert_same_tokens(answers, plain, features)

@@ -56,8 +56,6 @@ def start_engine(
         timings=timings,
     )
     capacity = engine.scheduler.capacity
-    if blueprint.mtp and blueprint.config.mtp_layers and not whole.head:
-        log.warning("The config declares an MTP layer, but it does not draft, because some of its tensors are missing")
     vision = engine.runner.model.vision
     _warn_of_limits(engine, blueprint, options)
     if any(loaded[0].compressed) and not info.share[0]:
@@ -110,6 +108,8 @@ def _warn_of_limits(engine: Engine, blueprint: Blueprint, options: WorkerOptions
         if engine.images and not options.kv_bytes:
             cure += ", or leave the vision tower out with --language-model-only"
         log.warning("KV memory limits the context to %s tokens: %s", f"{context:,}", cure)
+    if blueprint.mtp and blueprint.config.mtp_layers and not blueprint.whole.head:
+        log.warning("The config declares an MTP layer, but it does not draft, because some of its tensors are missing")
     if blueprint.whole.head and not engine.runner.draft_runner:
         log.warning("The model's MTP layer does not draft, because it does not fit beside enough KV: use more memory")
     if blueprint.tower_problem:
