@@ -24,6 +24,7 @@ from support.binding import (
     train_head,
 )
 from support.deepseek_v4 import write_deepseek_v4
+from support.deepseek_v4_dspark import write_v4_with_dspark
 from support.deepseek_v41 import write_v41
 from support.engines import make_kernels
 from support.glm5_next import write_glm5_next
@@ -34,6 +35,7 @@ MODELS = {
     "glm-5.2": lambda folder: write_deepseek_with_mtp(folder, "glm-5.2-fp8", like_layer=2)[0],
     "glm-5.3-flash": lambda folder: write_glm5_next(folder)[0],
     "deepseek-v4": lambda folder: write_deepseek_v4(folder, mtp=True)[0],
+    "deepseek-v4-dspark": lambda folder: write_v4_with_dspark(folder) and folder,
     "deepseek-v4.1": lambda folder: write_v41(folder) and folder,
 }
 ALL_LAYOUTS = {"one rank": None, **LAYOUTS, "dp2": replicas.LAYOUTS["dp2"]}
@@ -61,6 +63,8 @@ def layout_runs():
         by_default = usual[1:2] if name == "deepseek-v4.1" else usual  # it caches as V4 does, but drafts otherwise
         if name == "glm-5.3-flash":  # it adds only its pools to what other models cache
             by_default = [("one rank", EVERYTHING)]
+        if name == "deepseek-v4-dspark":  # it caches as V4 does, and drafts as V4.1 does
+            by_default = []
         marks = [] if (layout, features) in by_default else [pytest.mark.exhaustive]
         yield pytest.param(
             name, ALL_LAYOUTS[layout], features, id=f"{name}-{pair_name(features)}-{layout}", marks=marks

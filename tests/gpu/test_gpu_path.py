@@ -138,7 +138,13 @@ def test_deepseek_v41_at_its_real_widths_runs_and_drafts_from_graphs_within_its_
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("architecture", "name", "option"),
-    [(90, "DeepSeek-V4", "long"), (90, "GLM-5.2", "long"), (89, "DeepSeek-V4", "fp8-kv"), (80, "DeepSeek-V3.2", "")],
+    [
+        (90, "DeepSeek-V4", "long"),
+        (90, "DeepSeek-V4-DSpark", ""),
+        (90, "GLM-5.2", "long"),
+        (89, "DeepSeek-V4", "fp8-kv"),
+        (80, "DeepSeek-V3.2", ""),
+    ],
 )
 def test_sparse_models_at_their_real_widths_run_and_draft_within_their_plan(dry_runner, architecture, name, option):
     """With the option "long", a prompt of a million tokens is prefilled too."""

@@ -21,18 +21,27 @@ from splitfire.weights.inventory import Inventory
 from support.checkpoints import edit_json, oracle
 from support.configs import V4_FLASH, V4_FORMATS
 from support.deepseek_v4 import quantize_as_published, write_deepseek_v4
+from support.deepseek_v4_dspark import write_v4_with_dspark
 from support.engines import make_engine, make_kernels, run
 from support.fleets import prompt_of
 from support.heads import guessing
+from support.llama_cpp import assert_drafts_match, assert_logits_match, open_record
 from support.logits import assert_matches_transformers, every_logprob, on_ranks
 from support.plans import plan
-from support.ranks import LAYOUTS
+from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
 from support.spread import exhaustive_only
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     return write_deepseek_v4(tmp_path_factory.mktemp("v4"), mtp=True)
+
+
+@pytest.fixture(scope="module")
+def with_dspark(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("v4-dspark")
+    assert write_v4_with_dspark(folder) == open_record("deepseek_v4").metadata()["checkpoint"], "record it again"
+    return folder
 
 
 def write_config(folder, **changes):
@@ -133,6 +142,25 @@ def test_drafts_have_the_logits_of_the_mtp_layer_made_of_transformers_modules(fo
                 states = torch.cat([states, streams[:, -1:]], dim=1)
 
 
+@pytest.mark.exhaustive
+def test_a_release_with_dspark_matches_llama_cpp_and_every_tensor_is_read(with_dspark):
+    kernels = make_kernels("native", torch.float32)
+    model = Blueprint(Inventory.read(with_dspark), kernels, mtp=True).whole
+    read = {piece.name for weight in model.all_weights for piece in weight.pieces}
+    assert read ^ load_file(with_dspark / "model.safetensors").keys() == {"mtp.2.confidence_head.proj.weight"}
+    assert_logits_match("deepseek_v4", make_engine(with_dspark, kernels, step_tokens=70))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "layout"), [("native", None), exhaustive_only("torch", "tp2 x pp2"), exhaustive_only("triton", None)]
+)
+def test_dsparks_drafts_have_the_logits_of_llama_cpps(with_dspark, kernels, layout):
+    ranks = {"layout": LAYOUTS[layout], "rank_group": rank_group_of(4, ThreadLauncher)} if layout else {}
+    dtype = torch.float64 if layout else torch.float32
+    engine = make_engine(with_dspark, make_kernels(kernels, dtype), sources=["mtp"], **ranks)
+    assert_drafts_match("deepseek_v4", engine, 9)
+
+
 def test_the_full_size_config_accounts_for_every_tensor(tmp_path):
     write_config(tmp_path)
     model = Blueprint(read_model_config(tmp_path), Kernels(torch.device("meta"), torch.bfloat16)).whole
@@ -171,6 +199,7 @@ def test_v4_flash_holds_requests_of_a_million_tokens_on_two_h200s(tmp_path):
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"topk_method": "greedy"}, "topk_method"),
         ({"num_key_value_heads": 2}, "num_key_value_heads"),
+        ({"dspark_target_layer_ids": [41, 42, 43]}, "dspark_target_layer_ids"),
         ({"o_groups": 5}, "o_groups"),
         ({"qk_rope_head_dim": 256}, "qk_rope_head_dim"),
     ],

@@ -13,13 +13,11 @@ from splitfire.checkpoint.config import read_model_config
 from splitfire.engine.setup.blueprint import Blueprint
 from splitfire.kernels.gpu.shapes import GpuShapes
 from splitfire.protocol.layout import Layout
-from splitfire.protocol.request import Request, Sampling
 from splitfire.weights.inventory import Inventory
 
-from support.deepseek_v41 import V41_FLASH, llama_cpp_record, published_config, write_v41
+from support.deepseek_v41 import V41_FLASH, published_config, write_v41
 from support.engines import make_engine, make_kernels
-from support.heads import guessing
-from support.logits import every_logprob
+from support.llama_cpp import assert_drafts_match, assert_logits_match, open_record
 from support.plans import plan
 from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
 from support.spread import exhaustive_only
@@ -28,17 +26,8 @@ from support.spread import exhaustive_only
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("v41")
-    assert write_v41(folder) == llama_cpp_record().metadata()["checkpoint"], "run make_deepseek_v41.py again"
+    assert write_v41(folder) == open_record("deepseek_v41").metadata()["checkpoint"], "run make_deepseek_v41.py again"
     return folder
-
-
-def assert_matches_llama_cpp(engine, tokens=200):
-    """The record has only each position's first logits, so both sides are compared less their mean."""
-    record = llama_cpp_record()
-    expected = record.get_tensor("logits")[:tokens]
-    found = every_logprob(engine, record.get_tensor("ids")[:tokens].tolist(), count=1)[1][:, : expected.shape[1]]
-    assert expected.std() > 0.5
-    torch.testing.assert_close(found - found.mean(1, True), expected - expected.mean(1, True), atol=2e-4, rtol=0)
 
 
 def ranks(name):
@@ -53,17 +42,23 @@ def write_config(folder, **changes):
 
 @pytest.mark.parametrize(("kernels", "step_tokens"), [("torch", 70), ("native", 13), exhaustive_only("torch", 1)])
 def test_logits_match_llama_cpp(folder, kernels, step_tokens):
-    assert_matches_llama_cpp(make_engine(folder, make_kernels(kernels, torch.float32), step_tokens=step_tokens))
+    assert_logits_match(
+        "deepseek_v41", make_engine(folder, make_kernels(kernels, torch.float32), step_tokens=step_tokens)
+    )
 
 
 @pytest.mark.parametrize("name", ["tp2 x pp2", exhaustive_only("ep2")])
 def test_logits_match_llama_cpp_on_several_ranks(folder, name):
-    assert_matches_llama_cpp(make_engine(folder, make_kernels("torch", torch.float64), step_tokens=70, **ranks(name)))
+    assert_logits_match(
+        "deepseek_v41", make_engine(folder, make_kernels("torch", torch.float64), step_tokens=70, **ranks(name))
+    )
 
 
 @pytest.mark.exhaustive
 def test_logits_match_llama_cpp_on_triton(folder):
-    assert_matches_llama_cpp(make_engine(folder, make_kernels("triton", torch.float32), step_tokens=45), tokens=60)
+    assert_logits_match(
+        "deepseek_v41", make_engine(folder, make_kernels("triton", torch.float32), step_tokens=45), tokens=60
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,20 +71,17 @@ def test_logits_match_llama_cpp_on_triton(folder):
     ],
 )
 def test_drafts_have_the_logits_of_llama_cpps(folder, kernels, length, layout):
-    record = llama_cpp_record()
     dtype = torch.float64 if layout else torch.float32
     engine = make_engine(folder, make_kernels(kernels, dtype), sources=["mtp"], step_tokens=40, **ranks(layout))
-    request = Request("a", record.get_tensor("ids")[:length].tolist(), 9, Sampling(temperature=0))
-    tokens, guesses, logits = guessing(engine, request)[0][0]
-    expected = record.get_tensor(f"drafts after {length}")[: len(guesses)]
-    assert len(tokens) == length + 1 and len(guesses) >= 4
-    torch.testing.assert_close(logits[:, : expected.shape[1]], expected, atol=2e-4, rtol=0)
+    assert_drafts_match("deepseek_v41", engine, length)
 
 
 @pytest.mark.exhaustive
 def test_a_bundle_of_it_matches_llama_cpp(folder, tmp_path):
     compress(folder, tmp_path / "bundle", lambda total: contextlib.nullcontext(int))
-    assert_matches_llama_cpp(make_engine(tmp_path / "bundle", make_kernels("native", torch.float32)), tokens=60)
+    assert_logits_match(
+        "deepseek_v41", make_engine(tmp_path / "bundle", make_kernels("native", torch.float32)), tokens=60
+    )
 
 
 def test_every_tensor_that_llama_cpp_converts_is_read(folder):

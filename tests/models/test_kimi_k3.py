@@ -24,7 +24,7 @@ from splitfire.weights.inventory import Inventory
 from support.checkpoints import edit_json
 from support.engines import make_engine, make_kernels
 from support.kimi_k3 import FULL_SIZE, published_config, write_k3
-from support.logits import every_logprob
+from support.llama_cpp import assert_logits_match, open_record
 from support.plans import plan
 from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
 from support.spread import exhaustive_only
@@ -32,13 +32,11 @@ from support.tagged import answer_of
 from support.templates import write_text_model
 from support.turns import Turn
 
-RECORD = Path(__file__).parents[1] / "data/llama_cpp/kimi_k3.safetensors"
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("k3")
-    assert write_k3(folder) == safe_open(RECORD, "pt").metadata()["checkpoint"], "run make_kimi_k3.py again"
+    assert write_k3(folder) == open_record("kimi_k3").metadata()["checkpoint"], "run make_kimi_k3.py again"
     return folder
 
 
@@ -46,27 +44,20 @@ def full_size_config(**changes):
     return model_config(published_config(FULL_SIZE | changes), Path("config.json"))
 
 
-def assert_matches_llama_cpp(engine, tokens=200):
-    """The record has only each position's first logits, so both sides are compared less their mean."""
-    record = safe_open(RECORD, "pt")
-    expected = record.get_tensor("logits")[:tokens]
-    found = every_logprob(engine, record.get_tensor("ids")[:tokens].tolist(), count=1)[1][:, : expected.shape[1]]
-    assert expected.std() > 1
-    torch.testing.assert_close(found - found.mean(1, True), expected - expected.mean(1, True), atol=2e-4, rtol=0)
-
-
 @pytest.mark.parametrize(
     ("kernels", "step_tokens", "tokens"),
     [("native", 13, 200), exhaustive_only("torch", 1, 200), exhaustive_only("triton", 45, 70)],
 )
 def test_logits_match_llama_cpp(folder, kernels, step_tokens, tokens):
-    assert_matches_llama_cpp(make_engine(folder, make_kernels(kernels, torch.float32), step_tokens=step_tokens), tokens)
+    assert_logits_match(
+        "kimi_k3", make_engine(folder, make_kernels(kernels, torch.float32), step_tokens=step_tokens), tokens
+    )
 
 
 @pytest.mark.parametrize("name", ["tp2 x pp2", exhaustive_only("ep2")])
 def test_logits_match_llama_cpp_on_several_ranks(folder, name):
     ranks = {"layout": LAYOUTS[name], "rank_group": rank_group_of(LAYOUTS[name].ranks, ThreadLauncher)}
-    assert_matches_llama_cpp(make_engine(folder, make_kernels("torch", torch.float64), step_tokens=70, **ranks))
+    assert_logits_match("kimi_k3", make_engine(folder, make_kernels("torch", torch.float64), step_tokens=70, **ranks))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)

@@ -248,7 +248,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
 
     warming, namespace = [replace(one, max_tokens=1) for one in requests[:2]], os.urandom(8)
     peers, hints, cuts, persistent = [], Sources(), None, {}
-    host = {"host_bytes": 1 << 20} if "host tier" in features else {}
+    host = {"host_bytes": 16 << 20} if "host tier" in features else {}
     if "disk tier" in features:
         persistent |= {"disk_folder": network.enter_context(tempfile.TemporaryDirectory()), "disk_bytes": 1 << 30}
     if "store tier" in features:

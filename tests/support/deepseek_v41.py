@@ -4,11 +4,9 @@ import hashlib
 import json
 import string
 from itertools import product
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -130,11 +128,6 @@ def published_config(text_config):
     }
 
 
-def llama_cpp_record():
-    """Open what `tests/data/llama_cpp/make_deepseek_v41.py` has recorded for this checkpoint."""
-    return safe_open(Path(__file__).parents[1] / "data/llama_cpp/deepseek_v41.safetensors", "pt")
-
-
 def fixed_tokenizer():
     """Return a tokenizer that is not trained, and so never changes. Many of its tokens differ only in spelling."""
     specials = ["<|begin|>", "<|end|>", "<|turn|>"]
@@ -155,30 +148,41 @@ def write_v41(folder):
     """Write the checkpoint, and return a digest of its tensors."""
     torch.manual_seed(0)
     sizes = SimpleNamespace(**TEXT_CONFIG)
-    stored = {
-        "embed.weight": uniform(VOCAB, sizes.hidden_size).bfloat16(),
-        "head.weight": _plain(VOCAB, sizes.hidden_size),
-        "norm.weight": _near_one(sizes.hidden_size),
-    }
+    stored = tables(sizes)
     for index in range(sizes.num_hidden_layers):
-        layer = (
-            _attention(sizes, index) | _experts(sizes, sizes.n_routed_experts) | _streams(sizes) | _ngrams(sizes, index)
-        )
+        layer = plain_layer(sizes, index, sizes.n_routed_experts) | _ngrams(sizes, index)
         stored |= {f"layers.{index}.{name}": tensor for name, tensor in layer.items()}
-    stored |= _draft_layers(sizes)
+    return write_folder(folder, published_config(TEXT_CONFIG), stored | draft_layers(sizes))
+
+
+def write_folder(folder, config, stored):
+    """Write a checkpoint that has the fixed tokenizer, and return a digest of its tensors."""
     save_file(stored, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(published_config(TEXT_CONFIG)))
+    (folder / "config.json").write_text(json.dumps(config))
     fixed_tokenizer().save(str(folder / "tokenizer.json"))
     named = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(named | {"chat_template": TEMPLATE}))
     return hashlib.sha256(b"".join(stored[name].view(torch.uint8).numpy().tobytes() for name in stored)).hexdigest()
 
 
-def _plain(outputs, inputs):
+def tables(sizes):
+    return {
+        "embed.weight": uniform(VOCAB, sizes.hidden_size).bfloat16(),
+        "head.weight": plain(VOCAB, sizes.hidden_size),
+        "norm.weight": near_one(sizes.hidden_size),
+    }
+
+
+def plain_layer(sizes, index, experts):
+    """Return a layer without n-gram memory. With an index of None, it has no compressor or indexer either."""
+    return _attention(sizes, index) | _experts(sizes, experts) | _streams(sizes)
+
+
+def plain(outputs, inputs):
     return (uniform(outputs, inputs) * inputs**-0.5).bfloat16()
 
 
-def _near_one(*shape):
+def near_one(*shape):
     return (1 + uniform(*shape) / 4).bfloat16()
 
 
@@ -188,8 +192,8 @@ def _attention(sizes, index):
     ranks = sizes.o_groups * sizes.o_lora_rank
     stored = {
         "attn.attn_sink": uniform(sizes.num_attention_heads),
-        "attn.q_norm.weight": _near_one(sizes.q_lora_rank),
-        "attn.kv_norm.weight": _near_one(head),
+        "attn.q_norm.weight": near_one(sizes.q_lora_rank),
+        "attn.kv_norm.weight": near_one(head),
     }
     fp8_weight(stored, "attn.wq_a", (sizes.q_lora_rank, hidden))
     fp8_weight(stored, "attn.wq_b", (all_heads, sizes.q_lora_rank))
@@ -197,21 +201,21 @@ def _attention(sizes, index):
     fp8_weight(stored, "attn.wo_a", (ranks, all_heads // sizes.o_groups))
     fp8_weight(stored, "attn.wo_b", (hidden, ranks))
     if index in sizes.kv_source_layer_ids:
-        stored["attn.compressor.wkv.weight"] = _plain(head, hidden)
-        stored["attn.compressor.norm.weight"] = _near_one(head)
+        stored["attn.compressor.wkv.weight"] = plain(head, hidden)
+        stored["attn.compressor.norm.weight"] = near_one(head)
         if sizes.compress_ratios[index] > 1:
-            stored["attn.compressor.wgate.weight"] = _plain(head, hidden)
-        stored["attn.indexer.wk.weight"] = _plain(sizes.index_head_dim, head)
-        stored["attn.indexer.k_norm.weight"] = _near_one(sizes.index_head_dim)
+            stored["attn.compressor.wgate.weight"] = plain(head, hidden)
+        stored["attn.indexer.wk.weight"] = plain(sizes.index_head_dim, head)
+        stored["attn.indexer.k_norm.weight"] = near_one(sizes.index_head_dim)
     if index in sizes.index_source_layer_ids:
         fp8_weight(stored, "attn.indexer.wq_b", (sizes.index_n_heads * sizes.index_head_dim, sizes.q_lora_rank))
-        stored["attn.indexer.weights_proj.weight"] = _plain(sizes.index_n_heads, hidden)
+        stored["attn.indexer.weights_proj.weight"] = plain(sizes.index_n_heads, hidden)
     return stored
 
 
 def _experts(sizes, count):
     hidden, inner = sizes.hidden_size, sizes.moe_intermediate_size
-    stored = {"ffn.gate.weight": _plain(count, hidden), "ffn.gate.bias": uniform(count) / 8}
+    stored = {"ffn.gate.weight": plain(count, hidden), "ffn.gate.bias": uniform(count) / 8}
     stored["ffn.gate.bias_vl"] = uniform(count)  # for the tokens of images
     for name, shape in {"w1": (inner, hidden), "w3": (inner, hidden), "w2": (hidden, inner)}.items():
         fp8_weight(stored, f"ffn.shared_experts.{name}", shape)
@@ -224,26 +228,26 @@ def _streams(sizes):
     mixes = (2 + sizes.hc_mult) * sizes.hc_mult
     stored = {}
     for part in ("attn", "ffn"):
-        stored[f"{part}_norm.weight"] = _near_one(sizes.hidden_size)
-        stored[f"hc_{part}_fn"] = _plain(mixes, sizes.hc_mult * sizes.hidden_size).float()
+        stored[f"{part}_norm.weight"] = near_one(sizes.hidden_size)
+        stored[f"hc_{part}_fn"] = plain(mixes, sizes.hc_mult * sizes.hidden_size).float()
         stored[f"hc_{part}_base"] = uniform(mixes)
-        stored[f"hc_{part}_scale"] = _near_one(3).float()
+        stored[f"hc_{part}_scale"] = near_one(3).float()
     return stored
 
 
-def _draft_layers(sizes):
+def draft_layers(sizes):
     hidden, rank = sizes.hidden_size, sizes.dspark_markov_rank
     last = f"mtp.{sizes.num_nextn_predict_layers - 1}"
     stored = {
-        "mtp.0.main_norm.weight": _near_one(hidden),
-        f"{last}.norm.weight": _near_one(hidden),
+        "mtp.0.main_norm.weight": near_one(hidden),
+        f"{last}.norm.weight": near_one(hidden),
         f"{last}.markov_head.embed.weight": uniform(VOCAB, rank).bfloat16(),
-        f"{last}.markov_head.head.weight": _plain(VOCAB, rank),
-        f"{last}.confidence_head.proj.weight": _plain(1, hidden + rank),
+        f"{last}.markov_head.head.weight": plain(VOCAB, rank),
+        f"{last}.confidence_head.proj.weight": plain(1, hidden + rank),
     }
     fp8_weight(stored, "mtp.0.main_proj", (hidden, len(sizes.dspark_target_layer_ids) * hidden))
     for index in range(sizes.num_nextn_predict_layers):
-        layer = _attention(sizes, None) | _experts(sizes, sizes.dspark_n_routed_experts) | _streams(sizes)
+        layer = plain_layer(sizes, None, sizes.dspark_n_routed_experts)
         stored |= {f"mtp.{index}.{name}": tensor for name, tensor in layer.items()}
     return stored
 
@@ -251,7 +255,7 @@ def _draft_layers(sizes):
 def _ngrams(sizes, index):
     if index not in sizes.engram_layer_ids:
         return {}
-    stored = {f"engram.{name}_weight": _near_one(sizes.hc_mult, sizes.hidden_size) for name in "qk"}
+    stored = {f"engram.{name}_weight": near_one(sizes.hc_mult, sizes.hidden_size) for name in "qk"}
     rows = sizes.engram_num_embeddings[sizes.engram_layer_ids.index(index)]
     fp8_weight(stored, "engram.embed", (rows, sizes.engram_head_dim), block_outputs=1)
     stored["engram.embed.scale"].view(torch.uint8).add_(3)  # which gives the rows a deviation of about 1

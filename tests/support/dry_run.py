@@ -255,6 +255,7 @@ def main(architecture, family, dtype, heads, kv_heads, head_size, option=""):
         "GLM-5.3-Flash": GLM_FLASH,
         "DeepSeek-V4.1": published_config(V41_FLASH | V41_FEWER),
         "DeepSeek-V4": V4_FLASH | V4_FORMATS | {"n_routed_experts": 32},
+        "DeepSeek-V4-DSpark": V4_FLASH | V4_FORMATS | {"n_routed_experts": 32, "dspark_target_layer_ids": [40, 41, 42]},
         "DeepSeek-V3.2": DEEPSEEK_V32 | {"n_routed_experts": 32},
         "GLM-5.2": GLM_5_2 | {"n_routed_experts": 32},
     }

@@ -1,15 +1,12 @@
 """A tiny Kimi K3 checkpoint in the published names and formats, and the full size. transformers lacks the family."""
 
-import hashlib
-import json
 from types import SimpleNamespace
 
 import torch
-from safetensors.torch import save_file
 
-from support.checkpoints import BOS, EOS, TEMPLATE, VOCAB
+from support.checkpoints import BOS, EOS, VOCAB
 from support.deepseek_formats import fp4_weight, uniform
-from support.deepseek_v41 import _near_one, _plain, fixed_tokenizer
+from support.deepseek_v41 import near_one, plain, write_folder
 
 _PLAIN = ["self_attn", "shared_experts", r"mlp\.(gate|up|gate_up|down)_proj", "lm_head", "vision_tower", "mm_projector"]
 _MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
@@ -103,20 +100,15 @@ def write_k3(folder, **changes):
     sizes = SimpleNamespace(**TINY | changes)
     model = {
         "embed_tokens.weight": uniform(VOCAB, sizes.hidden_size).bfloat16(),
-        "norm.weight": _near_one(sizes.hidden_size),
+        "norm.weight": near_one(sizes.hidden_size),
         **_scorer(sizes, "output_attn_res"),
     }
     for index in range(sizes.num_hidden_layers):
         model |= {f"layers.{index}.{name}": tensor for name, tensor in _layer(sizes, index).items()}
     stored = {f"language_model.model.{name}": tensor for name, tensor in model.items()}
-    stored["language_model.lm_head.weight"] = 2 * _plain(VOCAB, sizes.hidden_size)
-    stored["vision_tower.patch_embed.proj.weight"] = _plain(4, 4)
-    save_file(stored, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(published_config(TINY | changes)))
-    fixed_tokenizer().save(str(folder / "tokenizer.json"))
-    named = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "tokenizer_class": "PreTrainedTokenizerFast"}
-    (folder / "tokenizer_config.json").write_text(json.dumps(named | {"chat_template": TEMPLATE}))
-    return hashlib.sha256(b"".join(stored[name].view(torch.uint8).numpy().tobytes() for name in stored)).hexdigest()
+    stored["language_model.lm_head.weight"] = 2 * plain(VOCAB, sizes.hidden_size)
+    stored["vision_tower.patch_embed.proj.weight"] = plain(4, 4)
+    return write_folder(folder, published_config(TINY | changes), stored)
 
 
 def _layer(sizes, index):
@@ -124,18 +116,18 @@ def _layer(sizes, index):
     attention = _latent_attention(sizes) if is_full else _delta_attention(sizes)
     stored = {f"self_attn.{name}": tensor for name, tensor in attention.items()}
     stored |= _scorer(sizes, "self_attention_res") | _scorer(sizes, "mlp_res")
-    stored |= {f"{norm}_layernorm.weight": _near_one(sizes.hidden_size) for norm in ("input", "post_attention")}
+    stored |= {f"{norm}_layernorm.weight": near_one(sizes.hidden_size) for norm in ("input", "post_attention")}
     if index < sizes.first_k_dense_replace:
         return stored | _mlp("mlp", sizes.hidden_size, sizes.intermediate_size)
     return stored | {f"block_sparse_moe.{name}": tensor for name, tensor in _experts(sizes).items()}
 
 
 def _scorer(sizes, name):
-    return {f"{name}_norm.weight": _near_one(sizes.hidden_size), f"{name}_proj.weight": _plain(1, sizes.hidden_size)}
+    return {f"{name}_norm.weight": near_one(sizes.hidden_size), f"{name}_proj.weight": plain(1, sizes.hidden_size)}
 
 
 def _matrices(**shapes):
-    return {f"{name}.weight": _plain(*shape) for name, shape in shapes.items()}
+    return {f"{name}.weight": plain(*shape) for name, shape in shapes.items()}
 
 
 def _mlp(name, hidden, inner):
@@ -156,8 +148,8 @@ def _latent_attention(sizes):
     # These two are so small that the epsilon of their norms shows.
     stored["q_a_proj.weight"] /= 128
     stored["kv_a_proj_with_mqa.weight"][:latent] /= 128
-    stored["q_a_layernorm.weight"] = 2 * _near_one(sizes.q_lora_rank)
-    stored["kv_a_layernorm.weight"] = 2 * _near_one(latent)
+    stored["q_a_layernorm.weight"] = 2 * near_one(sizes.q_lora_rank)
+    stored["kv_a_layernorm.weight"] = 2 * near_one(latent)
     return stored
 
 
@@ -174,7 +166,7 @@ def _delta_attention(sizes):
     stored |= {f"{part}_conv1d.weight": uniform(heads * size, 1, 4) for part in "qkv"}
     stored["A_log"] = uniform(size) / 4  # llama.cpp's converter expects padding beyond the heads
     stored["dt_bias"] = 2 * uniform(heads * size) - 5  # some channels remember for hundreds of tokens
-    stored["o_norm.weight"] = _near_one(size).float()
+    stored["o_norm.weight"] = near_one(size).float()
     return stored
 
 
@@ -186,7 +178,7 @@ def _experts(sizes):
         routed_expert_up_proj=(hidden, latent),
     )
     stored["gate.e_score_correction_bias"] = uniform(sizes.num_experts) / 8
-    stored["routed_expert_norm.weight"] = _near_one(latent)
+    stored["routed_expert_norm.weight"] = near_one(latent)
     for expert in range(sizes.num_experts):
         for name, shape in {"w1": (inner, latent), "w3": (inner, latent), "w2": (latent, inner)}.items():
             made = {}

@@ -74,6 +74,9 @@ def with_layers(config: ModelConfig, count: int) -> ModelConfig:
         config = replace(config, engram_vocab_size=min(config.engram_vocab_size, _NGRAM_ROWS))
     if count >= config.num_hidden_layers:
         return config
+    if isinstance(config, V4Config):
+        targets = tuple(min(index, count - 1) for index in config.dspark_target_layer_ids)
+        config = replace(config, dspark_target_layer_ids=targets)
     if isinstance(config, V41Config):  # its kinds of layers lie far apart, so the first few are made to have them all
         config = replace(
             config,
@@ -81,7 +84,6 @@ def with_layers(config: ModelConfig, count: int) -> ModelConfig:
             kv_source_layer_ids=(0, 1),
             index_source_layer_ids=(0, 1, 2),
             candidate_source_layer_id=min(config.candidate_source_layer_id, 1),
-            dspark_target_layer_ids=tuple(min(index, count - 1) for index in config.dspark_target_layer_ids),
         )
     elif isinstance(config, V4Config):  # its first layers compress nothing, and route by token id
         last_ratios = config.compress_ratios[: config.num_hidden_layers][-count:]

@@ -1,6 +1,7 @@
 """DeepSeek V4, which has several residual streams, and attention over a window and compressed entries.
 
-Every block has experts. In the first few, a table says which experts each token uses.
+Every block has experts. In the first few, a table says which experts each token uses. The first releases have an MTP
+layer, and later ones have draft layers that guess a block of tokens in one pass (DSpark).
 """
 
 from __future__ import annotations
@@ -36,6 +37,16 @@ class V4Config(ModelConfig, frozen=True):
     hc_sinkhorn_iters: Annotated[int, Meta(gt=0, le=1000)] = 20
     num_hash_layers: Size = 3
     swiglu_limit: Positive = 10.0
+    dspark_target_layer_ids: tuple[Size, ...] = ()  # this and the rest are for DSpark's layers, if there are any
+    dspark_block_size: Annotated[int, Meta(gt=0, le=16)] = 5
+    dspark_noise_token_id: Size = 0
+    dspark_markov_rank: Count = 256
+    n_mtp_layers: Annotated[int, Meta(gt=0, le=16)] = 3  # `num_nextn_predict_layers` stays at 1 in such a config
+
+    @property
+    def output_shape(self) -> tuple[int, int]:
+        """The groups of attention heads, and the width to which each group's results are projected."""
+        return self.o_groups, self.o_lora_rank
 
 
 def block(build: layers.Builder, name: str, config: V4Config, index: int) -> layers.HyperBlock:
@@ -65,7 +76,58 @@ def streams(build: layers.Builder, names: DecoderNames, config: V4Config, is_las
     return _streams(build, config, name if is_last else None)
 
 
-def mtp(build: layers.Builder, blocks: str, config: V4Config) -> layers.HyperMtpLayer | None:
+def mtp(build: layers.Builder, blocks: str, config: V4Config) -> layers.HyperMtpLayer | layers.DsparkLayers | None:
+    if not config.dspark_target_layer_ids:
+        return _mtp_layer(build, config)
+    return dspark_layers(
+        build,
+        config,
+        config.n_mtp_layers,
+        target_layers=tuple(index + 1 for index in config.dspark_target_layer_ids),  # it lists layers by their outputs
+        streams=_streams(build, config, f"mtp.{config.n_mtp_layers - 1}.hc_head_"),
+        markov_names=("markov_w1", "markov_w2"),
+        norms_queries=True,
+    )
+
+
+def dspark_layers(
+    build: layers.Builder,
+    config: V4Config,
+    count: int,
+    *,
+    target_layers: tuple[int, ...],  # the layers of the model whose inputs they read
+    streams: layers.HyperStreams | layers.LaggedStreams,
+    markov_names: tuple[str, str],  # of the embedding and the output matrix
+    norms_queries: bool,
+) -> layers.DsparkLayers:
+    names = [f"mtp.{index}" for index in range(count)]
+    hidden = config.hidden_size
+    indexer = replace(indexer_spec(config, 1), top_k=config.dspark_block_size)
+    spec = replace(attention_spec(config, 1), indexer=indexer, norms_queries=norms_queries, shares_entries=True)
+    blocks = []
+    for name in names:
+        attention = layers.BlockAttention(build, f"{name}.attn", config, spec, rope_of(config, 0), config.output_shape)
+        blocks.append(around(build, name, config, attention, is_hashed=False))
+    markov_shape = config.vocab_size, config.dspark_markov_rank
+    markov_embedding, markov_output = (
+        layers.VocabParallelEmbedding(build, f"{names[-1]}.markov_head.{table}.weight", *markov_shape)
+        for table in markov_names
+    )
+    return layers.DsparkLayers(
+        target_layers=target_layers,
+        block_size=config.dspark_block_size,
+        noise_id=config.dspark_noise_token_id,
+        projection=build.matrix(layers.Piece(f"{names[0]}.main_proj.weight", (hidden, len(target_layers) * hidden))),
+        state_norm=layers.RmsNorm.of(build, f"{names[0]}.main_norm", config),
+        blocks=blocks,
+        streams=streams,
+        norm=layers.RmsNorm.of(build, f"{names[-1]}.norm", config),
+        markov_embedding=markov_embedding,
+        markov_output=markov_output,
+    )
+
+
+def _mtp_layer(build: layers.Builder, config: V4Config) -> layers.HyperMtpLayer | None:
     name = "mtp.0"
     square = config.hidden_size, config.hidden_size
     token_projection = layers.Piece(f"{name}.e_proj.weight", square)
@@ -103,17 +165,26 @@ def experts(build: layers.Builder, name: str, config: V4Config, *, is_hashed: bo
     )
 
 
-def _attention(build: layers.Builder, name: str, config: V4Config, ratio: int) -> layers.CompressedAttention:
+def attention_spec(config: V4Config, ratio: int) -> layers.CompressedSpec:
+    shapes = config.num_attention_heads, config.head_size, config.qk_rope_head_dim, config.sliding_window
+    return layers.CompressedSpec(*shapes, ratio)
+
+
+def indexer_spec(config: V4Config, ratio: int) -> layers.IndexerSpec:
     rope = config.qk_rope_head_dim
-    spec = layers.CompressedSpec(config.num_attention_heads, config.head_size, rope, config.sliding_window, ratio)
+    size = config.index_head_dim
+    return layers.IndexerSpec(config.index_topk, config.index_n_heads, size, rope, rope_start=size - rope, ratio=ratio)
+
+
+def rope_of(config: V4Config, ratio: int) -> RopeConfig:
+    return config.rope if ratio else RopeConfig(rope_theta=config.window_rope_theta)
+
+
+def _attention(build: layers.Builder, name: str, config: V4Config, ratio: int) -> layers.CompressedAttention:
+    spec = attention_spec(config, ratio)
     if ratio == config.indexed_ratio:
-        size = config.index_head_dim
-        indexer = layers.IndexerSpec(
-            config.index_topk, config.index_n_heads, size, rope, rope_start=size - rope, ratio=ratio
-        )
-        spec = replace(spec, overlaps=True, indexer=indexer)
-    angles = config.rope if ratio else RopeConfig(rope_theta=config.window_rope_theta)
-    return layers.CompressedAttention(build, name, config, spec, angles, (config.o_groups, config.o_lora_rank))
+        spec = replace(spec, overlaps=True, indexer=indexer_spec(config, ratio))
+    return layers.CompressedAttention(build, name, config, spec, rope_of(config, ratio), config.output_shape)
 
 
 def _streams(build: layers.Builder, config: V4Config, ending: str | None) -> layers.HyperStreams:
@@ -176,6 +247,10 @@ def problem(config: V4Config, values: Values) -> str | None:
     rope = config.qk_rope_head_dim
     if rope % 2 or not 0 < rope <= min(config.head_size, config.index_head_dim) or config.index_head_dim % 2:
         return "qk_rope_head_dim must be even, and at most head_dim and index_head_dim"
+    if any(index >= config.num_hidden_layers for index in config.dspark_target_layer_ids):
+        return "dspark_target_layer_ids should name layers"
+    if config.dspark_noise_token_id >= config.vocab_size:
+        return "dspark_noise_token_id must be a token"
     return None if config.q_lora_rank else "q_lora_rank must be above 0"
 
 

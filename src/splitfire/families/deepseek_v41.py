@@ -11,7 +11,7 @@ from typing import Annotated
 from msgspec import Meta, structs
 
 from splitfire import layers
-from splitfire.checkpoint.config import Count, RopeConfig, Size
+from splitfire.checkpoint.config import Count, Size
 from splitfire.checkpoint.families import Family, Values
 from splitfire.checkpoint.names import SHORT_NAMES, DecoderNames
 from splitfire.checkpoint.ngrams import bucket_counts
@@ -35,10 +35,6 @@ class V41Config(deepseek_v4.V4Config, frozen=True):
     engram_pad_token_id: Size = 2
     engram_compressed_vocab_size: Count = 99092
     num_nextn_predict_layers: Annotated[int, Meta(ge=0, le=16)] = 0  # this and the rest are for the draft layers
-    dspark_block_size: Annotated[int, Meta(gt=0, le=16)] = 5
-    dspark_noise_token_id: Size = 0
-    dspark_target_layer_ids: tuple[Size, ...] = ()
-    dspark_markov_rank: Count = 256
     dspark_n_routed_experts: Count = 128
     dspark_num_experts_per_tok: Count = 3
 
@@ -73,61 +69,37 @@ def streams(build: layers.Builder, names: DecoderNames, config: V41Config, is_la
 
 
 def mtp(build: layers.Builder, blocks: str, config: V41Config) -> layers.DsparkLayers | None:
-    names = [f"mtp.{index}" for index in range(config.num_nextn_predict_layers)]
-    if not names:
+    if not config.num_nextn_predict_layers:
         return None
-    hidden = config.hidden_size
-    targets = config.dspark_target_layer_ids
-    markov = config.vocab_size, config.dspark_markov_rank
-    return layers.DsparkLayers(
-        target_layers=targets,
-        block_size=config.dspark_block_size,
-        noise_id=config.dspark_noise_token_id,
-        projection=build.matrix(layers.Piece(f"{names[0]}.main_proj.weight", (hidden, len(targets) * hidden))),
-        state_norm=layers.RmsNorm.of(build, f"{names[0]}.main_norm", config),
-        blocks=[_draft_block(build, name, config) for name in names],
-        streams=layers.LaggedStreams(build.kernels, deepseek_v4.hyper_spec(config)),
-        norm=layers.RmsNorm.of(build, f"{names[-1]}.norm", config),
-        markov_embedding=layers.VocabParallelEmbedding(build, f"{names[-1]}.markov_head.embed.weight", *markov),
-        markov_output=layers.VocabParallelEmbedding(build, f"{names[-1]}.markov_head.head.weight", *markov),
-    )
-
-
-def _draft_block(build: layers.Builder, name: str, config: V41Config) -> layers.HyperBlock:
-    spec = _attention_spec(config, 1, replace(_indexer(config, 1), top_k=config.dspark_block_size))
-    rope = RopeConfig(rope_theta=config.window_rope_theta)
-    attention = layers.BlockAttention(build, f"{name}.attn", config, spec, rope, (config.o_groups, config.o_lora_rank))
     with_own_experts = structs.replace(
         config, num_local_experts=config.dspark_n_routed_experts, num_experts_per_tok=config.dspark_num_experts_per_tok
     )
-    return deepseek_v4.around(build, name, with_own_experts, attention, is_hashed=False)
-
-
-def _indexer(config: V41Config, ratio: int) -> layers.IndexerSpec:
-    rope = config.qk_rope_head_dim
-    size = config.index_head_dim
-    return layers.IndexerSpec(config.index_topk, config.index_n_heads, size, rope, rope_start=size - rope, ratio=ratio)
-
-
-def _attention_spec(config: V41Config, ratio: int, indexer: layers.IndexerSpec | None) -> layers.CompressedSpec:
-    shapes = config.num_attention_heads, config.head_size, config.qk_rope_head_dim, config.sliding_window
-    return layers.CompressedSpec(*shapes, ratio, indexer=indexer, norms_queries=False, shares_entries=True)
+    return deepseek_v4.dspark_layers(
+        build,
+        with_own_experts,
+        config.num_nextn_predict_layers,
+        target_layers=config.dspark_target_layer_ids,
+        streams=layers.LaggedStreams(build.kernels, deepseek_v4.hyper_spec(config)),
+        markov_names=("embed", "head"),
+        norms_queries=False,
+    )
 
 
 def _attention(build: layers.Builder, name: str, config: V41Config, index: int) -> layers.SharedAttention:
     ratio = config.compress_ratios[index]
-    indexer = _indexer(config, ratio)
+    indexer = deepseek_v4.indexer_spec(config, ratio)
     if 0 <= config.candidate_source_layer_id <= index:
         indexer = replace(
             indexer, candidate_blocks=config.candidate_topk_blocks, block_size=config.candidate_block_size
         )
+    spec = replace(deepseek_v4.attention_spec(config, ratio), norms_queries=False, shares_entries=True)
     attention = layers.SharedAttention(
         build,
         name,
         config,
-        _attention_spec(config, ratio, indexer if ratio else None),
-        config.rope if ratio else RopeConfig(rope_theta=config.window_rope_theta),
-        (config.o_groups, config.o_lora_rank),
+        replace(spec, indexer=indexer) if ratio else spec,
+        deepseek_v4.rope_of(config, ratio),
+        config.output_shape,
         makes_entries=index in config.kv_source_layer_ids,
         has_indexer=index in config.index_source_layer_ids,
     )
@@ -193,10 +165,8 @@ def _draft_problem(config: V41Config) -> str | None:
     if not config.num_nextn_predict_layers:
         return None
     targets = set(config.dspark_target_layer_ids)
-    if not targets or max(targets) >= config.num_hidden_layers or targets & set(config.engram_layer_ids):
+    if not targets or targets & set(config.engram_layer_ids):
         return "dspark_target_layer_ids should name layers, and none that is in engram_layer_ids"
-    if config.dspark_noise_token_id >= config.vocab_size:
-        return "dspark_noise_token_id must be a token"
     if config.dspark_num_experts_per_tok > config.dspark_n_routed_experts:
         return "dspark_num_experts_per_tok cannot be more than dspark_n_routed_experts"
     return None

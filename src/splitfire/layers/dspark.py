@@ -1,4 +1,4 @@
-"""DSpark's draft layers, which guess a whole block of tokens in one pass, and their attention in DeepSeek-V4.1."""
+"""DSpark's draft layers, which guess a whole block of tokens in one pass, and their attention in DeepSeek's models."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

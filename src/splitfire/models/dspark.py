@@ -1,4 +1,4 @@
-"""A draft head made of DeepSeek-V4.1's own draft layers. It has the methods of `MtpHead`, and `first_states`."""
+"""A draft head made of a DeepSeek model's own DSpark layers. It has the methods of `MtpHead`, and `first_states`."""
 
 from collections.abc import Sequence
 from dataclasses import replace

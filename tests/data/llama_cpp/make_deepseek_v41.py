@@ -23,7 +23,7 @@ DRAFT_PROMPTS = (9, 94)  # one is within the window, and the other's block cross
 KEPT_LOGITS = 24  # of each position
 
 
-def convert(converter_class, folder, target):
+def convert(converter_class, folder, target, **options):
     """Run llama.cpp's own converter."""
     import gguf
 
@@ -33,14 +33,19 @@ def convert(converter_class, folder, target):
         def get_vocab_base_pre(self, tokenizer):
             return "gpt-2"  # the converter knows only published tokenizers, and no text is tokenized here
 
-    converter = Converter(folder, gguf.LlamaFileType.ALL_F32, target, eager=True)
+        def tensor_force_quant(self, *arguments):
+            """V4's converter would store FP8 weights as Q8_0, and keep BF16 ones."""
+            return False if super().tensor_force_quant(*arguments) is False else gguf.GGMLQuantizationType.F32
+
+    converter = Converter(folder, gguf.LlamaFileType.ALL_F32, target, eager=True, **options)
     add_tensor = converter.gguf_writer.add_tensor
 
     def add_decoded(name, tensor, raw_shape=None, raw_dtype=None):
         """ggml multiplies MXFP4 by inputs that it has rounded to 8 bits, so its own decoder widens the experts."""
         if raw_dtype != gguf.GGMLQuantizationType.MXFP4:
             return add_tensor(name, tensor, raw_shape, raw_dtype)
-        return add_tensor(name, gguf.quants.dequantize(np.stack(list(tensor._chunks())), raw_dtype))
+        packed = tensor if isinstance(tensor, np.ndarray) else np.stack(list(tensor._chunks()))
+        return add_tensor(name, gguf.quants.dequantize(packed, raw_dtype))
 
     converter.gguf_writer.add_tensor = add_decoded
     converter.write()
