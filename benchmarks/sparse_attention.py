@@ -1,4 +1,4 @@
-"""Times one decoding row of GLM-5's sparse attention at two contexts, beside reading the indexer's keys once.
+"""Times one decoding row of GLM-5's sparse attention at two contexts, beside dense attention.
 
 Run: python benchmarks/sparse_attention.py [--device cuda]
 """
@@ -46,7 +46,6 @@ def measure(kernels: Kernels, context: int) -> dict[str, float]:
     index_inputs = inputs.rows(32, 128), inputs.uniform(1, 32), batch, cache, inputs.cos_sin(64)
     attention_inputs = inputs.rows(64, 256), inputs.normal(64, 448, 512, scale=0.04), batch, cache, 1 / 16
     parts = {
-        "reading the indexer's keys": lambda: index_keys.sum(dtype=torch.float32),
         "the indexer": lambda: kernels.sparse_mla.select(SPARSE, *index_inputs),
         "sparse attention": lambda: kernels.sparse_mla(SPARSE, *attention_inputs),
         "dense attention": lambda: kernels.mla(DENSE, *attention_inputs),

@@ -78,6 +78,9 @@ class Replicas:
 
     def finish(self):
         self.wait_for_others()
+        self.close()
+
+    def close(self):
         self.engine.lockstep.close()
         for other in self.others:
             other.close()
@@ -110,9 +113,13 @@ def beside_replicas(requests):
             other.submit(requests[2 + index :])
         return current[0].engine
 
-    with mock.patch("support.binding.make_engine", make_engine):
-        yield answers
-    finish()
+    try:
+        with mock.patch("support.binding.make_engine", make_engine):
+            yield answers
+        finish()
+    finally:  # After a failure, the next test needs the ranks.
+        for replicas in current:
+            replicas.close()
 
 
 def assert_binds_in(layout, folder, features, plain, head):

@@ -102,8 +102,12 @@ def start_engine(
 
 def _warn_of_limits(engine: Engine, blueprint: Blueprint, options: WorkerOptions) -> None:
     """Log what the engine lacks of the model's context, its MTP layer and its vision tower."""
-    context = engine.scheduler.capacity.context
-    if context < (options.context or blueprint.config.max_context):
+    capacity = engine.scheduler.capacity
+    context = capacity.context
+    wanted = options.context or blueprint.config.max_context
+    if context < min(wanted, capacity.longest_request):
+        log.warning("The context is %s tokens, since a longer one needs larger tables: raise --context", f"{context:,}")
+    elif context < wanted:
         cure = "raise --kv-memory for more"
         if engine.images and not options.kv_bytes:
             cure += ", or leave the vision tower out with --language-model-only"
