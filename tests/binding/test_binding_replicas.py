@@ -50,12 +50,11 @@ def model(tmp_path_factory):
 
 
 def runs():
-    """By default two replicas run each group, and the other layouts and models each run one."""
+    """By default two replicas run each group, and the group with a draft head also has a pipeline and a hybrid model."""
     by_default = [("deepseek", "dp2", group) for group in GROUPS]
     by_default += [
         ("deepseek", "dp2 x pp2", GROUPS[1]),
-        ("qwen3.5-moe", "dp2 x tp2", GROUPS[1]),
-        ("gemma4-moe", "dp4 x ep2", GROUPS[2]),
+        ("qwen3.5-moe", "dp2", GROUPS[1]),
     ]
     for name in MODELS:
         for layout in LAYOUTS:

@@ -27,6 +27,7 @@ def with_longest_edge(folder, longest_edge):
 
 
 @pytest.mark.downloads
+@pytest.mark.timeout(2400)  # at the published size, each picture takes a core minutes
 @pytest.mark.parametrize("longest_edge", [512, exhaustive_only(2048)])  # one tile, and the published thirteen
 def test_greedy_tokens_match_float32_transformers(tmp_path, longest_edge):
     folder = with_longest_edge(tmp_path, longest_edge)
