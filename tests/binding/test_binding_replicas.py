@@ -50,7 +50,7 @@ def model(tmp_path_factory):
 
 
 def runs():
-    """By default two replicas run each group, and the group with a draft head also has a pipeline and a hybrid model."""
+    """By default two replicas run each group. The group with a draft head also gets a pipeline and a hybrid model."""
     by_default = [("deepseek", "dp2", group) for group in GROUPS]
     by_default += [
         ("deepseek", "dp2 x pp2", GROUPS[1]),
