@@ -1,6 +1,8 @@
 """Engines of several ranks. The leader is this process, and the others serve one engine after another."""
 
 import atexit
+import contextlib
+import gc
 import os
 import threading
 from functools import cache
@@ -50,3 +52,16 @@ def rank_group_of(ranks, launcher=LocalLauncher, name="", device="cpu"):
     )
     atexit.register(rank_group._failure_lock.acquire, blocking=False)  # the ranks are about to go, with this process
     return rank_group
+
+
+@contextlib.contextmanager
+def own_rank_group(ranks):
+    """Give a rank group whose processes end with the block. A shared one would go on holding a large model."""
+    rank_group = rank_group_of.__wrapped__(ranks) if ranks > 1 else None
+    try:
+        yield rank_group
+    finally:
+        if rank_group:
+            rank_group._failure_lock.acquire(blocking=False)  # so that their end is no failure
+            rank_group._kill()
+        gc.collect()  # for the leader's share

@@ -5,10 +5,13 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from unittest import mock
 
 import pytest
 import torch
 
+from splitfire.parallel.cluster import RayLauncher
 from splitfire.protocol.request import Request, Sampling
 from splitfire.text.model import TextModel
 
@@ -16,7 +19,7 @@ from support.checkpoints import TOOL_MODEL, download
 from support.engines import make_engine, make_kernels, run
 from support.fleets import prompt_of
 from support.hosts import run_isolated
-from support.ranks import LAYOUTS
+from support.ranks import LAYOUTS, own_rank_group
 from support.servers import ENV, SPLITFIRE, is_running, serve, wait_for
 
 EXACT = "--dtype", "float64", "--device", "cpu", "--context", "4096"
@@ -104,8 +107,12 @@ def test_granite_gives_the_same_text_under_each_layout(exhaustive):
     ]
 
     def answers(layout, weights="dense"):
+        with own_rank_group(layout.ranks if layout else 1) as rank_group:
+            return generate(layout, weights=weights, rank_group=rank_group)
+
+    def generate(layout, **options):
         kernels = make_kernels("native", torch.bfloat16)
-        engine = make_engine(text.folder, kernels, layout=layout, vocab_size=text.vocab_size, weights=weights)
+        engine = make_engine(text.folder, kernels, layout=layout, vocab_size=text.vocab_size, **options)
         sizes[layout] = sum(rank.weights for rank in engine.loaded)
         return [b"".join(map(text.tokenizer.piece, answer.tokens)) for answer in run(engine, requests).values()]
 
@@ -122,3 +129,13 @@ def test_two_ray_nodes_serve_one_model(roomy, expected, tmp_path):
     pytest.importorskip("ray")
     report = run_isolated("support.ray_cluster", roomy, tmp_path, *EXACT)
     assert f"tokens: {expected(prompt_of(100), 40)}" in report
+
+
+def test_a_ray_node_that_runs_out_of_memory_is_named_as_the_cause():
+    exceptions = pytest.importorskip("ray.exceptions")
+    cause = "1 worker(s) were killed due to the node running low on memory."
+    ray = mock.MagicMock(exceptions=exceptions)
+    ray.get.side_effect = exceptions.OutOfMemoryError(f"{cause}\nRefer to the documentation.")
+    endings = SimpleQueue()
+    RayLauncher(ray, [mock.Mock()], [None]).launch([], endings.put)
+    assert endings.get(timeout=60) == f"a Ray node is out of memory: {cause}"

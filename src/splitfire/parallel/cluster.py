@@ -79,6 +79,8 @@ class Cluster:
         try:
             gpus = ray.get([actor.gpus.remote() for actor in actors])[0]
             _pass_variables(ray, actors)
+        except ray.exceptions.OutOfMemoryError as error:
+            raise SplitfireError(_out_of_memory(error)) from None
         except ray.exceptions.RayError as error:
             raise SplitfireError(f"a Ray node cannot run splitfire (is it installed there?): {_cause(error)}") from None
         if resource == "CPU":
@@ -114,6 +116,8 @@ class RayLauncher:
             try:
                 finished_runs = self._ray.wait(runs)[0]
                 ended(self._ray.get(finished_runs[0]))
+            except self._ray.exceptions.OutOfMemoryError as error:
+                ended(_out_of_memory(error))
             except self._ray.exceptions.RayError as error:
                 ended(f"Ray has lost a node of this worker: {_cause(error)}")
 
@@ -188,3 +192,8 @@ def _local_device_name(gpu: str) -> str:
 def _cause(error: Exception) -> str:
     """Return the cause of a Ray error, which is the last line of the traceback that the error quotes."""
     return str(error).strip().splitlines()[-1]
+
+
+def _out_of_memory(error: Exception) -> str:
+    """Describe an actor that Ray's memory monitor has killed. That error begins with its cause and ends with advice."""
+    return f"a Ray node is out of memory: {first_line(error)}"
