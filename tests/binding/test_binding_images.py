@@ -84,6 +84,11 @@ def test_same_tokens_under_every_pair(model, name, features):
     assert_binds(model, name, features)
 
 
+@pytest.mark.parametrize("cache", ["disk tier", "peer's cache"])
+def test_a_handoff_that_stops_before_an_image_still_finds_the_cache(model, cache):
+    assert_binds(model, "gemma4", {cache, "handoff"})
+
+
 def test_the_images_change_the_answers(model):
     folder, plain = model("idefics3")
     without = run(make_engine(folder, make_kernels("torch", torch.float64)), workload(grammar=False))

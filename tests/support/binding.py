@@ -63,6 +63,7 @@ FEATURES = [
 ]
 MOONCAKE = ["store tier", "mooncake transport"]
 TRANSPORTS = {"handoff": "tcp", "mapped memory": "mapped", "mooncake transport": "mooncake"}
+LOCAL_CACHES = {"cache hit", "host tier"}
 CACHES = {
     "host tier": "host",
     "cache hit": "device",
@@ -247,6 +248,11 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
                 engine.abort(request.id)
 
     warming, namespace = [replace(one, max_tokens=1) for one in requests[:2]], os.urandom(8)
+    hit_tokens = PREFIX_TOKENS // 32 * 32
+    if vision and vision.attends_both_ways and features & TRANSPORTS.keys() and not features & LOCAL_CACHES:
+        # A prefill worker stops at the page before the second image, and the shared tiers are searched no further.
+        hit_tokens = 32
+        warming = [replace(one, resume_points=[hit_tokens + 1]) for one in warming]
     peers, hints, cuts, persistent = [], Sources(), None, {}
     host = {"host_bytes": 16 << 20} if "host tier" in features else {}
     if "disk tier" in features:
@@ -276,7 +282,7 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
     assert any(engine.loaded[0].compressed) == ("lossless weights" in features)
     caches = [tier for name, tier in CACHES.items() if name in features]
     if caches and ("pre-emption" not in features or caches[0] == "device"):
-        assert any(answer.hits.get(caches[0]) == PREFIX_TOKENS // 32 * 32 for answer in answers.values())
+        assert any(answer.hits.get(caches[0]) == hit_tokens for answer in answers.values())
     if peers and not caches and "pre-emption" not in features:
         assert engine.scheduler.load().received_pages
     if "pre-emption" in features and not features & {"one at a time", "resumption"}:
