@@ -18,7 +18,7 @@ def is_isolated():
     return [name for _, name in socket.if_nameindex() if not name.startswith(("sit", "tunl", "ip6"))] == ["lo"]
 
 
-def run_isolated(module, *arguments):
+def run_isolated(module, *arguments, timeout_s=500):
     """Runs a Python module in a namespace that has only loopback, and fails if that does."""
     try:
         subprocess.run([*_ISOLATED, *_WITH_LOOPBACK, "true"], check=True, capture_output=True)
@@ -28,7 +28,7 @@ def run_isolated(module, *arguments):
         pytest.skip("needs network namespaces, with `unshare` and `ip`")
     env = {name: value for name, value in ENV.items() if not name.lower().endswith("_proxy")}
     command = [*_ISOLATED, *_WITH_LOOPBACK, sys.executable, "-m", module, *map(str, arguments)]
-    result = subprocess.run(command, env=env, cwd=ROOT / "tests", capture_output=True, text=True, timeout=500)
+    result = subprocess.run(command, env=env, cwd=ROOT / "tests", capture_output=True, text=True, timeout=timeout_s)
     assert result.returncode == 0, result.stdout[-20_000:] + result.stderr[-20_000:]
     return result.stdout
 

@@ -36,13 +36,14 @@ def freeze(pid):
     wait_for(lambda: all(") T " in path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")))
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(2500)
 def test_all_that_needs_mooncake(exhaustive):
     loading = subprocess.run([sys.executable, "-c", "import mooncake.store"], capture_output=True, text=True)
     if loading.returncode and not os.environ.get("CI"):
         pytest.skip(f"needs Mooncake and Debian's libibverbs1: {loading.stderr.splitlines()[-1]}")
     options = ["--exhaustive"] if exhaustive else []
-    report = run_isolated("pytest", "-q", "--durations", "12", "-m", "mooncake", *options, *FILES)
+    arguments = "-q", "--durations", "12", "-m", "mooncake", *options, *FILES
+    report = run_isolated("pytest", *arguments, timeout_s=2400 if exhaustive else 500)
     print(report)
     assert int(re.search(r"(\d+) passed", report)[1]) > 50
 
