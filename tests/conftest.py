@@ -171,7 +171,8 @@ def real():
 @pytest.fixture(scope="session")
 def shared():
     """The folder of published files and captured requests. Only tests whose point is to read those may use it."""
-    if not (path := ROOT.parent / "shared").is_dir():
+    path = ROOT.parent / "shared"
+    if not any(path.glob("*")):
         pytest.skip("the shared reference material is not beside this checkout")
     return path
 
