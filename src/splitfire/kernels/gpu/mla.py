@@ -26,6 +26,7 @@ from splitfire.kernels.streams import Streams
 from splitfire.sizes import cdiv
 
 _PAGE = GpuShapes.page_size
+_HEADS_AT_ONCE = tl.constexpr(64)  # the rope parts of more heads would not fit in one warp's registers
 
 
 @triton.jit
@@ -66,15 +67,16 @@ def _rope_and_cache_latents(
     PAGE: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    heads = tl.arange(0, HEADS_UP)[:, None]
     dims = tl.arange(0, LATENT_UP)
     pairs = tl.arange(0, HALF_UP)[None, :]
     position = tl.load(positions + token)
     angles = cos_sin + position * (2 * HALF) + pairs
     cos = tl.load(angles, pairs < HALF, 0.0)
     sin = tl.load(angles + HALF, pairs < HALF, 0.0)
-    at = queries + token * token_stride + heads * head_stride + 2 * pairs
-    turn_pairs(at, at, (heads < HEADS) & (pairs < HALF), cos, sin)
+    for first_head in tl.static_range(0, HEADS, _HEADS_AT_ONCE):
+        heads = first_head + tl.arange(0, min(HEADS_UP, _HEADS_AT_ONCE))[:, None]
+        at = queries + token * token_stride + heads * head_stride + 2 * pairs
+        turn_pairs(at, at, (heads < HEADS) & (pairs < HALF), cos, sin)
 
     page = tl.load(page_table + tl.load(slots + token) * table_stride + position // PAGE).to(tl.int64)
     source = latents + token * latent_stride
