@@ -290,8 +290,9 @@ def generate_within(network, folder, kernels, features, plain, head, ranks):
     if len(sources) == 1 and not features & {"resumption", "good drafts", "wrong drafts"}:
         checked, accepted = engine.scheduler.load().drafts[sources[0]]
         # With peers, the threads' timing decides which answers a drafter has seen, and so how good its guesses are.
-        # The tiny hybrid models seldom repeat themselves, and an MTP layer is untrained.
-        may_all_fail = peers or sources == ["mtp"] or (engine.scheduler.capacity.groups and sources == ["suffix"])
+        # The tiny hybrid and vision models seldom repeat themselves, and an MTP layer is untrained.
+        seldom_repeats = engine.scheduler.capacity.groups or vision
+        may_all_fail = peers or sources == ["mtp"] or (seldom_repeats and sources == ["suffix"])
         assert checked and (may_all_fail or (accepted and (sources == ["forced"] or accepted < checked)))
     if cuts:  # another engine carries on from the tokens alone
         engine, cuts = connected(ranks, **host) if engine.kv_transfers else new_engine(**ranks), None
