@@ -19,7 +19,7 @@ from splitfire.protocol.layout import Layout
 from splitfire.protocol.messages import Start, WorkerOptions
 from splitfire.protocol.request import Request, Sampling
 
-from support.checkpoints import EOS, VOCAB, edit_json, oracle
+from support.checkpoints import EOS, VOCAB, edit_json, oracle, with_latent_epsilon
 from support.engines import make_engine, make_kernels, run
 from support.fleets import prompt_of
 from support.heads import guessing
@@ -29,6 +29,8 @@ from support.ranks import LAYOUTS, ThreadLauncher, rank_group_of
 from support.spread import exhaustive_only
 
 MODELS = ["qwen3.5", "qwen3.5-moe", "deepseek"]
+# These keep the layer where DeepSeek-V3 does. Each number is a layer of the model that has the MTP layer's shapes.
+LIKE_DEEPSEEK = {"deepseek-v3.2": 1, "glm-5.2-fp8": 2, "glm-4.6": 1, "glm-4.7-flash": 1}
 GREEDY = Request("a", prompt_of(70), 6, Sampling(temperature=0))
 
 
@@ -37,6 +39,8 @@ def with_mtp(tmp_path_factory):
     @functools.cache
     def write(name):
         folder = tmp_path_factory.mktemp("mtp")
+        if name in LIKE_DEEPSEEK:
+            return write_deepseek_with_mtp(folder, name, LIKE_DEEPSEEK[name])
         return write_deepseek_with_mtp(folder) if name == "deepseek" else write_hybrid(folder, name, mtp=True)
 
     return write
@@ -53,14 +57,17 @@ def their_mtp(folder, plain):
     model = copy.deepcopy(oracle(plain))
     model.config.name_or_path = str(folder)
     model.config.num_mtp_layers = 1
-    if model.config.model_type == "deepseek_v3":
-        model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]
-    else:
-        model.config.mtp_layer_types = ["full_attention"]
-    return model, MtpModel.from_pretrained(model).eval()
+    model.config.mtp_layer_types = ["indexed_attention" if hasattr(model.config, "index_topk") else "full_attention"]
+    model.config.mtp_mlp_layer_types = ["sparse"]
+    if not model.config.model_type.startswith("qwen"):
+        model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{model.config.num_hidden_layers}.*"]
+    mtp = with_latent_epsilon(MtpModel.from_pretrained(model).eval())
+    if model.config.model_type == "glm_moe_dsa":  # its block also returns the positions that the indexer chose
+        mtp.layers[0].mtp_block.register_forward_hook(lambda _block, _inputs, outputs: outputs[0])
+    return model, mtp
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *LIKE_DEEPSEEK])
 def test_drafts_have_the_logits_of_transformers_mtp_layer(with_mtp, name):
     folder, plain = with_mtp(name)
     model, mtp = their_mtp(folder, plain)

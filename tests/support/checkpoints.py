@@ -81,12 +81,15 @@ def oracle(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
     has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     loader = transformers.AutoModelForCausalLM if has_text_class else transformers.AutoModelForImageTextToText
-    model = loader.from_pretrained(folder, dtype=torch.float32).eval()
-    if config.model_type in ("deepseek_v32", "glm_moe_dsa", "glm4_moe_lite"):
-        # transformers leaves these norms at 1e-6. vLLM and llama.cpp give them the config's epsilon.
+    return with_latent_epsilon(loader.from_pretrained(folder, dtype=torch.float32).eval())
+
+
+def with_latent_epsilon(model):
+    """transformers leaves some families' latent norms at 1e-6. vLLM and llama.cpp give them the config's epsilon."""
+    if model.config.model_type in ("deepseek_v32", "glm_moe_dsa", "glm4_moe_lite"):
         for name, module in model.named_modules():
             if name.endswith("_a_layernorm"):
-                module.variance_epsilon = config.rms_norm_eps
+                module.variance_epsilon = model.config.rms_norm_eps
     return model
 
 
