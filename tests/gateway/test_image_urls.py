@@ -3,6 +3,9 @@
 import asyncio
 import gzip
 import inspect
+import ssl
+import sys
+from subprocess import PIPE
 from unittest import mock
 
 import pytest
@@ -13,6 +16,9 @@ from splitfire import SplitfireError
 from splitfire.gateway.requests import image_urls, images
 from splitfire.gateway.requests.image_urls import Host, ImageUrls, parse_hosts
 from splitfire.text.image_parts import ImagePart
+
+from support.certificates import make_authority, make_certificate
+from support.servers import ENV
 
 SECRET = "what only the host knows"
 
@@ -158,6 +164,47 @@ async def test_a_request_keeps_its_spelling_and_has_no_credentials(site, unliste
         assert site.requests[-1].raw_path == f"/image/{sent}"
         assert set(site.requests[-1].headers) == {"Host", "Accept", "Accept-Encoding", "User-Agent"}
     await urls.close()
+
+
+FETCH_EACH = """
+import asyncio, sys
+from splitfire.gateway.requests.image_urls import ImageUrls
+
+async def main():
+    urls = ImageUrls(["127.0.0.1"])
+    for url in sys.argv[1:]:
+        print(*await asyncio.gather(urls.fetch(url, "", ""), return_exceptions=True))
+    await urls.close()
+
+asyncio.run(main())
+"""
+
+
+def test_https_needs_a_trusted_certificate_for_the_host(tmp_path):
+    """aiohttp reads the trusted authorities when it is imported, so the fetches take a process."""
+    trusted, other = make_authority(tmp_path), make_authority(tmp_path, "other")
+    certificates = [
+        make_certificate(trusted, "good"),
+        make_certificate(trusted, "misnamed", "DNS:another.test"),
+        make_certificate(other, "untrusted"),
+    ]
+
+    async def fetch_each():
+        sites = [Site() for _ in certificates]
+        for site, certificate in zip(sites, certificates, strict=True):
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            context.load_cert_chain(*certificate)
+            await site.server.start_server(ssl=context)
+        command = sys.executable, "-c", FETCH_EACH, *(f"https://{site.host}/image" for site in sites)
+        env = ENV | {"SSL_CERT_FILE": str(trusted[0])}
+        output, _ = await (await asyncio.create_subprocess_exec(*command, env=env, stdout=PIPE)).communicate()
+        for site in sites:
+            await site.server.close()
+        return output.decode().splitlines(), [len(site.requests) for site in sites]
+
+    (fetched, *refusals), requests = asyncio.run(fetch_each())
+    assert (fetched, requests) == ("b'image'", [1, 0, 0])
+    assert ["certificate is not trusted" in refusal for refusal in refusals] == [True, True]
 
 
 @with_sites
