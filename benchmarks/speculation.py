@@ -109,7 +109,7 @@ def start(text: TextModel, draft: str | None) -> list[Engine]:
     plain = build_model(Builder(kernels), Inventory.read(text.folder))
     speculating = copy.copy(plain)
     if draft:
-        head = locate_draft(draft)
+        head = locate_draft(draft, config)
         speculating.add_head(head, read_draft_config(head, config))
     kv_bytes = speculating.kv_spec.bytes_for(1 << 15)
     engines = []

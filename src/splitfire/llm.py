@@ -118,7 +118,7 @@ class LLM:
         threading.Thread(target=_run_loop, args=[self._loop], name="splitfire", daemon=True).start()
         self._close = weakref.finalize(self, _shut_down, supervisor, self._loop)
         try:
-            text_model = TextModel(locate(name), token_reuse=token_reuse, images=options.images)
+            text_model = TextModel(locate(name, options.draft), token_reuse=token_reuse, images=options.images)
             self._gateway = Gateway(name, text_model, Fleet(Limits()), media_hosts=media_hosts)
             start = start_message(self._gateway.model, options)
             self._run(supervisor.start(self._gateway.fleet, start))

@@ -11,9 +11,10 @@ import torch
 
 from splitfire.bundle.convert import compress
 
-from support.checkpoints import write_checkpoint
+from support.checkpoints import edit_json, write_checkpoint
 from support.engines import make_engine, make_kernels
 from support.folders import contents, quietly
+from support.heads import write_head
 from support.hub import NAME, hub_of
 from support.logits import every_logprob
 from support.servers import SPLITFIRE, serve
@@ -83,6 +84,32 @@ def test_an_earlier_releases_download_gets_its_settings_for_images(folder, tmp_p
         hub.refused = set()
         assert contents(locate("locate", hub)) == contents(folder)
     assert hub.downloads == ["preprocessor_config.json"]
+
+
+def serve_error(hub, model, draft):
+    command = [*SPLITFIRE, "serve", model, "--draft", draft, "--device", "cpu", "--port", "0"]
+    result = subprocess.run(command, env=hub.env, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1
+    return result.stderr
+
+
+def test_an_unsupported_draft_head_is_refused_before_any_weights_are_downloaded(tiny, tmp_path):
+    write_head(head := tmp_path / "head", "speculators")
+    edit_json(head / "config.json", speculators_model_type="dflash")
+    with hub_of(head, tmp_path / "head's home") as hub:
+        assert "is a draft of type 'dflash'" in serve_error(hub, tiny, NAME)
+        assert hub.downloads == ["config.json"]
+    with hub_of(tiny, tmp_path / "model's home") as hub:
+        assert "is a draft of type 'dflash'" in serve_error(hub, NAME, head)
+        assert WEIGHTS not in hub.downloads
+
+
+def test_a_draft_head_that_fits_is_downloaded(tiny, tmp_path):
+    write_head(head := tmp_path / "head", "speculators")
+    with hub_of(head, tmp_path / "home") as hub:
+        command = [*SPLITFIRE, "plan", tiny, "--draft", NAME, "--gpus", "1xH100"]
+        subprocess.run(command, env=hub.env, check=True, capture_output=True, timeout=120)
+    assert hub.downloads == ["config.json", WEIGHTS]
 
 
 def test_a_download_keeps_to_one_revision(tiny, tmp_path):

@@ -44,8 +44,13 @@ def draft_files(folder: Path) -> list[Path]:
     return weight_files(folder)
 
 
-def read_draft_config(folder: Path, target: ModelConfig) -> DraftConfig | dspark.DsparkConfig:
-    """Read a head's config.json, and raise an error unless the head can draft for `target`."""
+def read_draft_config(
+    folder: Path, target: ModelConfig, *, has_weights: bool = True
+) -> DraftConfig | dspark.DsparkConfig:
+    """Read a head's config.json, and raise an error unless the head can draft for `target`.
+
+    Without the weights, the layers that the head reads may be off by one, so only that check is of use.
+    """
     path = folder / "config.json"
     file_values = read_json(path)
     given = {key: value for key, value in file_values.items() if value is not None}
@@ -55,6 +60,8 @@ def read_draft_config(folder: Path, target: ModelConfig) -> DraftConfig | dspark
         reason = dspark.misfit(config)
     else:
         config = _eagle_config(file_values, given, folder, target)
+        if _lists_outputs(given, config, target, folder if has_weights else None):
+            config = replace(config, aux_layers=tuple(layer_index + 1 for layer_index in config.aux_layers))
         reason = _eagle_misfit(config)
     if reason := reason or _target_misfit(config, target):
         raise SplitfireError(f"the draft head in {folder} does not fit: {reason}")
@@ -87,21 +94,17 @@ def _eagle_config(file_values: dict[str, Any], given: dict[str, Any], folder: Pa
     values |= given
     values["layer"] = layer
     values["aux_layers"] = values.get(_AUX_LAYERS) or default_aux_layers(target)
-    config = typed(values, DraftConfig, path)
-
-    if _lists_outputs(given, config, target, folder):
-        config = replace(config, aux_layers=tuple(layer_index + 1 for layer_index in config.aux_layers))
-    return config
+    return typed(values, DraftConfig, path)
 
 
-def _lists_outputs(given: dict[str, Any], config: DraftConfig, target: ModelConfig, folder: Path) -> bool:
+def _lists_outputs(given: dict[str, Any], config: DraftConfig, target: ModelConfig, weights: Path | None) -> bool:
     """Return whether a head's config numbers the layers whose outputs it reads, which are lower by one than ours."""
     # Some heads of every layout list the usual layers by their inputs.
     if "speculators_model_type" in given or config.aux_layers == default_aux_layers(target):
         return False
     # TorchSpec adds one when it exports a `kimi_k2` head for vLLM. Only the name of the layer marks such an export.
     if "_torchspec_version" in given and given.get("model_type") == "kimi_k2":
-        return "layers.0.hidden_norm.weight" not in tensor_names(draft_files(folder))
+        return weights is not None and "layers.0.hidden_norm.weight" not in tensor_names(draft_files(weights))
     return True
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from http import HTTPStatus
 from pathlib import Path
 
-from splitfire.checkpoint.config import read_declared_config
-from splitfire.checkpoint.draft import draft_files
+from splitfire.checkpoint.config import ModelConfig, read_declared_config
+from splitfire.checkpoint.draft import draft_files, read_draft_config
 from splitfire.checkpoint.files import INDEX, indexed_shards, read_json, weight_files
 from splitfire.checkpoint.manifest import MANIFEST, SUFFIX, check_copies, is_bundle
 from splitfire.checkpoint.quantizers import SIDE_FILES
@@ -42,9 +42,9 @@ _SMALL_FILES = [
 ]
 
 
-def locate(model: str) -> Path:
-    """Return the model's folder, downloading the model if necessary."""
-    return _checked(_folder(model) or _cached(model, _model_files) or _download(model))
+def locate(model: str, draft: str | None = None) -> Path:
+    """Return the model's folder, downloading the model if necessary. A `draft` that does not fit it prevents that."""
+    return _checked(_folder(model) or _cached(model, _model_files) or _download(model, draft))
 
 
 def locate_text(model: str) -> Path:
@@ -52,12 +52,13 @@ def locate_text(model: str) -> Path:
     return _checked(_folder(model) or _cached(model, _model_files) or _download_text(model))
 
 
-def locate_draft(draft: str) -> Path:
-    """Return a draft head's folder, downloading the head if necessary."""
+def locate_draft(draft: str, target: ModelConfig) -> Path:
+    """Return a draft head's folder. Its weights are downloaded if necessary, but only if it can draft for `target`."""
     folder = _folder(draft) or _cached(draft, draft_files)
     if not folder:
         log.info("Downloading %s", draft)
         folder = _fetch(draft, ["config.json", INDEX, MANIFEST])
+        read_draft_config(folder, target, has_weights=False)
         folder = _fetch_weights(draft, folder)
     check_copies(folder, ["config.json", INDEX])
     return folder
@@ -153,10 +154,12 @@ def _text_files(folder: Path) -> list[Path]:
     return [tokenizer_file(folder), folder / "tokenizer_config.json"]
 
 
-def _download(name: str) -> Path:
+def _download(name: str, draft: str | None) -> Path:
     log.info("Downloading %s", name)
     folder = _fetch(name, _SMALL_FILES)
-    read_declared_config(folder / "config.json")  # refuse an unsupported model before fetching its weights
+    config = read_declared_config(folder / "config.json")  # refuse an unsupported model before fetching its weights
+    if draft is not None:
+        read_draft_config(locate_draft(draft, config), config)
     return _fetch_weights(name, folder, legacy=False)
 
 

@@ -57,7 +57,7 @@ def plan(
 
     inventory = inventory_to_plan(locate_config(model))
     if draft:
-        options = replace(options, draft=str(locate_draft(draft)))
+        options = replace(options, draft=str(locate_draft(draft, inventory.config)))
     compared = compare_layouts(inventory, options, gpu_count, gpu_bytes)
     best = recommend(compared, _MACHINE_GPUS)
     if as_json:

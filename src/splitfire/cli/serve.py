@@ -113,7 +113,7 @@ def _run(front: Front, model: str, options: WorkerOptions, roles: list[Role], *,
             await supervisor.start(gateway.fleet, start_message(gateway.model, options))
             return supervisor.gave_up
 
-        run_gateway(front, locate(model), start_workers)
+        run_gateway(front, locate(model, options.draft), start_workers)
     finally:
         supervisor.stop()
     if supervisor.failure:

@@ -107,7 +107,7 @@ def worker(
         from splitfire.worker.join import run_worker
 
     timings.end("imports")
-    start = start_message(TextModel(locate(model), images=options.images), options)
+    start = start_message(TextModel(locate(model, options.draft), images=options.images), options)
     timings.end("finding the model")
     worker_id = f"{socket.gethostname()}-{secrets.token_hex(3)}"
     first_role = "both" if role == "auto" else cast(Role, role)
