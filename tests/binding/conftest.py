@@ -1,6 +1,25 @@
-"""Spares the binding tests from decoding the same lossless weights at every step."""
+"""Keeps the time and memory of the binding tests small."""
+
+import gc
+import itertools
 
 import pytest
+
+_TESTS_BETWEEN_CLEANUPS = 30
+_finished = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def free_finished_engines(exhaustive):
+    """The full suite makes thousands of engines. Each is in reference cycles, which a rank's start-up freezes."""
+    yield
+    if exhaustive and next(_finished) % _TESTS_BETWEEN_CLEANUPS == 0:
+        from support.ranks import end_shared_processes
+
+        end_shared_processes()
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import weakref
 
 from splitfire.kv.remote.base import RemoteMemory
 from splitfire.kv.remote.cuda_ipc import MappedRegion
@@ -19,7 +20,7 @@ from support.scripted import make_ready
 class Mapped(RemoteMemory):
     """What CUDA IPC does between processes. Within one, a peer's memory needs no more than looking up."""
 
-    memories = {}  # noqa: RUF012
+    memories = weakref.WeakValueDictionary()  # noqa: RUF012
 
     def __init__(self, memory, machine, host):
         self._memory = memory
@@ -35,18 +36,37 @@ class Mapped(RemoteMemory):
 REMOTE_MEMORIES["mapped"] = Mapped
 
 
+class Listener(socket.socket):
+    """Remembers its connections, so that it can end them as a worker's exit would."""
+
+    def __init__(self):
+        super().__init__(fileno=bind("127.0.0.1", 0).detach())
+        self._connections = weakref.WeakSet()
+
+    def accept(self):
+        connection, address = super().accept()
+        self._connections.add(connection)
+        return connection, address
+
+    def hang_up(self):
+        """A peer that stayed attached would keep a thread on each side, and each thread would keep its engine."""
+        for one in (self, *self._connections):
+            with contextlib.suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
+
+
 @contextlib.contextmanager
 def on_network(engine, transport="tcp", secret="secret", **tiers):
     """The engine, with a `peer` to name it by and a `kv_transfers` for `run` to turn."""
     worker = Worker(engine, make_ready(), None)
     add_tiers(worker.kv_transfers, TierOptions(**tiers), WorkerInfo())
-    with bind("127.0.0.1", 0) as listener:
+    with Listener() as listener:
         peers.open_to_peers(worker, listener, "127.0.0.1", secret, transport)
         engine.peer, engine.kv_transfers = worker.ready.peer, worker.kv_transfers
         try:
             yield engine
         finally:
-            listener.shutdown(socket.SHUT_RDWR)
+            listener.hang_up()
 
 
 def evict_all(engine):

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import threading
+from collections import defaultdict
 from functools import cache
 
 from torch.distributed import ProcessGroupGloo
@@ -17,6 +18,7 @@ from splitfire.protocol.ranks import RankPlacement
 from splitfire.worker.rank import lead
 
 LAYOUTS = {"tp2": Layout(tp=2), "pp2": Layout(pp=2), "ep2": Layout(ep=2), "tp2 x pp2": Layout(tp=2, pp=2)}
+_shared = defaultdict(dict)  # the rank groups of each launcher
 
 
 def _share_gloo_devices():
@@ -44,9 +46,7 @@ def _on_failure(cause):
     os._exit(1)
 
 
-@cache
-def rank_group_of(ranks, launcher=LocalLauncher, name="", device="cpu"):
-    """Return a shared rank group. Two engines that are in use at the same time need groups of different names."""
+def _start(ranks, launcher=LocalLauncher, device="cpu"):
     rank_group = RankGroup(
         launcher([RankPlacement(device, ranks, threads=1, crowded=device != "cpu")] * ranks), _on_failure
     )
@@ -54,14 +54,32 @@ def rank_group_of(ranks, launcher=LocalLauncher, name="", device="cpu"):
     return rank_group
 
 
+def _end(rank_group):
+    rank_group._failure_lock.acquire(blocking=False)  # so that the end of its processes is no failure
+    rank_group._kill()
+
+
+def rank_group_of(ranks, launcher=LocalLauncher, name="", device="cpu"):
+    """Return a shared rank group. Two engines that are in use at the same time need groups of different names."""
+    key = ranks, name, device
+    if key not in _shared[launcher]:
+        _shared[launcher][key] = _start(ranks, launcher, device)
+    return _shared[launcher][key]
+
+
+def end_shared_processes():
+    """A rank's process keeps threads and memory from each engine that it has served. Later engines get new ones."""
+    for rank_group in _shared.pop(LocalLauncher, {}).values():
+        _end(rank_group)
+
+
 @contextlib.contextmanager
 def own_rank_group(ranks):
     """Give a rank group whose processes end with the block. A shared one would go on holding a large model."""
-    rank_group = rank_group_of.__wrapped__(ranks) if ranks > 1 else None
+    rank_group = _start(ranks) if ranks > 1 else None
     try:
         yield rank_group
     finally:
         if rank_group:
-            rank_group._failure_lock.acquire(blocking=False)  # so that their end is no failure
-            rank_group._kill()
+            _end(rank_group)
         gc.collect()  # for the leader's share
