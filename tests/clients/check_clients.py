@@ -9,7 +9,10 @@ import subprocess
 import pytest
 
 from splitfire.text.encoder import shared_length
+from splitfire.vision.files import decode
 
+from support.image_requests import write_image_model
+from support.pictures import shapes
 from support.scripted import scripted
 from support.servers import ROOT
 
@@ -38,6 +41,8 @@ STEPS = {
         ("edit", {"path": "settings.py", "edits": [{"oldText": OLD, "newText": NEW}]}, "Successfully replaced"),
     ],
 }
+# For each client: the tool that shows an image, and the argument that names the file.
+IMAGE_TOOLS = {"opencode": ("read", "filePath"), "Codex": ("view_image", "path"), "pi": ("read", "path")}
 # How each template's model writes its reasoning, and what it puts between text and a call.
 STYLES = {"qwen3": ("<think>\n{}\n</think>\n\n", "\n"), "qwen3_coder": ("", "\n\n"), "kimi": ("{}</think>", "")}
 RUNS = [("opencode", "chat"), ("opencode", "responses"), ("Codex", "responses"), ("pi", "chat"), ("pi", "responses")]
@@ -49,11 +54,15 @@ def only_loopback():
         pytest.exit("the clients must not reach a network: run `make clients`", 1)
 
 
-def configure(client, api, home, url):
+def configure(client, api, home, url, images):
     """Writes the client's documented file under `home`, and returns its documented command."""
-    section = (ROOT / "docs/clients.md").read_text().split(f"\n## {client}\n")[1].split("\n## ")[0]
+    page = (ROOT / "docs/clients.md").read_text()
+    section = page.split(f"\n## {client}\n")[1].split("\n## ")[0]
     config, command = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
     changes = {"http://127.0.0.1:8000": url, "32768": str(CONTEXT)} | (TO_RESPONSES if api == "responses" else {})
+    if images and (row := re.search(rf"\| {client} \| `(.*)`, beside the model's `(\w+)` \|", page)):
+        setting, neighbour = row.groups()
+        changes[f'"{neighbour}"'] = f'{setting}, "{neighbour}"'
     path = home / re.search(r"`~/(.*)`:", section)[1]
     path.parent.mkdir(parents=True)
     path.write_text(re.sub("|".join(map(re.escape, changes)), lambda found: changes[found[0]], config))
@@ -64,7 +73,7 @@ def configure(client, api, home, url):
 
 
 class Agent:
-    """A script that makes the calls, one a turn, and then answers. `turns` has each prompt and its answer, as ids."""
+    """A script that makes the calls, one a turn, and then answers. `turns` has each request and its answer's ids."""
 
     def __init__(self, server, template, steps):
         self._server, self.turns = server, []
@@ -81,32 +90,71 @@ class Agent:
             return self._aside
         answer = self._answers[min(len(self.turns), len(self._answers) - 1)]
         tokens = self._server.text_model.tokenizer.encode(answer, add_bos=False)
-        self.turns.append((self._server.requests[-1].prompt, tokens))
+        self.turns.append((self._server.requests[-1], tokens))
         return tokens
+
+
+def run_client(client, api, server, tmp_path, *, images=False):
+    """Run the client in the folder `project`, until it has given the script's answer."""
+    home, project = tmp_path / "home", tmp_path / "project"
+    search_path = os.pathsep.join([*(str(MODULES / folder) for folder in PROGRAMS), os.environ["PATH"]])
+    env = OFFLINE | {"HOME": str(home), "PATH": search_path, "LANG": "C.UTF-8"}
+    subprocess.run(["git", "init", "--quiet", project], env=env, check=True)
+    command = ["timeout", "--kill-after=5", "90", "sh", "-c", configure(client, api, home, server.url, images)]
+    run = subprocess.run(command, cwd=project, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    print(run.stdout, run.stderr)  # pytest shows this if the test fails
+    assert run.returncode == 0 and ANSWER in run.stdout
+
+
+def assert_each_prompt_extends_the_last(server, agent):
+    for (request, answer), (later, _) in itertools.pairwise(agent.turns):
+        if (kept := shared_length(cached := request.prompt + answer, later.prompt)) < len(cached):
+            pytest.fail(f"{server.decode(cached[kept:])!r} came back as {server.decode(later.prompt[kept:])!r}")
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    return tmp_path / "project"
 
 
 @pytest.mark.parametrize("template", STYLES)
 @pytest.mark.parametrize(("client", "api"), RUNS)
-def test_a_client_reads_edits_and_answers(text_folder, tmp_path, caplog, client, api, template):
+def test_a_client_reads_edits_and_answers(text_folder, tmp_path, project, caplog, client, api, template):
     caplog.set_level("INFO", "aiohttp.access")
-    home, project, steps = tmp_path / "home", tmp_path / "project", STEPS[client]
-    search_path = os.pathsep.join([*(str(MODULES / folder) for folder in PROGRAMS), os.environ["PATH"]])
-    env = OFFLINE | {"HOME": str(home), "PATH": search_path, "LANG": "C.UTF-8"}
-    subprocess.run(["git", "init", "--quiet", project], env=env, check=True)
+    steps = STEPS[client]
     (project / "settings.py").write_text(f"{NOTE}\n{OLD}\n")
 
     with scripted(text_folder(template), CONTEXT) as server:
         server.script = agent = Agent(server, template, steps)
-        command = ["timeout", "--kill-after=5", "90", "sh", "-c", configure(client, api, home, server.url)]
-        run = subprocess.run(command, cwd=project, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        run_client(client, api, server, tmp_path)
 
-    output = run.stdout + run.stderr
-    assert run.returncode == 0 and ANSWER in run.stdout, output
-    assert (project / "settings.py").read_text() == f"{NOTE}\n{NEW}\n", output
-    assert len(agent.turns) == len(steps) + 1, output
+    assert (project / "settings.py").read_text() == f"{NOTE}\n{NEW}\n"
+    assert len(agent.turns) == len(steps) + 1
     assert set(re.findall(r'"POST /v1/(\w+)\S* HTTP/1.1" (\d+)', caplog.text)) == {(api, "200")}
     for (*_, result), (earlier, _), (later, _) in zip(steps, agent.turns, agent.turns[1:], strict=False):
-        assert result not in server.decode(earlier) and result in server.decode(later)
-    for (prompt, answer), (later, _) in itertools.pairwise(agent.turns):
-        if (kept := shared_length(cached := prompt + answer, later)) < len(cached):
-            pytest.fail(f"{server.decode(cached[kept:])!r} came back as {server.decode(later[kept:])!r}")
+        assert result not in server.decode(earlier.prompt) and result in server.decode(later.prompt)
+    assert_each_prompt_extends_the_last(server, agent)
+
+
+@pytest.mark.parametrize("template", STYLES)
+@pytest.mark.parametrize(("client", "api"), RUNS)
+def test_a_client_sends_screenshots_that_stay_cached(tmp_path_factory, tmp_path, project, client, api, template):
+    pictures = {"before.png": shapes(200, 100), "after.png": shapes(120, 120, seed=1)}
+    for name, picture in pictures.items():
+        picture.save(project / name)
+    tool, argument = IMAGE_TOOLS[client]
+    steps = [(tool, {argument: name}, "") for name in pictures]
+
+    with scripted(write_image_model(tmp_path_factory.mktemp("model"), template), CONTEXT, images=True) as server:
+        server.script = agent = Agent(server, template, steps)
+        run_client(client, api, server, tmp_path, images=True)
+
+    none, one, both = (request.images for request, _ in agent.turns)
+    assert not none and [image.digest for image in one] == [both[0].digest]
+    assert [decode(image.data).tobytes() for image in both] == [picture.tobytes() for picture in pictures.values()]
+    if (api, template) == ("chat", "qwen3"):  # each image comes in a user message, before which reasoning is dropped
+        _, second, third = (request.prompt for request, _ in agent.turns)
+        assert third[: len(second)] == second and "Step 1." not in server.decode(third)
+    else:
+        assert_each_prompt_extends_the_last(server, agent)
