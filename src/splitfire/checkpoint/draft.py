@@ -49,7 +49,7 @@ def read_draft_config(
 ) -> DraftConfig | dspark.DsparkConfig:
     """Read a head's config.json, and raise an error unless the head can draft for `target`.
 
-    Without the weights, the layers that the head reads may be off by one, so only that check is of use.
+    Without the weights, the result's `aux_layers` may be too low by one, so such a call serves only as a check.
     """
     path = folder / "config.json"
     file_values = read_json(path)

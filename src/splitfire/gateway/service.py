@@ -11,7 +11,6 @@ from msgspec.structs import asdict, replace
 from splitfire.api.exchange import Exchange, Json
 from splitfire.api.images import take_images
 from splitfire.api.job import Job
-from splitfire.checkpoint.config import read_model_config
 from splitfire.checkpoint.hub import locate_draft
 from splitfire.fair_pool import stop_if_cancelled
 from splitfire.gateway.fleet.fleet import Fleet
@@ -40,7 +39,7 @@ _Tokenised = tuple[Prepared, list[KeyChain]]
 def start_message(model: TextModel, options: WorkerOptions) -> Start:
     """Build the message that tells a worker what to load. A draft head's name is resolved to a folder here."""
     if options.draft is not None:
-        options = replace(options, draft=str(locate_draft(options.draft, read_model_config(model.folder))))
+        options = replace(options, draft=str(locate_draft(options.draft, model.config)))
     return Start(
         folder=str(model.folder),
         vocab_size=model.vocab_size,

@@ -29,6 +29,7 @@ class TextModel:
     def __init__(self, folder: Path, *, token_reuse: bool = True, images: bool = False) -> None:
         """With `images`, also find out how the model writes an image, if it reads any."""
         config = read_model_config(folder)
+        self.config = config
         self.max_context = config.max_context
         self.folder = folder
         self.defaults = read_generation_config(folder)
