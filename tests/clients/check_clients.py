@@ -94,9 +94,9 @@ class Agent:
         return tokens
 
 
-def run_client(client, api, server, tmp_path, *, images=False):
+def run_client(client, api, server, project, *, images=False):
     """Run the client in the folder `project`, until it has given the script's answer."""
-    home, project = tmp_path / "home", tmp_path / "project"
+    home = project.with_name("home")
     search_path = os.pathsep.join([*(str(MODULES / folder) for folder in PROGRAMS), os.environ["PATH"]])
     env = OFFLINE | {"HOME": str(home), "PATH": search_path, "LANG": "C.UTF-8"}
     subprocess.run(["git", "init", "--quiet", project], env=env, check=True)
@@ -120,14 +120,14 @@ def project(tmp_path):
 
 @pytest.mark.parametrize("template", STYLES)
 @pytest.mark.parametrize(("client", "api"), RUNS)
-def test_a_client_reads_edits_and_answers(text_folder, tmp_path, project, caplog, client, api, template):
+def test_a_client_reads_edits_and_answers(text_folder, project, caplog, client, api, template):
     caplog.set_level("INFO", "aiohttp.access")
     steps = STEPS[client]
     (project / "settings.py").write_text(f"{NOTE}\n{OLD}\n")
 
     with scripted(text_folder(template), CONTEXT) as server:
         server.script = agent = Agent(server, template, steps)
-        run_client(client, api, server, tmp_path)
+        run_client(client, api, server, project)
 
     assert (project / "settings.py").read_text() == f"{NOTE}\n{NEW}\n"
     assert len(agent.turns) == len(steps) + 1
@@ -139,7 +139,7 @@ def test_a_client_reads_edits_and_answers(text_folder, tmp_path, project, caplog
 
 @pytest.mark.parametrize("template", STYLES)
 @pytest.mark.parametrize(("client", "api"), RUNS)
-def test_a_client_sends_screenshots_that_stay_cached(tmp_path_factory, tmp_path, project, client, api, template):
+def test_a_client_sends_screenshots_that_stay_cached(tmp_path_factory, project, client, api, template):
     pictures = {"before.png": shapes(200, 100), "after.png": shapes(120, 120, seed=1)}
     for name, picture in pictures.items():
         picture.save(project / name)
@@ -148,7 +148,7 @@ def test_a_client_sends_screenshots_that_stay_cached(tmp_path_factory, tmp_path,
 
     with scripted(write_image_model(tmp_path_factory.mktemp("model"), template), CONTEXT, images=True) as server:
         server.script = agent = Agent(server, template, steps)
-        run_client(client, api, server, tmp_path, images=True)
+        run_client(client, api, server, project, images=True)
 
     none, one, both = (request.images for request, _ in agent.turns)
     assert not none and [image.digest for image in one] == [both[0].digest]

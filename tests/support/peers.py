@@ -41,11 +41,11 @@ class Listener(socket.socket):
 
     def __init__(self):
         super().__init__(fileno=bind("127.0.0.1", 0).detach())
-        self._connections = weakref.WeakSet()
+        self._connections = []
 
     def accept(self):
         connection, address = super().accept()
-        self._connections.add(connection)
+        self._connections.append(connection)
         return connection, address
 
     def hang_up(self):
